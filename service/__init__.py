@@ -1,0 +1,1 @@
+"""Planekeeper: controllers for Kubernetes control planes that run as pods."""
