@@ -1,0 +1,1 @@
+"""The only code that speaks HTTP to an apiserver, or to the etcd behind one."""

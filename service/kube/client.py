@@ -1,0 +1,237 @@
+"""The Kubernetes verbs. Replies decode to the model given as `into`, else to plain JSON."""
+
+import functools
+from collections.abc import AsyncIterator, Sequence
+from contextlib import asynccontextmanager, suppress
+from dataclasses import replace
+from typing import Any, TypeVar, overload
+
+import anyio
+import msgspec
+
+from service import documents
+from service.api.meta import Json, Model
+from service.kube.credentials import Credentials
+from service.kube.errors import NotFound, ReplyTooLarge, Throttled, TransportError
+from service.kube.resources import Resource
+from service.kube.transport import JSON, TIMEOUT, Options, Request, Transport
+
+T = TypeVar("T")
+
+FIELD_MANAGER = "planekeeper"
+MERGE_PATCH = "application/merge-patch+json"
+STRATEGIC_PATCH = "application/strategic-merge-patch+json"
+JSON_PATCH = "application/json-patch+json"
+APPLY_PATCH = "application/apply-patch+yaml"
+
+# With no plain JSON to fall back on, a server that cannot strip the data must refuse.
+METADATA = f"{JSON};as=PartialObjectMetadata;g=meta.k8s.io;v=v1"
+METADATA_LIST = f"{JSON};as=PartialObjectMetadataList;g=meta.k8s.io;v=v1"
+
+PAGE_SIZE = 500
+MAX_PAGES = 20_000
+MAX_LIST_BYTES = 64 << 20
+_THROTTLED_RETRIES = 5
+
+
+class ListMetadata(Model, frozen=True, rename={"continue_": "continue"}):
+    resource_version: str = msgspec.field(default="", name="resourceVersion")
+    remaining_item_count: int = msgspec.field(default=0, name="remainingItemCount")
+    continue_: str = ""
+
+
+class Page(Model, frozen=True):
+    # Both are required: some other JSON document must not pass for an empty list.
+    metadata: ListMetadata
+    items: list[msgspec.Raw] | None
+
+
+@asynccontextmanager
+async def connect(credentials: Credentials, options: Options | None = None) -> AsyncIterator["Client"]:
+    transport = Transport(credentials, options or Options())
+    try:
+        transport.pool(watch=False)  # a bad certificate fails here rather than at the first call
+        yield Client(transport, credentials.server)
+    finally:
+        with anyio.move_on_after(5, shield=True):
+            await transport.aclose()
+
+
+class Client:
+    def __init__(self, transport: Transport, server: str) -> None:
+        self.transport = transport
+        self.server = server
+
+    def at(self, server: str) -> "Client":
+        """The same credentials, TLS name and pools, aimed at another address."""
+        return Client(self.transport, server)
+
+    async def send(self, request: Request) -> bytes:
+        for _ in range(_THROTTLED_RETRIES):
+            try:
+                return await self.transport.send(self.server, request)
+            except Throttled as error:
+                await anyio.sleep(error.retry_after)
+        return await self.transport.send(self.server, request)
+
+    async def fetch(self, path: str, into: type[T], *, timeout: float = TIMEOUT) -> T:
+        return decode(await self.send(Request("GET", path, timeout=timeout)), into, path)
+
+    @overload
+    async def get(self, resource: Resource, namespace: str | None, name: str) -> Json: ...
+    @overload
+    async def get(self, resource: Resource, namespace: str | None, name: str, into: type[T]) -> T: ...
+    async def get(self, resource: Resource, namespace: str | None, name: str, into: Any = Json) -> Any:
+        return await self.fetch(resource.path(namespace, name), into)
+
+    @overload
+    async def find(self, resource: Resource, namespace: str | None, name: str) -> Json | None: ...
+    @overload
+    async def find(self, resource: Resource, namespace: str | None, name: str, into: type[T]) -> T | None: ...
+    async def find(self, resource: Resource, namespace: str | None, name: str, into: Any = Json) -> Any:
+        """Like `get`, but None if there is no such object."""
+        with suppress(NotFound):
+            return await self.get(resource, namespace, name, into)
+        return None
+
+    async def pages(
+        self,
+        resource: Resource,
+        namespace: str | None = None,
+        *,
+        labels: str = "",
+        metadata_only: bool = False,
+        page_size: int = PAGE_SIZE,
+    ) -> AsyncIterator[Page]:
+        """One consistent snapshot. Raises `Expired` if etcd is compacted on the way."""
+        request = Request("GET", resource.path(namespace), accept=METADATA_LIST if metadata_only else JSON)
+        token = ""
+        for _ in range(MAX_PAGES):
+            query = {"limit": str(page_size), "labelSelector": labels, "continue": token}
+            try:
+                reply = await self.send(replace(request, query={k: v for k, v in query.items() if v}))
+            except ReplyTooLarge:
+                if page_size == 1:
+                    raise
+                page_size = max(1, page_size // 8)
+                continue
+            page = decode(reply, Page, request.path)
+            if token and page.metadata.continue_ == token:
+                break
+            yield page
+            if not (token := page.metadata.continue_):
+                return
+        raise TransportError(f"{request}: the list does not end")
+
+    @overload
+    async def list(
+        self,
+        resource: Resource,
+        namespace: str | None = None,
+        *,
+        labels: str = "",
+        metadata_only: bool = False,
+    ) -> Sequence[Json]: ...
+    @overload
+    async def list(
+        self,
+        resource: Resource,
+        namespace: str | None,
+        into: type[T],
+        *,
+        labels: str = "",
+        metadata_only: bool = False,
+    ) -> Sequence[T]: ...
+    async def list(
+        self,
+        resource: Resource,
+        namespace: str | None = None,
+        into: Any = Json,
+        *,
+        labels: str = "",
+        metadata_only: bool = False,
+    ) -> Sequence[Any]:
+        """A collection small enough to hold whole. Use `pages` for any other."""
+        objects, size = [], 0
+        async for page in self.pages(resource, namespace, labels=labels, metadata_only=metadata_only):
+            for item in page.items or ():
+                objects.append(decode(item, into, str(resource)))
+                size += len(item)
+            if size > MAX_LIST_BYTES:
+                raise ReplyTooLarge(f"the list of {resource} is larger than {MAX_LIST_BYTES >> 20} MiB")
+        return objects
+
+    async def create(self, resource: Resource, namespace: str | None, body: Json) -> Json:
+        return await self._write("POST", resource.path(namespace), _typed(resource, body))
+
+    async def replace(self, resource: Resource, namespace: str | None, name: str, body: Json) -> Json:
+        """`body` must be the whole object, as `get` returned it without a model."""
+        return await self._write("PUT", resource.path(namespace, name), _typed(resource, body))
+
+    async def patch(
+        self,
+        resource: Resource,
+        namespace: str | None,
+        name: str,
+        body: Any,
+        *,
+        kind: str = MERGE_PATCH,
+        subresource: str = "",
+        if_version: str | None = None,
+        dry_run: bool = False,
+    ) -> Json:
+        """With `if_version`, raises `Conflict` unless the object still has that resourceVersion."""
+        if if_version is not None:
+            body = body | {"metadata": body.get("metadata", {}) | {"resourceVersion": if_version}}
+        query = ({"force": "true"} if kind == APPLY_PATCH else {}) | ({"dryRun": "All"} if dry_run else {})
+        return await self._write("PATCH", resource.path(namespace, name, subresource), body, kind, query)
+
+    async def delete(
+        self,
+        resource: Resource,
+        namespace: str | None,
+        name: str,
+        *,
+        if_uid: str | None = None,
+        if_version: str | None = None,
+        grace_seconds: int | None = None,
+    ) -> None:
+        """An object that is already gone is no error."""
+        options = {
+            "preconditions": {"uid": if_uid, "resourceVersion": if_version},
+            "gracePeriodSeconds": grace_seconds,
+        }
+        with suppress(NotFound):
+            await self.send(
+                Request("DELETE", resource.path(namespace, name), body=msgspec.json.encode(options))
+            )
+
+    async def _write(
+        self, method: str, path: str, body: Any, kind: str = JSON, query: dict[str, str] | None = None
+    ) -> Json:
+        query = {"fieldManager": FIELD_MANAGER, **(query or {})}
+        reply = await self.send(Request(method, path, query, msgspec.json.encode(body), kind))
+        return decode(reply, Json, path)
+
+
+class UnexpectedReply(TransportError):
+    """The reply is not of the shape that was asked for."""
+
+
+@functools.cache
+def _decoder(into: Any) -> "msgspec.json.Decoder[Any]":
+    return msgspec.json.Decoder(into)
+
+
+def decode(data: bytes | msgspec.Raw, into: type[T], what: str) -> T:
+    try:
+        decoded: T = _decoder(into).decode(data)  # type: ignore[arg-type]
+    except msgspec.DecodeError as error:
+        raise UnexpectedReply(f"cannot read {what}: {documents.explain(error)}") from None
+    except (UnicodeDecodeError, RecursionError):
+        raise UnexpectedReply(f"cannot read {what}: it is not valid JSON") from None
+    return decoded
+
+
+def _typed(resource: Resource, body: Json) -> Json:
+    return {"apiVersion": resource.api_version, "kind": resource.kind, **body}

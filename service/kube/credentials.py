@@ -1,0 +1,148 @@
+"""Credentials that the operator gave us: a kubeconfig file or the pod's service account."""
+
+import base64
+import os
+import time
+import weakref
+from collections.abc import Awaitable, Callable
+from pathlib import Path
+from typing import Any
+
+import anyio
+
+from service import documents
+from service.api.meta import Json
+from service.kube.errors import CredentialsError
+from service.kube.library import Configuration, KubeConfigLoader, load_incluster_config
+
+_SERVICE_ACCOUNT_NAMESPACE = Path("/var/run/secrets/kubernetes.io/serviceaccount/namespace")
+_PATH_FIELDS = ("certificate-authority", "client-certificate", "client-key", "tokenFile")
+_REFRESH_SECONDS = 60
+
+
+class Credentials:
+    """Where a server is and how to prove who we are. It outlives any one connection."""
+
+    def __init__(self) -> None:
+        self.configuration: Any = Configuration()
+        # Python 3.13 turned on strict checks that the CAs of many clusters fail and Go does not make.
+        self.configuration.disable_strict_ssl_verification = True
+        self.namespace = "default"
+        self.refresh: Callable[[], Awaitable[None]] | None = None
+        self._fresh_until = time.monotonic() + _REFRESH_SECONDS
+        self._refreshing = anyio.Lock()
+
+    @property
+    def server(self) -> str:
+        return str(self.configuration.host)
+
+    async def authorization(self) -> str | None:
+        if self.refresh and time.monotonic() >= self._fresh_until:
+            async with self._refreshing:
+                if time.monotonic() >= self._fresh_until:
+                    await self.refresh()
+                    self._fresh_until = time.monotonic() + _REFRESH_SECONDS
+        header: str | None = await self.configuration.get_api_key_with_prefix("BearerToken")
+        return header.strip() if header else None
+
+    def expire(self) -> None:
+        """The server refused these credentials: fetch new ones before the next call."""
+        self._fresh_until = 0
+
+    def in_memory(self, content: bytes) -> str:
+        """A path for OpenSSL to read `content` from. It is on no disk, and lasts as long as this object."""
+        if hasattr(os, "memfd_create"):
+            descriptor = os.memfd_create("credential")
+            weakref.finalize(self, os.close, descriptor)
+            os.write(descriptor, content)
+            return f"/proc/self/fd/{descriptor}"
+        # Only the command line runs where there is no memfd; the controller runs on Linux.
+        import tempfile
+
+        descriptor, path = tempfile.mkstemp()
+        weakref.finalize(self, os.unlink, path)
+        with os.fdopen(descriptor, "wb") as file:
+            file.write(content)
+        return path
+
+
+async def load_credentials(kubeconfig: Path | str | None = None, context: str | None = None) -> Credentials:
+    """From the given file, else $KUBECONFIG, else the service account, else ~/.kube/config."""
+    named = str(kubeconfig or os.environ.get("KUBECONFIG", ""))
+    if not named and context is None and "KUBERNETES_SERVICE_HOST" in os.environ:
+        return _from_service_account()
+    named = named or "~/.kube/config"
+    try:
+        return await _from_kubeconfig(_merge(named.split(os.pathsep)), context)
+    except (CredentialsError, documents.DocumentError) as error:
+        raise CredentialsError(f"kubeconfig {named}: {error}") from None
+    except (TypeError, KeyError, AttributeError, ValueError):
+        raise CredentialsError(f"kubeconfig {named}: it is not laid out as a kubeconfig") from None
+
+
+def _from_service_account() -> Credentials:
+    credentials = Credentials()
+    try:
+        load_incluster_config(credentials.configuration)  # re-reads the token every minute
+        credentials.namespace = _SERVICE_ACCOUNT_NAMESPACE.read_text().strip()
+    except Exception:
+        raise CredentialsError("the service account's token is not mounted; pass --kubeconfig") from None
+    return credentials
+
+
+def _merge(paths: list[str]) -> Json:
+    """kubectl's rules: the first file to name something wins, and paths are relative to their file."""
+    files = [path for path in (Path(name).expanduser() for name in paths if name) if path.exists()]
+    if not files:
+        raise CredentialsError("no such file")
+    merged: Json = {"cluster": {}, "context": {}, "user": {}, "current-context": None}
+    for file in files:
+        try:
+            with file.open("rb") as stream:
+                config = documents.load(stream.read(documents.MAX_BYTES + 1), dict[str, Any])
+        except OSError as error:
+            raise CredentialsError(error.strerror) from None
+        merged["current-context"] = merged["current-context"] or config.get("current-context")
+        for section in ("cluster", "context", "user"):
+            for entry in config.get(f"{section}s") or []:
+                fields = entry.get(section) or {}
+                fields |= {name: str(file.parent / fields[name]) for name in _PATH_FIELDS if fields.get(name)}
+                merged[section].setdefault(entry["name"], fields)
+    return merged
+
+
+async def _from_kubeconfig(merged: Json, context_name: str | None) -> Credentials:
+    context_name = context_name or merged["current-context"]
+    if context_name not in merged["context"]:
+        raise CredentialsError(f"no context named {context_name!r}" if context_name else "no current-context")
+    context = merged["context"][context_name]
+    cluster, user = merged["cluster"].get(context["cluster"]), merged["user"].get(context.get("user"), {})
+    if not cluster or not cluster.get("server"):
+        raise CredentialsError(f"context {context_name!r} names no cluster with a server")
+
+    credentials = Credentials()
+    credentials.namespace = context.get("namespace") or "default"
+    for fields in (cluster, user):
+        for name in _PATH_FIELDS:
+            if encoded := fields.pop(f"{name}-data", None):  # the library would write it to a temp file
+                fields[name] = credentials.in_memory(base64.b64decode(encoded))
+    config = {
+        "current-context": "it",
+        "contexts": [{"name": "it", "context": {"cluster": "it", "user": "it"}}],
+        "clusters": [{"name": "it", "cluster": cluster}],
+        "users": [{"name": "it", "user": user}],
+    }
+    configuration = credentials.configuration
+
+    async def load() -> None:
+        try:
+            with anyio.fail_after(120):
+                await KubeConfigLoader(config).load_and_set(configuration)
+        except Exception:  # whatever it raises may quote a token
+            cause = "its exec plugin failed" if "exec" in user else "a file or provider that it names failed"
+            raise CredentialsError(f"cannot get credentials: {cause}") from None
+
+    await load()
+    if user.keys() & {"exec", "tokenFile", "auth-provider"}:
+        credentials.refresh = load
+    return credentials

@@ -1,0 +1,96 @@
+"""The adapter's errors. Their text never holds a token, a key or an object's content."""
+
+import re
+
+import msgspec
+
+from service.api.meta import Model
+
+
+class KubeError(Exception):
+    """A call to an apiserver did not give what was asked for."""
+
+
+class CredentialsError(KubeError):
+    """A kubeconfig or a service account cannot be used."""
+
+
+class TransportError(KubeError):
+    """No usable reply arrived. A write may or may not have taken effect."""
+
+
+class ReplyTooLarge(TransportError):
+    pass
+
+
+class Fenced(KubeError):
+    """The write was not sent, because this process may no longer be the leader."""
+
+
+class Details(Model, frozen=True):
+    name: str = ""
+    kind: str = ""
+
+
+class Status(Model, frozen=True):
+    code: int = 0
+    message: str = ""
+    details: Details = Details()
+
+
+class ApiError(KubeError):
+    """The server answered with an error."""
+
+    def __init__(self, request: str, code: int, cause: str, details: Details, retry_after: float) -> None:
+        self.code = code
+        self.cause = f"HTTP {code}: {cause}" if cause else f"HTTP {code}"
+        self.details = details
+        self.retry_after = retry_after
+        super().__init__(f"{request}: {self.cause}")
+
+
+class NotFound(ApiError):
+    pass
+
+
+class Conflict(ApiError):
+    pass
+
+
+class Expired(ApiError):
+    """The resourceVersion or continue token has been compacted away."""
+
+
+class Throttled(ApiError):
+    pass
+
+
+_BY_CODE = {404: NotFound, 409: Conflict, 410: Expired, 429: Throttled}
+
+# A webhook or a validator may quote the object that it refuses. Where that could be Secret data,
+# only these phrases are taken from the server's message.
+_HARMLESS = re.compile(
+    r'admission webhook "[\w.-]{1,253}" denied the request'
+    r'|failed calling webhook "[\w.-]{1,253}"'
+    r"|ValidatingAdmissionPolicy '[\w.-]{1,253}'(?: with binding '[\w.-]{1,253}')? denied request"
+    r'|User "[\w:@.-]{1,253}" cannot \w+ resource "[\w/]+" in API group "[\w.-]*"'
+    r'|cannot get path "/\w+"'
+    r'|namespaces "[\w-]{1,63}" not found'
+    r'|unable to transform key "[\w/.:@-]{1,600}"'
+    r"|no matching (?:key|prefix) (?:was )?found|identity transformer tried to read encrypted data"
+    r"|database space exceeded|request is too large|exceeded quota|field is immutable"
+    r"|the object has been modified|already exists|because it is being terminated|Unauthorized"
+)
+
+
+def api_error(request: str, code: int, body: bytes, *, discreet: bool, retry_after: str = "") -> ApiError:
+    try:
+        status = msgspec.json.decode(body, type=Status)
+    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError):
+        status = Status()  # a proxy's error page
+    if discreet:
+        cause = ": ".join(list(dict.fromkeys(_HARMLESS.findall(status.message)))[:3])
+    else:
+        cause = " ".join(status.message.split())[:500]
+    delay = min(float(retry_after), 30) if re.fullmatch(r"[0-9]{1,9}", retry_after) else 1
+    return _BY_CODE.get(code, ApiError)(request, code, cause, status.details, delay)

@@ -1,0 +1,104 @@
+"""Credentials from a kubeconfig that a tenant can write.
+
+A full kubeconfig can run commands, send our own files as a token and name a proxy. This reader takes
+embedded certificates and tokens, and refuses everything else.
+"""
+
+import base64
+import re
+from typing import Any
+from urllib.parse import urlsplit
+
+from service import documents
+from service.api.meta import Json
+from service.kube.credentials import Credentials
+from service.kube.errors import CredentialsError
+
+_CLUSTER_FIELDS = {"server", "certificate-authority-data", "tls-server-name", "disable-compression"}
+_USER_FIELDS = {"client-certificate-data", "client-key-data", "token"}
+_HOST = re.compile(r"[A-Za-z0-9_-]{1,63}(\.[A-Za-z0-9_-]{1,63})*\.?|[0-9A-Fa-f:.]+")
+
+
+def guest_credentials(
+    kubeconfig: bytes, namespace: str, *, server: str | None = None, tls_server_name: str | None = None
+) -> Credentials:
+    """`namespace` is where the kubeconfig was found, and so where a bare Service name in it resolves."""
+    try:
+        cluster, user = _current(documents.load(kubeconfig, dict[str, Any]))
+    except documents.DocumentError as error:
+        raise CredentialsError(str(error)) from None
+    except (TypeError, KeyError, AttributeError):
+        raise CredentialsError("it is not laid out as a kubeconfig") from None
+
+    host, port, prefix = _split(server or cluster.get("server", ""))
+    tls_name = tls_server_name or cluster.get("tls-server-name") or host
+    if not _HOST.fullmatch(tls_name):
+        raise CredentialsError("its TLS server name is not a host name")
+    if host != "localhost" and not {".", ":"} & set(host):
+        host = f"{host}.{namespace}.svc"
+
+    credentials = Credentials()
+    configuration = credentials.configuration
+    configuration.host = server_url(host, port) + prefix
+    configuration.tls_server_name = tls_name
+    configuration.trust_env = False
+    configuration.ssl_ca_cert = credentials.in_memory(_pem(cluster, "certificate-authority-data"))
+    if token := user.get("token", "").strip():
+        if not re.fullmatch(r"[!-~]+", token):
+            raise CredentialsError("its token holds characters that a header cannot")
+        configuration.api_key["BearerToken"] = f"Bearer {token}"
+    if not token or "client-certificate-data" in user:
+        configuration.cert_file = credentials.in_memory(_pem(user, "client-certificate-data"))
+        configuration.key_file = credentials.in_memory(_pem(user, "client-key-data"))
+    return credentials
+
+
+def server_url(host: str, port: int) -> str:
+    return f"https://[{host}]:{port}" if ":" in host else f"https://{host}:{port}"
+
+
+def _current(config: Json) -> tuple[dict[str, str], dict[str, str]]:
+    contexts = config.get("contexts") or []
+    current = config.get("current-context") or (contexts[0]["name"] if len(contexts) == 1 else None)
+    context = _entry(config, "context", current)
+    cluster, user = _entry(config, "cluster", context["cluster"]), _entry(config, "user", context["user"])
+    return _allowed(cluster, _CLUSTER_FIELDS), _allowed(user, _USER_FIELDS)
+
+
+def _entry(config: Json, section: str, name: str | None) -> Json:
+    for entry in config.get(f"{section}s") or []:
+        if entry["name"] == name:
+            return dict(entry[section].items())
+    raise CredentialsError(f"the {section} of its current-context is missing")
+
+
+def _allowed(fields: Json, allowed: set[str]) -> dict[str, str]:
+    given = {name: value for name, value in fields.items() if value and name != "extensions"}
+    for name in given.keys() - allowed:
+        shown = f"`{name}`" if re.fullmatch(r"[A-Za-z-]{1,26}", str(name)) else "an unknown field"
+        raise CredentialsError(f"it uses {shown}; only an embedded CA with a token or certificate is allowed")
+    return {name: str(value) for name, value in given.items()}
+
+
+def _split(server: str) -> tuple[str, int, str]:
+    try:
+        url = urlsplit(server.strip())
+        host, port = url.hostname or "", url.port or 443
+    except ValueError:
+        raise CredentialsError("its server is not a URL") from None
+    plain = _HOST.fullmatch(host) and re.fullmatch(r"(/[\w-][\w.-]*)*/?", url.path, re.ASCII)
+    if url.scheme != "https" or not plain or "@" in url.netloc or url.query or url.fragment:
+        raise CredentialsError("its server is not a plain https:// URL")
+    return host, port, url.path.rstrip("/")
+
+
+def _pem(fields: dict[str, str], name: str) -> bytes:
+    if name not in fields:
+        raise CredentialsError(f"it has no `{name}`")
+    try:
+        pem = base64.b64decode("".join(fields[name].split()), validate=True)
+    except ValueError:
+        raise CredentialsError(f"its `{name}` is not base64") from None
+    if b"ENCRYPTED" in pem:  # OpenSSL would wait for a pass phrase on our terminal
+        raise CredentialsError(f"its `{name}` is protected by a pass phrase")
+    return pem
