@@ -1,0 +1,127 @@
+"""`planekeeper sandbox`: a local management cluster and one guest, to try things on with kubectl."""
+
+from pathlib import Path
+
+import click
+
+NAMESPACE = "tenant-a"
+EXTRA_MODULES = ("cryptography", "grpc", "platformdirs", "rattler")
+
+
+def require_extra() -> None:
+    from importlib.util import find_spec
+
+    if missing := [module for module in EXTRA_MODULES if find_spec(module) is None]:
+        raise click.ClickException(
+            f"The sandbox needs {', '.join(missing)}. Install Planekeeper with its `sandbox` extra; "
+            "in a checkout: pip install '.[sandbox]'"
+        )
+
+
+@click.command("sandbox")
+@click.option(
+    "--directory",
+    type=click.Path(file_okay=False, path_type=Path),
+    help="An empty folder for kubeconfigs, data and logs, kept afterwards.  [default: a temporary one]",
+)
+@click.option("--replicas", type=click.IntRange(1, 9), default=2, show_default=True, help="Guest apiservers.")
+def command(directory: Path | None, replicas: int) -> None:
+    """Run real local control planes to try Planekeeper on, until Ctrl-C."""
+    require_extra()
+    import tempfile
+
+    import anyio
+
+    from service.sandbox import SandboxError
+
+    try:
+        if directory:
+            anyio.run(_serve_until_signal, directory, replicas)
+        else:
+            with tempfile.TemporaryDirectory(prefix="planekeeper-") as temporary:
+                anyio.run(_serve_until_signal, Path(temporary), replicas)
+    except SandboxError as error:
+        raise click.ClickException(str(error)) from None
+
+
+async def _serve_until_signal(directory: Path, replicas: int) -> None:
+    import signal
+
+    import anyio
+
+    from service.sandbox.waiting import task_group
+
+    with anyio.open_signal_receiver(signal.SIGINT, signal.SIGTERM, signal.SIGHUP) as signals:
+        async with task_group() as tasks:
+            tasks.start_soon(_serve, directory, replicas)
+            await anext(signals)
+    click.echo("Stopped.", err=True)
+
+
+async def _serve(directory: Path, replicas: int) -> None:
+    import json
+    import shlex
+
+    import anyio
+
+    from service.api import crd_manifest
+    from service.sandbox import OWN_CRDS, Sandbox, binaries
+
+    kubectl = (await binaries.ensure("kubectl"))["kubectl"]
+    click.echo("Starting etcd, a management cluster and a guest control plane...", err=True)
+    async with Sandbox.start(directory) as sandbox:
+        await sandbox.install_crds([crd_manifest(), *OWN_CRDS])
+        guest = await sandbox.create_guest(NAMESPACE, replicas=replicas, grace=3)
+        policy = sandbox.directory / "policy.yaml"
+        policy.write_text(_POLICY)
+        to_kms = sandbox.directory / "to-kms.json"
+        patch = [{"op": "replace", "path": "/spec/key", "value": {"kms": sandbox.kms_key("vault-1")}}]
+        to_kms.write_text(json.dumps(patch, indent=2))
+        paths = {
+            "management": sandbox.kubeconfig,
+            "guest": guest.kubeconfig,
+            "logs": sandbox.directory / "logs",
+            "bin": kubectl.parent,
+            "policy": policy,
+            "to_kms": to_kms,
+        }
+        quoted = {name: shlex.quote(str(path)) for name, path in paths.items()}
+        click.echo(
+            _READY.format(etcd=guest.etcd_url, prefix=guest.etcd_prefix, namespace=NAMESPACE, **quoted)
+        )
+        if not sandbox.isolated:
+            click.echo("User namespaces are not allowed here, so pods share this machine's hostname.")
+        await anyio.sleep_forever()
+
+
+_POLICY = f"""\
+apiVersion: planekeeper.io/v1alpha1
+kind: EncryptionPolicy
+metadata: {{name: main, namespace: {NAMESPACE}}}
+spec:
+  apiServer:
+    name: kube-apiserver
+    kubeconfig: {{secretName: admin-kubeconfig}}
+  key:
+    generated: {{}}
+"""
+
+_READY = """\
+The sandbox is ready. Ctrl-C stops it.
+
+  Management kubeconfig  {management}
+  Guest kubeconfig       {guest}
+  Guest's etcd           {etcd}, prefix {prefix}
+  Logs                   {logs}
+
+In another terminal:
+
+  export KUBECONFIG={management} PATH={bin}:"$PATH"
+  planekeeper run &
+  kubectl --kubeconfig {guest} create secret generic hello --from-literal=to=world
+
+  # Turn encryption on, then rotate to a KMS key.
+  kubectl apply -f {policy}
+  kubectl -n {namespace} get encryptionpolicy main --watch
+  kubectl -n {namespace} patch encryptionpolicy main --type json --patch-file {to_kms}
+"""

@@ -1,0 +1,82 @@
+"""Which socket and keys a KMS sidecar asks for, read from its own arguments."""
+
+import hashlib
+import json
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+IMAGE = "planekeeper.local/sandbox-kms"
+# Without a mount namespace, only the working directory differs from one apiserver to the next.
+PORTABLE_ROOT = "/proc/self/cwd"
+
+
+@dataclass(frozen=True)
+class PluginSettings:
+    socket: str
+    keys: Sequence[str]
+
+
+def flag(arguments: Sequence[str], name: str) -> str | None:
+    """The last value given for `--name`, in either spelling."""
+    value = None
+    for argument, following in zip(arguments, [*arguments[1:], ""], strict=False):
+        if argument == name:
+            value = following
+        elif argument.startswith(f"{name}="):
+            value = argument.partition("=")[2]
+    return value
+
+
+def plugin_settings(arguments: Sequence[str], env: Mapping[str, str]) -> PluginSettings | None:
+    """None for a container that is no KMS plugin. Raises ValueError for one that names no key."""
+    keys: list[str | None]
+    if socket := flag(arguments, "--listen"):  # AWS, and the generic form
+        keys = [flag(arguments, "--key")]
+    elif socket := flag(arguments, "--listen-addr"):  # Azure
+        parts = [flag(arguments, name) or "" for name in ("--keyvault-name", "--key-name", "--key-version")]
+        suffix = "/ManagedHSM" if "--managed-hsm" in arguments else ""
+        keys = ["/".join(parts) + suffix if all(parts) else None]
+    elif socket := env.get("UNIX_SOCKET_PATH"):  # IBM Cloud, where the highest version writes
+        try:
+            entries = sorted(json.loads(env["KP_DATA_JSON"]).items(), key=lambda entry: -int(entry[0]))
+            keys = [f"{key['crkID']}/{key['instanceID']}/{version}" for version, key in entries]
+        except (KeyError, TypeError, AttributeError) as error:
+            raise ValueError("KP_DATA_JSON does not hold a key list") from error
+    else:
+        return None
+    if not (named := [key for key in keys if key]):
+        raise ValueError("the KMS plugin's arguments name no key")
+    return PluginSettings(socket.removeprefix("unix://").removeprefix(PORTABLE_ROOT), named)
+
+
+def policy_key(name: str, *, isolated: bool, image: str = IMAGE) -> dict[str, Any]:
+    """A value for an EncryptionPolicy's `spec.key.kms`."""
+    endpoint = f"unix://{'' if isolated else PORTABLE_ROOT}/kms/{name}/kms.sock"
+    container = f"kms-{name}"
+    return {
+        "name": name,
+        "endpoint": endpoint,
+        "sidecars": [
+            {
+                "name": container,
+                "image": image,
+                "args": [f"--listen={endpoint}", f"--key={name}"],
+                "volumeMounts": [{"name": container, "mountPath": f"/kms/{name}"}],
+            }
+        ],
+        "volumes": [{"name": container, "emptyDir": {}}],
+        "volumeMounts": [{"name": container, "mountPath": f"/kms/{name}"}],
+    }
+
+
+def rotate_in_place(vault: Path, key: str) -> str:
+    """Give `key` a new version, which running plugins pick up at once. Returns the new key_id."""
+    vault.mkdir(parents=True, exist_ok=True)
+    path = vault / hashlib.sha256(key.encode()).hexdigest()
+    version = int(path.read_text()) + 1 if path.exists() else 2
+    staged = path.with_suffix(".new")
+    staged.write_text(str(version))
+    staged.replace(path)
+    return f"{key}#{version}"

@@ -1,0 +1,283 @@
+"""The life of one apiserver pod, from its volumes to its last status, and the controls that tests use."""
+
+import math
+import re
+import shutil
+import time
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import anyio
+from anyio.abc import TaskGroup
+
+from service.api.meta import Metadata
+from service.sandbox import kms
+from service.sandbox.containers import Container, StatusReport
+from service.sandbox.errors import SandboxError
+from service.sandbox.processes import Process
+from service.sandbox.runtime import apiserver_arguments
+from service.sandbox.volumes import Json, Missing, Volumes
+from service.sandbox.waiting import Signal
+
+if TYPE_CHECKING:
+    from service.sandbox.node import Node
+
+
+@dataclass(eq=False)
+class Run:
+    """One kube-apiserver process. A pod whose container restarts has several in turn."""
+
+    process: Process
+    address: str
+    port: int
+    serving: bool = False
+    exit_at: float = math.inf
+
+    @property
+    def exiting(self) -> bool:
+        return time.monotonic() >= self.exit_at or not self.process.running
+
+
+class Pod:
+    def __init__(self, node: "Node", metadata: Metadata, spec: Json, address: str) -> None:
+        self.namespace, self.name, self.uid = metadata.namespace, metadata.name, metadata.uid
+        self.spec = spec
+        self.address = address
+        self.containers = [
+            *(Container(spec, init=True) for spec in self.spec.get("initContainers", [])),
+            *(Container(spec, init=False) for spec in self.spec["containers"]),
+        ]
+        self.apiserver = next(each for each in self.containers if apiserver_arguments(each.spec))
+        self.run: Run | None = None
+        self.terminating = False
+        self.removed = False
+        self.exited = anyio.Event()
+        self.logs = node.directory / "logs" / self.namespace / self.name
+        self._node = node
+        self._scratch = node.directory / "pods" / self.uid
+        self.volumes = Volumes(
+            self._scratch / "volumes",
+            self.spec.get("volumes", []),
+            lambda kind, name: node.lookup(kind, self.namespace, name),
+        )
+        self._report = StatusReport(self.containers, address)
+        self._held = self._frozen = False
+        self._grace = math.inf
+        self._changed, self._volumes_changed = Signal(), Signal()
+
+    @property
+    def ready(self) -> bool:
+        return all(container.ready for container in self.containers)
+
+    def hold(self) -> None:
+        """Keep the processes serving after the pod is deleted, by force or not. Call it before deleting."""
+        self._held = True
+
+    def release(self) -> None:
+        self._held = False
+        self._changed.notify()
+
+    def kill(self, container: str | None = None, *, stay_down: bool = False) -> None:
+        """SIGKILL a container, by default the apiserver. It restarts, or with `stay_down` awaits `revive`."""
+        named = [each for each in self.containers if each.name == (container or self.apiserver.name)]
+        if not named:
+            raise SandboxError(f"Pod {self.name} has no container {container}.")
+        named[0].stay_down = stay_down
+        if named[0] is self.apiserver and self.run:
+            self.run.exit_at = 0
+        if named[0].process:
+            named[0].process.kill()
+
+    def kill_kms(self, *, stay_down: bool = False) -> None:
+        for container in self.containers:
+            if container.process and container is not self.apiserver:
+                self.kill(container.name, stay_down=stay_down)
+
+    def revive(self) -> None:
+        for container in self.containers:
+            container.stay_down = False
+        self._changed.notify()
+
+    def freeze_volumes(self) -> None:
+        self._frozen = True
+
+    def thaw_volumes(self) -> None:
+        self._frozen = False
+        self.refresh_volumes()
+
+    def refresh_volumes(self) -> None:
+        self._volumes_changed.notify()
+
+    def terminate(self, grace: float, *, removed: bool = False) -> None:
+        self.terminating, self.removed = True, self.removed or removed
+        self._grace = min(self._grace, grace)
+        self._changed.notify()
+
+    async def live(self) -> None:
+        self._scratch.mkdir(parents=True, exist_ok=True)
+        async with anyio.create_task_group() as tasks:
+            tasks.start_soon(self._start, tasks)
+            tasks.start_soon(self._keep_reporting)
+            await self._changed.until(lambda: self.terminating and not self._held)
+            code = await self._shut_down()
+            tasks.cancel_scope.cancel()
+        for container in self.containers:
+            if container.running:
+                container.set_terminated(code if container is self.apiserver else 0)
+            elif container.exit_code is None:
+                container.set_terminated(137)
+        self.exited.set()
+        shutil.rmtree(self._scratch, ignore_errors=True)
+        if not self.removed:
+            await self._node.report(self, self._report.build(finished=True))
+            await self._node.remove(self)
+
+    async def _shut_down(self) -> int:
+        """Serve through the shutdown delay, then end at once: a real drain can take tens of seconds."""
+        if not self.run or self.run.exiting or not self.run.serving:
+            return 137
+        delay = kms.flag(apiserver_arguments(self.apiserver.spec) or [], "--shutdown-delay-duration")
+        seconds = _seconds(delay or "0s")
+        self.run.exit_at = time.monotonic() + min(seconds, self._grace)
+        self.run.process.terminate()
+        with anyio.move_on_after(min(seconds, self._grace)):
+            await self._changed.until(lambda: self._grace == 0 or not self.apiserver.running)
+        self.run.exit_at = 0
+        return 0 if seconds <= self._grace else 137
+
+    async def _start(self, tasks: TaskGroup) -> None:
+        while True:
+            version = self._volumes_changed.version
+            try:
+                await self.volumes.project()
+                break
+            except Missing as error:
+                self._wait(self.apiserver, "ContainerCreating", str(error))
+            with anyio.move_on_after(2):
+                await self._volumes_changed.after(version)
+        tasks.start_soon(self._keep_projecting, version)
+        for container in self.containers:
+            if container is not self.apiserver:
+                tasks.start_soon(self._supervise, container)
+            if container.init:
+                await self._changed.until(lambda waited=container: waited.ready)  # type: ignore[misc]
+        # An apiserver that finds no plugin at its first try backs off for seconds.
+        with anyio.move_on_after(5):
+            await self._changed.until(lambda: all(each.ready or not each.process for each in self.containers))
+        await self._supervise(self.apiserver)
+
+    async def _keep_projecting(self, version: int) -> None:
+        while True:
+            version = await self._volumes_changed.after(version)
+            if not self._frozen:
+                with suppress(Missing):
+                    await self.volumes.project()
+
+    async def _keep_reporting(self) -> None:
+        reported, version = None, self._changed.version
+        while not self.removed:
+            # Changes come in bursts, and each write costs the management apiserver and its watchers.
+            await anyio.sleep(0.02)
+            if (status := self._report.build(finished=False)) != reported:
+                await self._node.report(self, status)
+                reported = status
+            version = await self._changed.after(version)
+
+    async def _supervise(self, container: Container) -> None:
+        failures = 0
+        while not self.terminating or (self._held and not container.starts):
+            if container.spec["image"] in self._node.unpullable:
+                self._wait(
+                    container, "ImagePullBackOff", f'Back-off pulling image "{container.spec["image"]}"'
+                )
+                await anyio.sleep(0.5)
+                continue
+            try:
+                env = await self.volumes.environment(container.spec)
+            except Missing as error:
+                self._wait(container, "CreateContainerConfigError", str(error))
+                await anyio.sleep(1)
+                continue
+            await self._run(container, env)
+            self._changed.notify()
+            if container.runs_once or self.terminating:
+                return
+            # A kill that a test asked for is no reason to slow down.
+            failures = 0 if container.exit_code == 137 else failures + 1
+            self._wait(
+                container, "CrashLoopBackOff", f"back-off restarting failed container {container.name}"
+            )
+            await anyio.sleep(min(0.25 * 2**failures, 10))
+            await self._changed.until(lambda: not container.stay_down)
+
+    async def _run(self, container: Container, env: dict[str, str]) -> None:
+        runtime, log = self._node.runtime, self.logs / f"{container.name}.log"
+        mounts = self.volumes.mounts(container.spec)
+        container.set_running()
+        socket = None
+        if container is self.apiserver:
+            arguments = [*(apiserver_arguments(container.spec) or []), f"--bind-address={self.address}"]
+            hostname = None if self.spec.get("hostNetwork") else self.spec.get("hostname") or self.name[:63]
+            process = runtime.run_apiserver(
+                arguments, env, mounts, hostname=hostname, scratch=self._scratch, log=log
+            )
+            self.run = Run(process, self.address, int(kms.flag(arguments, "--secure-port") or 6443))
+        else:
+            words = [*container.spec.get("command", []), *container.spec.get("args", [])]
+            try:
+                settings = kms.plugin_settings(words, env)
+            except ValueError as error:
+                container.set_terminated(2, str(error))
+                return
+            if container.runs_once:
+                container.set_terminated(0)
+                return
+            if settings is None:
+                self._set_ready(container, True)
+                await anyio.sleep_forever()
+                return
+            process, socket = runtime.run_plugin(settings, mounts, scratch=self._scratch, log=log)
+        container.process = process
+        self._changed.notify()
+        try:
+            async with anyio.create_task_group() as probes:
+                probes.start_soon(self._probe, container, socket)
+                code = await process.wait()
+                probes.cancel_scope.cancel()
+        finally:
+            await process.stop()
+        stopped_by_us = self.terminating and code == 143
+        container.set_terminated(
+            0 if stopped_by_us else code, "" if code == 137 else process.log_tail(3)[-1000:]
+        )
+
+    async def _probe(self, container: Container, socket: Path | None) -> None:
+        if socket:
+            while not socket.exists():  # noqa: ASYNC110, ASYNC240
+                await anyio.sleep(0.03)
+            self._set_ready(container, True)
+            return
+        run = self.run
+        assert run
+        while True:
+            ready = await self._node.probe(f"https://{run.address}:{run.port}/readyz")
+            run.serving = run.serving or ready
+            self._set_ready(container, ready)
+            slow = run.serving or time.monotonic() - run.process.started > 30
+            await anyio.sleep(1 if slow else 0.1)
+
+    def _set_ready(self, container: Container, ready: bool) -> None:
+        if container.ready != ready:
+            container.ready = ready
+            self._changed.notify()
+
+    def _wait(self, container: Container, reason: str, message: str) -> None:
+        container.set_waiting(reason, message)
+        self._changed.notify()
+
+
+def _seconds(duration: str) -> float:
+    units = {"ms": 0.001, "s": 1, "m": 60, "h": 3600}
+    return sum(float(number) * units[unit] for number, unit in re.findall(r"([\d.]+)(ms|s|m|h)", duration))

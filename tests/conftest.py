@@ -1,0 +1,53 @@
+import asyncio
+import re
+import secrets
+from collections.abc import AsyncIterator, Awaitable, Callable
+from typing import Any
+
+import pytest
+
+from service.sandbox import Guest, Sandbox
+
+
+@pytest.fixture(scope="session")
+async def sandbox(tmp_path_factory: pytest.TempPathFactory) -> AsyncIterator[Sandbox]:
+    """One management cluster for the session, with no CRDs. Its logs stay under `sandbox.directory`."""
+    started: asyncio.Future[Sandbox] = asyncio.get_running_loop().create_future()
+    finished = asyncio.Event()
+
+    # A fixture's set-up and tear-down run in different tasks, which anyio's cancel scopes forbid.
+    async def own() -> None:
+        async with Sandbox.start(tmp_path_factory.mktemp("sandbox")) as running:
+            started.set_result(running)
+            await finished.wait()
+
+    owner = asyncio.create_task(own())
+    await asyncio.wait([started, owner], return_when=asyncio.FIRST_COMPLETED)
+    try:
+        if started.done():
+            yield started.result()
+    finally:
+        finished.set()
+        await owner
+
+
+@pytest.fixture
+def namespace(request: pytest.FixtureRequest) -> str:
+    """A name that no namespace has yet. The namespace itself is not created."""
+    words = re.sub("[^a-z0-9]+", "-", request.node.name.lower().removeprefix("test_"))
+    return f"{words[:24].strip('-')}-{secrets.token_hex(3)}"
+
+
+@pytest.fixture
+async def make_guest(sandbox: Sandbox, namespace: str) -> AsyncIterator[Callable[..., Awaitable[Guest]]]:
+    """`sandbox.create_guest`, with the guests deleted after the test. The first is in `namespace`."""
+    names: list[str] = []
+
+    async def make(name: str | None = None, **options: Any) -> Guest:
+        names.append(name or (f"{namespace}-{len(names)}" if namespace in names else namespace))
+        return await sandbox.create_guest(names[-1], **options)
+
+    yield make
+    for name in names:
+        if guest := sandbox.guests.get(name):
+            await guest.delete()

@@ -1,0 +1,77 @@
+import json
+from pathlib import Path
+
+import pytest
+
+from service.sandbox.kms import PluginSettings, plugin_settings, rotate_in_place
+from service.sandbox.kms_plugin import Plugin
+from service.sandbox.pki import encode
+from service.sandbox.runtime import apiserver_arguments
+from service.sandbox.volumes import Missing, Volumes
+
+AZURE = ["--keyvault-name=v", "--key-name=k", "--key-version=1", "--listen-addr=unix:///opt/a.socket"]
+IBM_KEYS = {"2": {"crkID": "a", "instanceID": "i"}, "10": {"crkID": "b", "instanceID": "i"}}
+
+
+@pytest.mark.parametrize(
+    ("arguments", "env", "expected"),
+    [
+        (["--key=arn", "--listen=/var/run/a.sock"], {}, PluginSettings("/var/run/a.sock", ["arn"])),
+        (["--key", "k", "--listen", "unix:///proc/self/cwd/kms/k"], {}, PluginSettings("/kms/k", ["k"])),
+        (AZURE, {}, PluginSettings("/opt/a.socket", ["v/k/1"])),
+        ([*AZURE, "--managed-hsm"], {}, PluginSettings("/opt/a.socket", ["v/k/1/ManagedHSM"])),
+        (
+            [],
+            {"UNIX_SOCKET_PATH": "/tmp/a.sock", "KP_DATA_JSON": json.dumps(IBM_KEYS)},
+            PluginSettings("/tmp/a.sock", ["b/i/10", "a/i/2"]),
+        ),
+        (["token-minter", "--token-audience=openshift"], {}, None),
+    ],
+)
+def test_a_sidecars_own_arguments_name_its_socket_and_keys(arguments, env, expected):
+    assert plugin_settings(arguments, env) == expected
+
+
+def test_only_the_same_key_decrypts_also_after_a_new_version(tmp_path):
+    plugin = Plugin(tmp_path, ["one"])
+    ciphertext, key_id = plugin.encrypt({1: b"seed"})
+    rotate_in_place(tmp_path, "one")
+    assert plugin.status({})[2] != key_id
+    assert plugin.decrypt({1: ciphertext, 3: key_id}) == [b"seed"]
+    with pytest.raises(LookupError):
+        Plugin(tmp_path, ["two"]).decrypt({1: ciphertext, 3: key_id})
+
+
+@pytest.mark.parametrize(
+    ("command", "runs"),
+    [
+        (["/usr/bin/kube-apiserver", "--etcd-servers=x"], True),
+        (["sh", "-c", "exec kube-apiserver --etcd-servers=x"], True),
+        (["kube-apiserver"], False),
+        (["planekeeper", "audit", "--etcd-servers=x"], False),
+    ],
+)
+def test_only_real_apiservers_are_run(command, runs):
+    assert apiserver_arguments({"name": "any", "command": command}) == (
+        ["--etcd-servers=x"] if runs else None
+    )
+
+
+async def test_a_volume_follows_its_secret_and_a_sub_path_does_not(tmp_path):
+    secrets = {}
+
+    async def lookup(kind, name):
+        return secrets.get(name)
+
+    source = {"secretName": "s", "items": [{"key": "k", "path": "file"}]}
+    volumes = Volumes(tmp_path, [{"name": "v", "secret": source}], lookup)
+    with pytest.raises(Missing, match='secret "s" not found'):
+        await volumes.project()
+    secrets["s"] = {"data": {"k": encode(b"old")}}
+    await volumes.project()
+    wanted = [{"name": "v", "mountPath": "/all"}, {"name": "v", "mountPath": "/one", "subPath": "file"}]
+    mounts = volumes.mounts({"volumeMounts": wanted})
+    secrets["s"] = {"data": {"k": encode(b"new")}}
+    await volumes.project()
+    assert Path(mounts["/all"], "file").read_bytes() == b"new"
+    assert Path(mounts["/one"]).read_bytes() == b"old"
