@@ -55,6 +55,8 @@ def apiserver_flags(etcd_url: str, etcd_prefix: str, pki: str, port: int) -> lis
         "--endpoint-reconciler-type=none",
         # Compaction covers a whole etcd, which several clusters share; tests ask for it when they want it.
         "--etcd-compaction-interval=0",
+        # A webhook's or APIService's Service then fails for want of endpoints; no cluster IP is ever dialled.
+        "--enable-aggregator-routing=true",
         "--profiling=false",
         "--permit-address-sharing",
     ]

@@ -120,7 +120,9 @@ class Pod:
         async with anyio.create_task_group() as tasks:
             tasks.start_soon(self._start, tasks)
             tasks.start_soon(self._keep_reporting)
-            await self._changed.until(lambda: self.terminating and not self._held)
+            await self._changed.until(
+                lambda: self.terminating and not (self._held and self.apiserver.running)
+            )
             code = await self._shut_down()
             tasks.cancel_scope.cancel()
         for container in self.containers:
@@ -187,7 +189,7 @@ class Pod:
 
     async def _supervise(self, container: Container) -> None:
         failures = 0
-        while not self.terminating or (self._held and not container.starts):
+        while not self.terminating:
             if container.spec["image"] in self._node.unpullable:
                 self._wait(
                     container, "ImagePullBackOff", f'Back-off pulling image "{container.spec["image"]}"'

@@ -1,5 +1,8 @@
 import hashlib
 import json
+from pathlib import Path
+
+import anyio
 
 from service.kube import resources
 from service.kube.transport import Request
@@ -58,7 +61,7 @@ async def test_held_pods_serve_after_deletion_and_after_force_deletion(sandbox, 
     assert await read_secret(guest.client)
 
 
-async def test_a_stateful_set_waits_for_its_secret_and_survives_a_restore(sandbox, make_guest):
+async def test_a_stateful_set_follows_its_secret_and_survives_a_restore(sandbox, make_guest):
     guest = await make_guest(
         replicas=1, kind="StatefulSet", etcd_flags=[], config=MountedConfig(), wait=False
     )
@@ -75,6 +78,15 @@ async def test_a_stateful_set_waits_for_its_secret_and_survives_a_restore(sandbo
     await sandbox.client.create(resources.SECRETS, guest.namespace, secret)
     await guest.settled()
 
+    mounted = Path(f"/proc/{pod.run.process.pid}/cwd/etc/kubernetes/encryption/config.yaml")
+    pod.freeze_volumes()
+    edit = {"stringData": {"config.yaml": f"{config.decode()}\n"}}
+    await sandbox.client.patch(resources.SECRETS, guest.namespace, "encryption-config", edit)
+    await anyio.sleep(0.2)
+    assert mounted.read_bytes() == config
+    pod.thaw_volumes()
+    await eventually(lambda: mounted.read_bytes() == config + b"\n")
+
     await write_secret(guest.client, "before")
     snapshot = await guest.snapshot()
     await write_secret(guest.client, "after")
@@ -86,22 +98,22 @@ async def test_a_stateful_set_waits_for_its_secret_and_survives_a_restore(sandbo
 
 
 async def test_a_kms_sidecar_encrypts_with_the_config_left_as_it_is(sandbox, make_guest):
-    options = kms_guest(sandbox.kms_key("vault-1"))
+    options = kms_guest(sandbox.kms_key("in-place"))
     guest = await make_guest(replicas=1, **options)
     await write_secret(guest.client)
     (value,) = (await guest.stored("secrets")).values()
-    assert value.startswith(b"k8s:enc:kms:v2:vault-1:")
+    assert value.startswith(b"k8s:enc:kms:v2:in-place:")
     digest = hashlib.sha256(options["config"].content.encode()).hexdigest()
     assert digest.encode() in await guest.client.send(Request("GET", "/metrics", accept="text/plain"))
 
-    assert sandbox.rotate_kms_key("vault-1") == "vault-1#2"
+    assert sandbox.rotate_kms_key("in-place") == "in-place#2"
     (pod,) = guest.pods()
     pod.kill_kms()
     pod.kill()
     await guest.settled()
     assert await read_secret(guest.client)
     await write_secret(guest.client, "later")
-    assert b"vault-1#2" in (await guest.stored("secrets"))[f"{guest.etcd_prefix}/secrets/kube-system/later"]
+    assert b"in-place#2" in (await guest.stored("secrets"))[f"{guest.etcd_prefix}/secrets/kube-system/later"]
 
 
 async def test_a_sidecar_that_cannot_be_pulled_keeps_the_pod_pending(sandbox, make_guest):
