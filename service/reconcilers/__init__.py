@@ -1,0 +1,1 @@
+"""A package or file per resource: observe, ask the pure code, write, report."""
