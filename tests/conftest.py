@@ -51,3 +51,6 @@ async def make_guest(sandbox: Sandbox, namespace: str) -> AsyncIterator[Callable
     for name in names:
         if guest := sandbox.guests.get(name):
             await guest.delete()
+
+
+pytest_plugins = ["tests.support.controller"]

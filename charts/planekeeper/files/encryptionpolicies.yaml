@@ -1,0 +1,397 @@
+apiVersion: apiextensions.k8s.io/v1
+kind: CustomResourceDefinition
+metadata:
+  name: encryptionpolicies.planekeeper.io
+spec:
+  group: planekeeper.io
+  scope: Namespaced
+  names:
+    kind: EncryptionPolicy
+    listKind: EncryptionPolicyList
+    plural: encryptionpolicies
+    singular: encryptionpolicy
+    shortNames: [encpol]
+  versions:
+  - name: v1alpha1
+    served: true
+    storage: true
+    subresources:
+      status: {}
+    additionalPrinterColumns:
+    - {name: Ready, type: string, jsonPath: '.status.conditions[?(@.type=="Ready")].status'}
+    - {name: Phase, type: string, jsonPath: .status.phase}
+    - {name: Provider, type: string, jsonPath: .status.activeKey.provider}
+    - {name: Key, type: string, jsonPath: .status.activeKey.name}
+    - {name: Waiting, type: string, jsonPath: '.status.blockers[0].reason'}
+    - {name: Workload, type: string, jsonPath: .spec.apiServer.name, priority: 1}
+    - {name: Message, type: string, jsonPath: '.status.conditions[?(@.type=="Ready")].message', priority: 1}
+    - {name: Age, type: date, jsonPath: .metadata.creationTimestamp}
+    schema:
+      openAPIV3Schema:
+        description: >-
+          The key that a kube-apiserver workload encrypts its stored objects with. Every reference is to the
+          policy's own namespace. Whoever may edit a policy can add containers to the apiserver's pods.
+        type: object
+        required: [spec]
+        properties:
+          apiVersion: {type: string}
+          kind: {type: string}
+          metadata: {type: object}
+          spec:
+            description: The wanted encryption.
+            type: object
+            required: [apiServer, key]
+            x-kubernetes-validations:
+            - rule: self.delivery.mode != 'Reload' || self.apiServer.attestation != 'Disabled'
+              message: Reload delivery needs attestation, as nothing else shows which config a pod has loaded
+            - rule: >-
+                self.delivery.mode != 'Reload' || !has(self.key.kms) ||
+                ((!has(self.key.kms.sidecars) || size(self.key.kms.sidecars) == 0) &&
+                (!has(self.key.kms.volumes) || size(self.key.kms.volumes) == 0) &&
+                (!has(self.key.kms.volumeMounts) || size(self.key.kms.volumeMounts) == 0))
+              message: Reload delivery never touches the workload, so it cannot add sidecars, volumes or volumeMounts
+            properties:
+              apiServer:
+                description: The workload that runs kube-apiserver, and how to reach it.
+                type: object
+                required: [name, kubeconfig]
+                properties:
+                  kind:
+                    description: The workload's kind. Immutable.
+                    type: string
+                    enum: [Deployment, StatefulSet]
+                    default: Deployment
+                    x-kubernetes-validations:
+                    - {rule: self == oldSelf, message: kind is immutable}
+                  name:
+                    description: The workload's name. Immutable.
+                    type: string
+                    maxLength: 253
+                    pattern: '^[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*$'
+                    x-kubernetes-validations:
+                    - {rule: self == oldSelf, message: name is immutable}
+                  container:
+                    description: The container that runs kube-apiserver.
+                    type: string
+                    default: kube-apiserver
+                    maxLength: 63
+                    pattern: '^[a-z0-9]([-a-z0-9]*[a-z0-9])?$'
+                  port:
+                    description: >-
+                      The port that each pod serves on. Defaults to the container's --secure-port, else its
+                      first port, else 6443.
+                    type: integer
+                    minimum: 1
+                    maximum: 65535
+                  attestation:
+                    description: >-
+                      Auto asks each pod, at its own IP, which config it has loaded. Choose Disabled only
+                      where pod IPs cannot be reached.
+                    type: string
+                    enum: [Auto, Disabled]
+                    default: Auto
+                  kubeconfig:
+                    description: >-
+                      A kubeconfig for the guest cluster, with an embedded CA and an embedded token or
+                      client certificate.
+                    type: object
+                    required: [secretName]
+                    properties:
+                      secretName:
+                        description: The Secret that holds it.
+                        type: string
+                        maxLength: 253
+                        pattern: '^[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*$'
+                      dataKey:
+                        description: Its key in the Secret's data.
+                        type: string
+                        default: kubeconfig
+                        maxLength: 253
+                        pattern: '^[-._a-zA-Z0-9]+$'
+                      server:
+                        description: Replaces the kubeconfig's server.
+                        type: string
+                        maxLength: 512
+                        pattern: '^https://\S+$'
+                      tlsServerName:
+                        description: The name to verify the serving certificate against. Defaults to the server's.
+                        type: string
+                        maxLength: 253
+                        pattern: '^[-._:a-zA-Z0-9]+$'
+              delivery:
+                description: How a config reaches the apiservers. Immutable; a re-created policy goes on from the keyring.
+                type: object
+                default: {mode: Rollout}
+                x-kubernetes-validations:
+                - {rule: self == oldSelf, message: 'delivery is immutable; delete the policy and create it again'}
+                - rule: has(self.reload) == (self.mode == 'Reload')
+                  message: reload must be set when mode is Reload, and only then
+                properties:
+                  mode:
+                    description: >-
+                      Rollout patches the pod template. Reload edits one Secret that you mount, and needs
+                      Kubernetes 1.34 or later.
+                    type: string
+                    enum: [Rollout, Reload]
+                    default: Rollout
+                  reload:
+                    description: The Secret that the apiserver reloads its config from.
+                    type: object
+                    required: [secretName]
+                    properties:
+                      secretName:
+                        description: The Secret's name. It is created if it is missing and no config is in use.
+                        type: string
+                        maxLength: 253
+                        pattern: '^[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*$'
+                      dataKey:
+                        description: The config's key in the Secret's data.
+                        type: string
+                        default: config.yaml
+                        maxLength: 253
+                        pattern: '^[-._a-zA-Z0-9]+$'
+              resources:
+                description: >-
+                  What to encrypt, in EncryptionConfiguration syntax: secrets, widgets.example.com,
+                  *.example.com, *. or *.*. Omitted, it is what is encrypted already, else secrets.
+                type: array
+                minItems: 1
+                maxItems: 64
+                x-kubernetes-list-type: set
+                items:
+                  type: string
+                  maxLength: 317
+                  pattern: '^(\*\.\*|\*\.|[a-z][-a-z0-9]*|(\*|[a-z][-a-z0-9]*)(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)+)$'
+                  x-kubernetes-validations:
+                  - rule: "!self.endsWith('.events.k8s.io')"
+                    message: use `events`; both event APIs share one storage
+                  - rule: "!self.endsWith('.extensions')"
+                    message: the extensions group no longer exists
+                  - rule: "!(self in ['apiserveripinfo', 'serviceipallocations', 'servicenodeportallocations'])"
+                    message: a resource with no REST API cannot be encrypted
+              key:
+                description: The key to write with. Set exactly one field.
+                type: object
+                x-kubernetes-validations:
+                - rule: '[has(self.generated), has(self.secretRef), has(self.kms), has(self.plaintext)].exists_one(x, x)'
+                  message: set exactly one of generated, secretRef, kms and plaintext
+                properties:
+                  generated:
+                    description: A random key, made by the controller and kept in the keyring.
+                    type: object
+                    properties:
+                      cipher:
+                        description: An aesgcm key must be rotated before about 200,000 writes.
+                        type: string
+                        enum: [secretbox, aescbc, aesgcm]
+                        default: secretbox
+                  secretRef:
+                    description: Your own key. It is copied into the keyring, so editing the Secret is a rotation.
+                    type: object
+                    required: [name]
+                    properties:
+                      name:
+                        description: The Secret that holds the key.
+                        type: string
+                        maxLength: 253
+                        pattern: '^[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*$'
+                      dataKey:
+                        description: Its key in the Secret's data. The value is raw bytes, 32 of them (for AES also 16 or 24).
+                        type: string
+                        default: key
+                        maxLength: 253
+                        pattern: '^[-._a-zA-Z0-9]+$'
+                      cipher:
+                        description: An aesgcm key must be rotated before about 200,000 writes.
+                        type: string
+                        enum: [secretbox, aescbc, aesgcm]
+                        default: secretbox
+                  kms:
+                    description: A KMS v2 plugin.
+                    type: object
+                    required: [name, endpoint]
+                    properties:
+                      name:
+                        description: >-
+                          The key's identity, stored with every object. A new name is a rotation; any other
+                          change is a repair and must keep the same key reachable.
+                        type: string
+                        maxLength: 200
+                        pattern: '^[-._a-zA-Z0-9]+$'
+                      endpoint:
+                        description: The plugin's socket, as the apiserver's container sees it.
+                        type: string
+                        maxLength: 115
+                        pattern: '^unix:///\S+$'
+                      timeout:
+                        description: How long the apiserver waits for the plugin.
+                        type: string
+                        default: 3s
+                        maxLength: 32
+                        pattern: '^([0-9]{1,6}(\.[0-9]+)?(ms|s|m))+$'
+                        x-kubernetes-validations:
+                        - {rule: "duration(self) > duration('0s')", message: timeout must be positive}
+                      sidecars:
+                        description: >-
+                          Containers to add to the apiserver's pods for as long as this key is in the config.
+                          Two keys in one config need different container names and sockets.
+                        type: array
+                        maxItems: 8
+                        x-kubernetes-list-type: map
+                        x-kubernetes-list-map-keys: [name]
+                        items:
+                          type: object
+                          x-kubernetes-preserve-unknown-fields: true
+                          required: [name, image]
+                          properties:
+                            name: {type: string, maxLength: 63, pattern: '^[a-z0-9]([-a-z0-9]*[a-z0-9])?$'}
+                            image: {type: string, minLength: 1}
+                      volumes:
+                        description: Volumes to add to the apiserver's pods.
+                        type: array
+                        maxItems: 16
+                        x-kubernetes-list-type: map
+                        x-kubernetes-list-map-keys: [name]
+                        items:
+                          type: object
+                          x-kubernetes-preserve-unknown-fields: true
+                          required: [name]
+                          properties:
+                            name: {type: string, maxLength: 63, pattern: '^[a-z0-9]([-a-z0-9]*[a-z0-9])?$'}
+                      volumeMounts:
+                        description: Mounts to add to the apiserver's container.
+                        type: array
+                        maxItems: 16
+                        x-kubernetes-list-type: map
+                        x-kubernetes-list-map-keys: [mountPath]
+                        items:
+                          type: object
+                          x-kubernetes-preserve-unknown-fields: true
+                          required: [name, mountPath]
+                          properties:
+                            name: {type: string, maxLength: 63}
+                            mountPath: {type: string, maxLength: 512, pattern: '^/'}
+                  plaintext:
+                    description: Decrypt everything.
+                    type: object
+              rotation:
+                description: When to rotate. A generated key is replaced; any other key gets a fresh sweep.
+                type: object
+                properties:
+                  trigger:
+                    description: Any change of this string starts a rotation.
+                    type: string
+                    maxLength: 253
+                  every:
+                    description: Time since the last rotation completed, as a whole number of m, h or d.
+                    type: string
+                    pattern: '^[1-9][0-9]{0,4}[mhd]$'
+                  holdBefore:
+                    description: Phases that wait for `planekeeper approve`, so that you can take a backup first.
+                    type: array
+                    maxItems: 2
+                    x-kubernetes-list-type: set
+                    items: {type: string, enum: [WritePromote, Retiring]}
+              previousKeysLimit:
+                description: How many earlier write keys stay readable, so that older etcd backups restore.
+                type: integer
+                minimum: 0
+                maximum: 10
+                default: 1
+              paused:
+                description: When true, nothing is written but status.
+                type: boolean
+                default: false
+          status:
+            description: A projection of the keyring. Losing it costs nothing.
+            type: object
+            default: {observedGeneration: -1}
+            properties:
+              observedGeneration:
+                description: The generation that this status describes.
+                type: integer
+                format: int64
+              phase:
+                description: Where the rotation stands.
+                type: string
+                enum: [Idle, ReadOnlyDeploy, WritePromote, Migrating, Retiring]
+              activeKey:
+                description: The key that stored objects were last moved to, or that was adopted.
+                type: object
+                properties:
+                  provider: {type: string, description: 'secretbox, aescbc, aesgcm, kms, or identity for plaintext.'}
+                  fingerprint: {type: string, description: Tells keys apart without revealing them.}
+                  name: {type: string, description: The name in the config and in each stored value.}
+              targetKey:
+                description: The key that the rotation under way moves to.
+                type: object
+                properties:
+                  provider: {type: string}
+                  fingerprint: {type: string}
+                  name: {type: string}
+              previousKeys:
+                description: Other keys still in the config. A KMS plugin listed here must keep running.
+                type: array
+                items:
+                  type: object
+                  properties:
+                    provider: {type: string}
+                    fingerprint: {type: string}
+                    name: {type: string}
+              progress:
+                description: The sweep under way.
+                type: object
+                properties:
+                  resource: {type: string}
+                  done: {type: integer, format: int64}
+                  total: {type: integer, format: int64}
+              blockers:
+                description: What the rotation is waiting for.
+                type: array
+                items:
+                  type: object
+                  required: [reason, message]
+                  properties:
+                    reason: {type: string}
+                    message: {type: string}
+                    since: {type: string, format: date-time}
+                    approval:
+                      description: Listing this token in the planekeeper.io/approve annotation lifts the blocker.
+                      type: string
+              history:
+                description: The last five rotations, newest first.
+                type: array
+                maxItems: 5
+                items:
+                  type: object
+                  properties:
+                    from:
+                      type: object
+                      properties:
+                        provider: {type: string}
+                        fingerprint: {type: string}
+                        name: {type: string}
+                    to:
+                      type: object
+                      properties:
+                        provider: {type: string}
+                        fingerprint: {type: string}
+                        name: {type: string}
+                    state: {type: string, enum: [ReadOnlyDeploy, WritePromote, Migrating, Completed, Interrupted]}
+                    startedTime: {type: string, format: date-time}
+                    completionTime: {type: string, format: date-time}
+              conditions:
+                description: Ready, Reconciling, Stalled and EtcdDataEncryptionUpToDate.
+                type: array
+                x-kubernetes-list-type: map
+                x-kubernetes-list-map-keys: [type]
+                items:
+                  type: object
+                  required: [type, status, reason, message, lastTransitionTime]
+                  properties:
+                    type: {type: string}
+                    status: {type: string, enum: ['True', 'False', Unknown]}
+                    reason: {type: string}
+                    message: {type: string}
+                    lastTransitionTime: {type: string, format: date-time}
+                    observedGeneration: {type: integer, format: int64}

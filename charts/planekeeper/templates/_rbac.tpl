@@ -1,0 +1,70 @@
+{{/* The rules for namespaced resources, in the ClusterRole or in each watched namespace's Role. */}}
+{{- define "planekeeper.namespacedRules" -}}
+- {apiGroups: [""], resources: [events], verbs: [create, patch]}
+{{- if has "encryptionpolicy" .Values.controllers }}
+- {apiGroups: [planekeeper.io], resources: [encryptionpolicies], verbs: [get, list, watch]}
+- {apiGroups: [planekeeper.io], resources: [encryptionpolicies/status], verbs: [patch]}
+- {apiGroups: [apps], resources: [deployments, statefulsets], verbs: [get, list, watch, patch]}
+- {apiGroups: [""], resources: [pods], verbs: [list, watch, delete]}
+- {apiGroups: [""], resources: [secrets], verbs: [get, list, watch, create, patch, delete]}
+- {apiGroups: [hypershift.openshift.io], resources: [hostedcontrolplanes], verbs: [get]}
+{{- end }}
+{{- if has "hostedcontrolplane" .Values.controllers }}
+- {apiGroups: [hypershift.openshift.io], resources: [hostedcontrolplanes], verbs: [get, list, watch]}
+- {apiGroups: [hypershift.openshift.io], resources: [hostedcontrolplanes/status], verbs: [patch]}
+- {apiGroups: [planekeeper.io], resources: [encryptionpolicies], verbs: [get]}
+- {apiGroups: [apps], resources: [deployments], verbs: [get, list, watch, patch]}
+- {apiGroups: [""], resources: [pods], verbs: [list, watch]}
+- {apiGroups: [""], resources: [secrets], verbs: [get, list, watch, create, patch, delete]}
+{{- end }}
+{{- if has "secretproviderclass" .Values.controllers }}
+- {apiGroups: [hypershift.openshift.io], resources: [hostedcontrolplanes], verbs: [get, list, watch]}
+- apiGroups: [secrets-store.csi.x-k8s.io]
+  resources: [secretproviderclasses]
+  verbs: [get, list, watch, create, patch, delete]
+- {apiGroups: [apps], resources: [deployments], verbs: [get, list, watch, patch]}
+- {apiGroups: [""], resources: [secrets], verbs: [get, list, watch]}
+{{- end }}
+{{- if has "kubevirt" .Values.controllers }}
+- {apiGroups: [kubevirt.io], resources: [kubevirts], verbs: [get, list, watch, patch]}
+{{- end }}
+{{- end }}
+
+{{- define "planekeeper.clusterRules" -}}
+{{- if not .Values.namespaces }}
+{{ include "planekeeper.namespacedRules" . }}
+{{- if or (has "encryptionpolicy" .Values.controllers) (has "hostedcontrolplane" .Values.controllers) }}
+- {apiGroups: [""], resources: [nodes], verbs: [get]}
+{{- end }}
+{{- end }}
+{{- if has "kubevirt" .Values.controllers }}
+- {apiGroups: [""], resources: [nodes], verbs: [list, watch]}
+{{- end }}
+{{- end }}
+
+{{/* A Role, or a ClusterRole if there is no namespace, and its binding to our ServiceAccount. */}}
+{{- define "planekeeper.grant" -}}
+{{- $kind := empty .namespace | ternary "ClusterRole" "Role" }}
+{{- range $binding := list false true }}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: {{ $kind }}{{ if $binding }}Binding{{ end }}
+metadata:
+  name: {{ $.name | quote }}
+  {{- with $.namespace }}
+  namespace: {{ . | quote }}
+  {{- end }}
+  labels:
+    {{- include "planekeeper.labels" $.root | nindent 4 }}
+{{- if $binding }}
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: {{ $kind }}, name: {{ $.name | quote }}}
+subjects:
+- kind: ServiceAccount
+  name: {{ include "planekeeper.serviceAccountName" $.root | quote }}
+  namespace: {{ $.root.Release.Namespace | quote }}
+{{- else }}
+rules:
+{{ trim $.rules }}
+{{- end }}
+{{- end }}
+{{- end }}

@@ -1,0 +1,5 @@
+{{- /* A template, because Helm never upgrades what is in crds/. Kept, because deleting a CRD deletes every policy. */}}
+{{- if .Values.crds.install }}
+{{- $ours := dict "metadata" (dict "annotations" (dict "helm.sh/resource-policy" "keep")) }}
+{{ .Files.Get "files/encryptionpolicies.yaml" | fromYaml | merge $ours | toYaml }}
+{{- end }}

@@ -1,0 +1,114 @@
+image:
+  # No image is published: build the Dockerfile, push it, and name it here.
+  repository: planekeeper
+  tag: ""  # the chart's appVersion if empty
+  digest: ""  # wins over the tag
+  pullPolicy: IfNotPresent
+imagePullSecrets: []
+
+# Any of encryptionpolicy, hostedcontrolplane, secretproviderclass and kubevirt. RBAC follows this list.
+controllers: [encryptionpolicy]
+# Watch only these namespaces, with a Role in each in place of the ClusterRole. They must exist.
+namespaces: []
+# Reconcile only the objects with these labels, such as "shard=a".
+watchLabelSelector: ""
+
+replicaCount: 2
+leaderElection:
+  enabled: true
+  id: ""  # the Lease's name; if empty, it follows from controllers, namespaces and watchLabelSelector
+  leaseDuration: 15s
+  renewDeadline: 10s
+  retryPeriod: 2s
+
+workers: 32
+reconcileTimeout: 60s
+maxConcurrentRotations: 20
+sweep:
+  concurrency: 16
+  totalConcurrency: 128
+keyIdPollInterval: 5m
+
+log:
+  level: info
+  format: json
+
+hostedControlPlane:
+  azureKmsImage: ""
+  awsKmsImage: ""
+  ibmcloudKmsImage: ""
+  tokenMinterImage: ""
+azure:
+  managedService: ""  # MANAGED_SERVICE
+  keyVaultUserClientId: ""  # ARO_HCP_KEY_VAULT_USER_CLIENT_ID
+
+crds:
+  # Only one release in a cluster can own the CRD. Set this to false in the others.
+  install: true
+rbac:
+  create: true
+serviceAccount:
+  create: true
+  name: ""
+  annotations: {}
+
+ports:
+  metrics: 8080
+  health: 8081
+
+serviceMonitor:
+  enabled: false
+  interval: 30s
+  labels: {}
+prometheusRule:
+  # The rules cover every shard, so one release is enough.
+  enabled: false
+  labels: {}
+  # Where you keep a copy of docs/runbooks.md. Each alert links to its section.
+  runbookUrl: ""
+  rotationStuckSeconds: 3600
+  podTerminatingSeconds: 900
+  keyOverdueSeconds: 86400
+dashboard:
+  # A ConfigMap for Grafana's dashboard sidecar.
+  enabled: false
+  labels:
+    grafana_dashboard: "1"
+networkPolicy:
+  enabled: false
+  # Peers that may scrape /metrics. Empty means any.
+  metricsFrom: []
+  # Egress rules. Empty leaves egress open. They must allow DNS, this cluster's apiserver and every guest's pods.
+  egress: []
+podDisruptionBudget:
+  enabled: true
+  maxUnavailable: 1
+
+resources:
+  requests:
+    cpu: 100m
+    memory: 128Mi
+  limits:
+    memory: 512Mi
+podSecurityContext:
+  runAsNonRoot: true
+  seccompProfile:
+    type: RuntimeDefault
+securityContext:
+  allowPrivilegeEscalation: false
+  readOnlyRootFilesystem: true
+  capabilities:
+    drop: [ALL]
+
+nameOverride: ""
+fullnameOverride: ""
+podAnnotations: {}
+podLabels: {}
+priorityClassName: ""
+nodeSelector: {}
+tolerations: []
+affinity: {}
+# If empty, the replicas are spread across nodes where there is more than one.
+topologySpreadConstraints: []
+extraArgs: []
+extraEnv: []
