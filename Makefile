@@ -1,0 +1,49 @@
+# Every target sets up what it needs. The machine needs only make and Python 3.11 or later.
+PYTHON ?= python3
+PYTEST_ARGS ?= --numprocesses=2 --dist=loadfile
+BENCH_ARGS ?=
+
+BIN := .venv/bin
+PIP := $(BIN)/python -m pip --disable-pip-version-check install --quiet
+
+.PHONY: demo test test-long lint bench binaries pins
+
+demo: .venv/.sandbox
+	@$(BIN)/python -m service.sandbox.binaries etcd kube-apiserver kube-controller-manager >/dev/null
+	$(BIN)/planekeeper demo
+
+test: .venv/.dev binaries
+	$(BIN)/pytest $(PYTEST_ARGS)
+
+test-long: .venv/.dev binaries
+	$(BIN)/pytest -m long $(PYTEST_ARGS)
+
+lint: .venv/.dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+bench: .venv/.dev binaries
+	$(BIN)/python -m benchmarks $(BENCH_ARGS)
+
+binaries: .venv/.sandbox
+	@$(BIN)/python -m service.sandbox.binaries >/dev/null
+
+# After a change to the dependencies in pyproject.toml. PINS_ARGS=--upgrade also moves the existing pins.
+pins: | $(BIN)/pip
+	$(PIP) uv
+	$(BIN)/uv pip compile --quiet --universal --python-version=3.11 --no-annotate --all-extras --group=dev \
+		--custom-compile-command="make pins" --output-file=requirements.txt $(PINS_ARGS) pyproject.toml
+
+$(BIN)/pip:
+	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("Python 3.11 or later is needed. Name one: make PYTHON=python3.12")'
+	$(PYTHON) -m venv .venv
+
+.venv/.sandbox: pyproject.toml requirements.txt | $(BIN)/pip
+	$(PIP) --constraint=requirements.txt --editable='.[sandbox]'
+	@touch $@
+
+.venv/.dev: .venv/.sandbox
+	$(PIP) --requirement=requirements.txt
+	@touch $@
