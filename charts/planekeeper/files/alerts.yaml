@@ -1,0 +1,58 @@
+# The chart fills in each ${value} from `prometheusRule`. Rules drop the pod's labels, so that a change of
+# leader does not start a new alert.
+name: planekeeper
+rules:
+- alert: PlanekeeperRotationStuck
+  expr: >-
+    max by (namespace, name, kind) (planekeeper_rotation_phase_seconds) > ${rotationStuckSeconds}
+    and on (namespace, name, kind) planekeeper_rotation_phase{phase!="Idle"} == 1
+    unless on (namespace, name, kind) planekeeper_paused == 1
+    unless on (namespace, name, kind) planekeeper_gate_blockers{reason="AwaitingApproval"} > 0
+  for: 5m
+  labels: {severity: warning}
+  annotations:
+    summary: "The rotation of {{ $labels.namespace }}/{{ $labels.name }} is not leaving its phase."
+- alert: PlanekeeperPodTerminatingTooLong
+  expr: max by (namespace, name, kind) (planekeeper_terminating_pod_seconds) > ${podTerminatingSeconds}
+  for: 5m
+  labels: {severity: warning}
+  annotations:
+    summary: "An apiserver pod of {{ $labels.namespace }}/{{ $labels.name }} does not finish terminating."
+- alert: PlanekeeperSweepBlocked
+  expr: max by (namespace, name, kind) (planekeeper_gate_blockers{reason="SweepBlocked"}) > 0
+  for: 15m
+  labels: {severity: warning}
+  annotations:
+    summary: "Some objects of {{ $labels.namespace }}/{{ $labels.name }} cannot be re-encrypted."
+- alert: PlanekeeperKeyOverdue
+  expr: time() - max by (namespace, name, kind) (planekeeper_rotation_due_timestamp_seconds) > ${keyOverdueSeconds}
+  for: 5m
+  labels: {severity: warning}
+  annotations:
+    summary: "The key of {{ $labels.namespace }}/{{ $labels.name }} is overdue for rotation."
+- alert: PlanekeeperNoLeader
+  # By Service, which is by shard. A replica that cannot be scraped counts as not leading.
+  expr: >-
+    max by (namespace, service) (leader_election_master_status{job="planekeeper"} or up{job="planekeeper"} * 0) == 0
+    or absent(up{job="planekeeper"})
+  for: 5m
+  labels: {severity: critical}
+  annotations:
+    summary: No Planekeeper replica is leading, so no key rotates and no other alert can fire.
+- alert: PlanekeeperStalled
+  expr: max by (namespace, name, kind) (planekeeper_stalled) == 1
+  for: 15m
+  labels: {severity: warning}
+  annotations:
+    summary: "{{ $labels.namespace }}/{{ $labels.name }} cannot go on until someone acts."
+- alert: PlanekeeperPrematureConfigChange
+  expr: sum by (namespace, name, kind) (increase(planekeeper_premature_config_changes_total[1h])) > 0
+  labels: {severity: critical}
+  annotations:
+    summary: "The encryption config of {{ $labels.namespace }}/{{ $labels.name }} changed before every apiserver had the last one."
+- alert: PlanekeeperKubeVirtReplicasMismatch
+  expr: max by (namespace, name) (planekeeper_kubevirt_replicas_mismatch) > 0
+  for: 15m
+  labels: {severity: warning}
+  annotations:
+    summary: "The replicas of KubeVirt {{ $labels.namespace }}/{{ $labels.name }} do not suit the cluster's nodes."
