@@ -25,7 +25,7 @@ def wanted_spec(identities: Identities, name: str, environment: Environment) -> 
     if not environment.vault_client_id:
         raise Blocked(
             "MissingKeyVaultIdentity",
-            f"Set {VAULT_CLIENT_VARIABLE} in Planekeeper's environment to the client id that reads Key Vault.",
+            f"Set {VAULT_CLIENT_VARIABLE} in Planekeeper's environment to the Key Vault reader's client id.",
         )
     vault = f"{identities.path}.managedIdentitiesKeyVault"
     parameters = {

@@ -54,8 +54,11 @@ class Sync:
             if slot.required and slot.identity is None:
                 self.report.blocked.append(Blocked("MissingIdentity", f"{slot.path} is not set."))
             with self._step(f"SecretProviderClass {name}"):
-                await self._sync_class(name, existing.get(name))
-                network_ready |= name == NETWORK_CLASS
+                found = existing.get(name)
+                await self._sync_class(name, found)
+                # A class that is not ours may serve another control plane, and so may the variables.
+                ours = slot.identity is not None or found is None or classes.is_owned(found, self.owner)
+                network_ready |= name == NETWORK_CLASS and ours
         with self._step(f"Deployment {NETWORK_OPERATOR}"):
             # Pointing the controller at a class that is not there would leave its pods unable to start.
             await self._sync_variables(write=self.write and network_ready)
@@ -116,7 +119,7 @@ class Sync:
                 self._repaired(what, "Updated")
 
     async def _still_mounted(self, name: str) -> bool:
-        """Removing spec.secretEncryption removes no key, and the KMS sidecar cannot start without its class."""
+        """Removing spec.secretEncryption removes no key, and the KMS sidecar needs its class to start."""
         if name != KMS_CLASS:
             return False
         apiserver = await self.client.find(DEPLOYMENTS, self._namespace, "kube-apiserver", Workload)
