@@ -141,6 +141,9 @@ async def _from_kubeconfig(merged: Json, context_name: str | None) -> Credential
         except Exception:  # whatever it raises may quote a token
             cause = "its exec plugin failed" if "exec" in user else "a file or provider that it names failed"
             raise CredentialsError(f"cannot get credentials: {cause}") from None
+        # The library swallows a plugin's failure, and would go on as the anonymous user.
+        if "exec" in user and not (configuration.api_key.get("BearerToken") or configuration.cert_file):
+            raise CredentialsError("cannot get credentials: its exec plugin failed")
 
     await load()
     if user.keys() & {"exec", "tokenFile", "auth-provider"}:

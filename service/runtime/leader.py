@@ -4,6 +4,7 @@ import math
 import random
 import secrets
 import socket
+import time
 from dataclasses import dataclass
 from datetime import UTC, datetime
 
@@ -48,12 +49,14 @@ class LeaderElector:
         self.lease = lease
         self._timing = timing
         self._valid_until = -math.inf
+        self._writable_until = -math.inf  # the same moment by time.monotonic()
         self._seen_version = ""
         self._seen_at = 0.0
 
     def fence(self) -> None:
         """Checked before each write: a process that was frozen may run a ready task before its timers."""
-        if anyio.current_time() >= self._valid_until:
+        # uvloop reads its clock once per iteration, so after a freeze it shows the time before it.
+        if anyio.current_time() >= self._valid_until or time.monotonic() >= self._writable_until:
             raise Fenced(f"this process does not hold Lease {self.lease}")
 
     async def acquire(self) -> None:
@@ -88,11 +91,12 @@ class LeaderElector:
 
     async def _try(self) -> bool:
         # Counted from before the request: the others start counting when they see the write, which is later.
-        started = anyio.current_time()
+        started, monotonic = anyio.current_time(), time.monotonic()
         with anyio.move_on_after(self._timing.renew_deadline / 2):
             try:
                 if await self._take():
                     self._valid_until = started + self._timing.renew_deadline
+                    self._writable_until = monotonic + self._timing.renew_deadline
                     return True
                 self._valid_until = -math.inf
             except Conflict:

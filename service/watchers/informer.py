@@ -101,11 +101,16 @@ class Informer(Generic[T]):
 
         def handle(event: WatchEvent) -> None:
             nonlocal version
-            if event.type != "BOOKMARK" and (item := self._decode(event.object)):
+            if event.type == "BOOKMARK":
+                version = decode(event.object, _Versioned, "a bookmark").metadata.resource_version
+            elif item := self._decode(event.object):
                 self._apply(item, deleted=event.type == "DELETED")
                 version = item.metadata.resource_version
-            else:
-                version = decode(event.object, _Versioned, "a bookmark").metadata.resource_version
+            else:  # dropped, as a list would drop it: its last readable state would stay for good
+                malformed = decode(event.object, Named, self.resource.kind)
+                if stale := self.get(malformed.key):
+                    self._apply(stale, deleted=True)
+                version = malformed.metadata.resource_version
 
         while True:
             started = anyio.current_time()
@@ -131,10 +136,8 @@ class Informer(Generic[T]):
                 version = None
                 self._on_restart("expired")
             except KubeError as error:
-                if (
-                    isinstance(error, ApiError) and error.code == 504
-                ):  # our version is ahead of a restored etcd
-                    version = None
+                if isinstance(error, ApiError) and error.code == 504:
+                    version = None  # ours is ahead of a restored etcd
                 self._on_restart("error")
                 log.warning("watch failed", resource=str(self.resource), error=str(error))
             # Even a clean end backs off if it came early: a proxy may close every watch at once.
