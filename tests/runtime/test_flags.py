@@ -1,0 +1,53 @@
+import pytest
+from click.testing import CliRunner
+
+from service.cli.run import command
+
+
+def parse(*args):
+    return command.make_context("run", list(args)).params
+
+
+def test_every_flag_has_a_variable_named_after_it():
+    for flag in command.params:
+        assert flag.envvar == "PLANEKEEPER_" + flag.opts[0][2:].upper().replace("-", "_")
+
+
+def test_a_variable_sets_a_flag_and_the_command_line_wins(monkeypatch):
+    monkeypatch.setenv("PLANEKEEPER_WORKERS", "3")
+    monkeypatch.setenv("PLANEKEEPER_LEADER_ELECT", "true")
+    monkeypatch.setenv("PLANEKEEPER_RECONCILE_TIMEOUT", "2m")
+    monkeypatch.setenv("PLANEKEEPER_NAMESPACE", "a,b")
+    given = parse("--workers=5")
+    assert (given["workers"], given["leader_elect"], given["reconcile_timeout"]) == (5, True, 120)
+    assert [name for names in given["namespace"] for name in names] == ["a", "b"]
+
+
+def test_leader_election_is_off_unless_asked_for():
+    assert parse()["leader_elect"] is False
+
+
+@pytest.mark.parametrize("selector", ["shard=a", "a.io/b!=c,!d", "shard in (a, b),tier notin (x)", "a="])
+def test_a_label_selector_may_use_all_of_kubernetes_syntax(selector):
+    assert parse(f"--watch-label-selector={selector}")["watch_label_selector"] == selector
+
+
+@pytest.mark.parametrize(
+    ("args", "env", "named"),
+    [
+        (["--workers=0"], {}, "--workers"),
+        ([], {"PLANEKEEPER_WORKERS": "many"}, "PLANEKEEPER_WORKERS"),
+        (["--controllers=nope"], {}, "encryptionpolicy"),
+        (["--namespace=Not_One"], {}, "Not_One"),
+        (["--watch-label-selector=a in b"], {}, "label selector"),
+        (["--metrics-bind-address=8080"], {}, "HOST:PORT"),
+        (["--reconcile-timeout=60"], {}, "duration"),
+        (["--leader-election-renew-deadline=20s"], {}, "lease duration"),
+        (["--no-such-flag"], {}, "--no-such-flag"),
+    ],
+)
+def test_a_bad_value_fails_at_start_with_one_line(args, env, named, tmp_path):
+    result = CliRunner().invoke(command, [f"--kubeconfig={tmp_path / 'absent'}", *args], env=env)
+    (line,) = result.output.splitlines()
+    assert result.exit_code == 2
+    assert named in line
