@@ -6,7 +6,7 @@ BENCH_ARGS ?=
 BIN := .venv/bin
 PIP := $(BIN)/python -m pip --disable-pip-version-check install --quiet
 
-.PHONY: demo test test-long lint bench binaries pins
+.PHONY: demo test test-long lint bench binaries promtool pins
 
 demo: .venv/.sandbox
 	@$(BIN)/python -m service.sandbox.binaries etcd kube-apiserver kube-controller-manager >/dev/null
@@ -29,6 +29,14 @@ bench: .venv/.dev binaries
 
 binaries: .venv/.sandbox
 	@$(BIN)/python -m service.sandbox.binaries >/dev/null
+
+# conda-forge's prometheus has no promtool, and the alerts' tests are skipped without one. This unpacks Debian's or
+# Ubuntu's into the venv, and installs nothing on the system. Older releases keep it in the prometheus package.
+promtool: | $(BIN)/pip
+	@test -x $(BIN)/promtool || { \
+		scratch=$$(mktemp -d) && trap 'rm -r "$$scratch"' EXIT && \
+		(cd "$$scratch" && { apt-get -qq download promtool 2>/dev/null || apt-get -qq download prometheus; }) && \
+		dpkg-deb --extract "$$scratch"/*.deb "$$scratch" && cp "$$scratch/usr/bin/promtool" $(BIN)/; }
 
 # After a change to the dependencies in pyproject.toml. PINS_ARGS=--upgrade also moves the existing pins.
 pins: | $(BIN)/pip

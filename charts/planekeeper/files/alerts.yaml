@@ -19,7 +19,7 @@ rules:
   annotations:
     summary: "An apiserver pod of {{ $labels.namespace }}/{{ $labels.name }} does not finish terminating."
 - alert: PlanekeeperSweepBlocked
-  expr: max by (namespace, name, kind) (planekeeper_gate_blockers{reason="SweepBlocked"}) > 0
+  expr: max by (namespace, name, kind) (planekeeper_gate_blockers{reason=~"SweepBlocked|SweepFailed"}) > 0
   for: 15m
   labels: {severity: warning}
   annotations:

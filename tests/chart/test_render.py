@@ -1,0 +1,128 @@
+import json
+import re
+
+import pytest
+import yaml
+from click.testing import CliRunner
+
+from service.cli import crds, run
+from tests.support.controller import CHART, ROOT, render
+
+EVERY_FLAG = {
+    "namespaces": ["a", "b"],
+    "watchLabelSelector": "shard in (a, b),!c",
+    "leaderElection": {"id": "mine"},
+    "hostedControlPlane": {
+        f"{name}Image": name for name in ("azureKms", "awsKms", "ibmcloudKms", "tokenMinter")
+    },
+    "azure": {"managedService": "ARO-HCP", "keyVaultUserClientId": "1234"},
+}
+
+
+def of_kind(objects, kind):
+    return [each for each in objects if each["kind"] == kind]
+
+
+async def container(values):
+    (deployment,) = of_kind(await render(values), "Deployment")
+    return deployment["spec"]["template"]["spec"]["containers"][0]
+
+
+async def grants(**values):
+    """(namespace or None, resource, verb) for everything that the release may do."""
+    return {
+        (role["metadata"].get("namespace"), resource, verb)
+        for role in await render(values, namespace="home")
+        for rule in role.get("rules", [])
+        for resource in rule["resources"]
+        for verb in rule["verbs"]
+    }
+
+
+async def test_the_charts_crd_is_the_one_that_the_command_prints():
+    (crd,) = of_kind(await render(), "CustomResourceDefinition")
+    assert crd["metadata"].pop("annotations") == {"helm.sh/resource-policy": "keep"}
+    printed = yaml.safe_load(CliRunner().invoke(crds.command).output)
+    assert crd == printed, "run: planekeeper crds > charts/planekeeper/files/encryptionpolicies.yaml"
+
+
+def test_the_chart_is_of_the_packages_version():
+    version = yaml.safe_load((CHART / "Chart.yaml").read_text())["appVersion"]
+    assert f'\nversion = "{version}"' in (ROOT / "pyproject.toml").read_text()
+
+
+async def test_values_reach_every_flag_and_the_command_accepts_them():
+    rendered = await container(EVERY_FLAG)
+    _, *args = rendered["args"]
+    assert {arg.partition("=")[0] for arg in args} == {p.opts[0] for p in run.command.params} - {
+        "--kubeconfig"
+    }
+    assert run.command.make_context("run", args).params["watch_label_selector"] == "shard in (a, b),!c"
+    assert {each["name"]: each["value"] for each in rendered["env"]} == {
+        "MANAGED_SERVICE": "ARO-HCP",
+        "ARO_HCP_KEY_VAULT_USER_CLIENT_ID": "1234",
+    }
+
+
+async def test_the_charts_defaults_are_the_commands_but_for_four():
+    ours = run.command.make_context("run", (await container({}))["args"][1:]).params
+    plain = run.command.make_context("run", []).params
+    differing = {name for name in ours if ours[name] != plain[name]}
+    assert differing == {"controllers", "leader_elect", "leader_election_namespace", "log_format"}
+
+
+async def test_permissions_follow_the_controllers():
+    assert await grants(controllers=["kubevirt"], leaderElection={"enabled": False}, replicaCount=1) == {
+        (None, resource, verb)
+        for resource, verbs in {
+            "events": ["create", "patch"],
+            "nodes": ["list", "watch"],
+            "kubevirts": ["get", "list", "watch", "patch"],
+        }.items()
+        for verb in verbs
+    }
+    azure = await grants(controllers=["secretproviderclass"])
+    assert {verb for _, resource, verb in azure if resource == "secrets"} == {"get", "list", "watch"}
+
+
+async def test_a_namespaced_release_gets_nothing_cluster_wide_but_kubevirts_view_of_nodes():
+    granted = await grants(controllers=list(run.CONTROLLERS), namespaces=["a", "b"])
+    assert {(r, verb) for where, r, verb in granted if where is None} == {
+        ("nodes", "list"),
+        ("nodes", "watch"),
+    }
+    assert {resource for where, resource, _ in granted if where == "home"} == {"leases"}
+    assert {where for where, _, _ in await grants(namespaces=["a", "b"])} == {"a", "b", "home"}
+    assert "*" not in {word for grant in granted for word in grant}
+
+
+@pytest.mark.parametrize(
+    ("values", "named"),
+    [
+        ({"controllers": ["nope"]}, "controllers"),
+        ({"controllers": []}, "controllers"),
+        ({"namespace": ["typo"]}, "namespace"),
+        ({"reconcileTimeout": "60"}, "reconcileTimeout"),
+        ({"leaderElection": {"enabled": False}}, "leaderElection.enabled"),
+        ({"serviceAccount": {"create": False}}, "serviceAccount.name"),
+    ],
+)
+async def test_a_bad_value_is_refused_by_name(values, named):
+    with pytest.raises(ValueError, match=re.escape(named)):
+        await render(values)
+
+
+async def test_the_monitor_keeps_each_objects_namespace_and_finds_the_service():
+    objects = await render({"serviceMonitor": {"enabled": True, "labels": {"release": "prometheus"}}})
+    (monitor,), (service,) = of_kind(objects, "ServiceMonitor"), of_kind(objects, "Service")
+    (endpoint,) = monitor["spec"]["endpoints"]
+    assert endpoint["honorLabels"] is True
+    assert endpoint["port"] == service["spec"]["ports"][0]["name"]
+    assert monitor["spec"]["selector"]["matchLabels"].items() <= service["metadata"]["labels"].items()
+    assert monitor["metadata"]["labels"]["release"] == "prometheus"
+
+
+async def test_the_dashboard_arrives_unchanged():
+    (config_map,) = of_kind(await render({"dashboard": {"enabled": True}}), "ConfigMap")
+    source = (CHART / "files" / "dashboard.json").read_text()
+    assert json.loads(config_map["data"]["planekeeper.json"]) == json.loads(source)
