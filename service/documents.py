@@ -13,7 +13,14 @@ MAX_BYTES = 1 << 20
 MAX_DEPTH = 32
 MAX_NODES = 50_000  # with aliases expanded
 
-_Loader = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
+
+class _Loader(getattr(yaml, "CSafeLoader", yaml.SafeLoader)):  # type: ignore[misc]
+    """Like Kubernetes' own reader, it leaves `2026-01-01` and `=` as text."""
+
+    yaml_implicit_resolvers = {
+        first: [(tag, form) for tag, form in resolvers if not tag.endswith((":timestamp", ":value"))]
+        for first, resolvers in yaml.SafeLoader.yaml_implicit_resolvers.items()
+    }
 
 
 class DocumentError(Exception):
@@ -35,7 +42,7 @@ def load_all(data: bytes) -> list[Any]:
         where = f" at line {error.problem_mark.line + 1}" if error.problem_mark else ""
         raise DocumentError(f"it is not valid YAML or JSON{where}") from None
     except (yaml.YAMLError, ValueError, TypeError, LookupError, AttributeError, OverflowError):
-        # PyYAML lets the built-in errors through for scalars such as `2026-13-01` and `!!int x`.
+        # PyYAML lets the built-in errors through for scalars such as `!!int x`.
         raise DocumentError("it is not valid YAML or JSON") from None
 
 

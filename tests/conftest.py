@@ -53,4 +53,4 @@ async def make_guest(sandbox: Sandbox, namespace: str) -> AsyncIterator[Callable
             await guest.delete()
 
 
-pytest_plugins = ["tests.support.controller"]
+pytest_plugins = ["tests.support.controller", "tests.support.rotation"]

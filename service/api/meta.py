@@ -40,6 +40,20 @@ class Metadata(Identity, frozen=True):
     deletion_timestamp: str | None = None
 
 
+class FieldManager(Model, frozen=True):
+    manager: str = ""
+    time: str = ""
+    subresource: str = ""
+
+
+class ManagedMetadata(Metadata, frozen=True):
+    managed_fields: tuple[FieldManager, ...] = ()
+
+    def last_writer(self, other_than: str) -> str:
+        others = [f for f in self.managed_fields if f.manager != other_than and not f.subresource]
+        return max(reversed(others), key=lambda field: field.time).manager if others else "another writer"
+
+
 class Named(Model, frozen=True):
     """An object of any kind, by name alone. Subclasses widen `metadata` and add fields."""
 
@@ -59,6 +73,7 @@ class Object(Named, frozen=True):
 
 
 class Secret(Object, frozen=True):
+    metadata: ManagedMetadata
     data: dict[str, bytes] = {}
     immutable: bool = False
 

@@ -1,6 +1,8 @@
 """Pods, and the Deployments and StatefulSets that own them."""
 
-from service.api.meta import Identity, Json, Metadata, Model, Named, Object, Selector
+from datetime import datetime
+
+from service.api.meta import Identity, Json, ManagedMetadata, Metadata, Model, Named, Object, Selector
 
 
 class ContainerState(Model, frozen=True):
@@ -51,7 +53,12 @@ class PodSpec(Placement, frozen=True):
     volumes: list[Json] = []
 
 
+class PodMetadata(Metadata, frozen=True):
+    creation_timestamp: datetime | None = None
+
+
 class Pod(Object, frozen=True):
+    metadata: PodMetadata
     spec: PodSpec = PodSpec()
     status: PodStatus = PodStatus()
 
@@ -70,6 +77,10 @@ class Pod(Object, frozen=True):
     @property
     def restarts(self) -> int:
         return sum(status.restart_count for status in self.status.container_statuses)
+
+    def has_started(self, container: str) -> bool:
+        statuses = (status for status in self.status.container_statuses if status.name == container)
+        return any(status.restart_count or status.state.waiting is None for status in statuses)
 
     def runs(self, container: str) -> bool:
         return any(
@@ -122,21 +133,11 @@ class WorkloadStatus(Model, frozen=True):
     updated_replicas: int = 0
     ready_replicas: int = 0
     available_replicas: int = 0
-    update_revision: str = ""
-
-
-class FieldManager(Model, frozen=True):
-    manager: str = ""
-    time: str = ""
-    subresource: str = ""
-
-
-class WorkloadMetadata(Metadata, frozen=True):
-    managed_fields: tuple[FieldManager, ...] = ()
+    current_revision: str = ""
 
 
 class Workload(Object, frozen=True):
-    metadata: WorkloadMetadata
+    metadata: ManagedMetadata
     kind: str
     spec: WorkloadSpec
     status: WorkloadStatus = WorkloadStatus()

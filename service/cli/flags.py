@@ -2,11 +2,11 @@
 
 import re
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any
 
 import click
 
-F = TypeVar("F", bound=Callable[..., Any])
+Decorator = Callable[[Callable[..., Any]], Callable[..., Any]]
 
 _LABEL = r"[a-z0-9]([-a-z0-9]{0,61}[a-z0-9])?"
 _VALUE = r"[A-Za-z0-9]([-\w.]{0,61}[A-Za-z0-9])?"
@@ -30,7 +30,7 @@ class TerseCommand(click.Command):
             raise BadFlag(error.format_message()) from None
 
 
-def flag(name: str, *aliases: str, **settings: Any) -> Callable[[F], F]:
+def flag(name: str, *aliases: str, **settings: Any) -> Decorator:
     variable = "PLANEKEEPER_" + name.removeprefix("--").upper().replace("-", "_")
     return click.option(name, *aliases, envvar=variable, show_envvar=True, show_default=True, **settings)
 

@@ -1,6 +1,7 @@
 """`planekeeper run`: wires the adapter, the manager and the reconcilers together."""
 
 import gc
+import os
 import signal
 from contextlib import AsyncExitStack
 from types import SimpleNamespace
@@ -18,6 +19,8 @@ from service.kube.client import connect
 from service.kube.credentials import load_credentials
 from service.kube.errors import CredentialsError
 from service.kube.transport import Options
+from service.reconcilers import encryptionpolicy, kubevirt, secretproviderclass
+from service.reconcilers.encryption.engine import Limits, Shared
 from service.runtime.endpoints import Address, CannotListen, Handler, exposition, probe, serve
 from service.runtime.leader import LeaderElector, LeadershipLost, LeaseTiming
 from service.runtime.logs import configure_logging
@@ -35,15 +38,15 @@ def _controllers(text: str) -> list[str]:
     return names
 
 
-def _duration(name: str, default: str, text: str) -> Any:
+def _duration(name: str, default: str, text: str) -> flags.Decorator:
     return flag(name, type=flags.seconds, default=default, metavar="DURATION", help=text)
 
 
-def _count(name: str, default: int, text: str) -> Any:
+def _count(name: str, default: int, text: str) -> flags.Decorator:
     return flag(name, type=click.IntRange(min=1), default=default, metavar="N", help=text)
 
 
-def _address(name: str, default: str, text: str) -> Any:
+def _address(name: str, default: str, text: str) -> flags.Decorator:
     return flag(
         name, type=flags.bind_address, default=default, metavar="HOST:PORT", help=f"{text}; 0 for none."
     )
@@ -146,10 +149,19 @@ async def _run(options: SimpleNamespace, timing: LeaseTiming) -> None:
 
 
 def _register(manager: Manager, options: SimpleNamespace) -> None:
+    limits = Limits(
+        rotations=options.max_concurrent_rotations,
+        sweep_concurrency=options.sweep_concurrency,
+        sweep_total_concurrency=options.sweep_total_concurrency,
+        key_id_poll_seconds=options.key_id_poll_interval,
+    )
+    shared = Shared(manager, limits)
+    if "encryptionpolicy" in options.controllers:
+        encryptionpolicy.register(manager, shared)
     if "secretproviderclass" in options.controllers:
-        pass
+        secretproviderclass.register(manager, os.environ)
     if "kubevirt" in options.controllers:
-        pass
+        kubevirt.register(manager)
 
 
 def _registry() -> prometheus_client.CollectorRegistry:

@@ -179,11 +179,13 @@ class Client:
         subresource: str = "",
         if_version: str | None = None,
         dry_run: bool = False,
+        strict: bool = False,
     ) -> Json:
         """With `if_version`, raises `Conflict` unless the object still has that resourceVersion."""
         if if_version is not None:
             body = body | {"metadata": body.get("metadata", {}) | {"resourceVersion": if_version}}
         query = ({"force": "true"} if kind == APPLY_PATCH else {}) | ({"dryRun": "All"} if dry_run else {})
+        query |= {"fieldValidation": "Strict"} if strict else {}
         return await self._write("PATCH", resource.path(namespace, name, subresource), body, kind, query)
 
     async def delete(

@@ -31,7 +31,7 @@ def configure_logging(level: str = "info", style: str = "auto") -> None:
 
 
 def describe_exception(error: BaseException) -> str:
-    """Its type and where it was raised. A message that we did not write could quote a key, so it is left out."""
+    """Its type and where it was raised. A message that is not ours could quote a key, so it is left out."""
     if isinstance(error, BaseExceptionGroup):
         return "\n".join(map(describe_exception, error.exceptions))
     message = f": {error}" if isinstance(error, KubeError) else ""

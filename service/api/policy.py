@@ -1,0 +1,116 @@
+"""The EncryptionPolicy. Its defaults are the CRD's, so that a file reads as the stored object would."""
+
+from typing import Literal
+
+from service.api.meta import Condition, Json, Model, Object
+
+APPROVE_ANNOTATION = "planekeeper.io/approve"
+
+Cipher = Literal["secretbox", "aescbc", "aesgcm"]
+
+
+class KubeconfigRef(Model, frozen=True):
+    secret_name: str
+    data_key: str = "kubeconfig"
+    server: str | None = None
+    tls_server_name: str | None = None
+
+
+class ApiServer(Model, frozen=True):
+    name: str
+    kubeconfig: KubeconfigRef
+    kind: Literal["Deployment", "StatefulSet"] = "Deployment"
+    container: str = "kube-apiserver"
+    port: int | None = None
+    attestation: Literal["Auto", "Disabled"] = "Auto"
+
+
+class ReloadRef(Model, frozen=True):
+    secret_name: str
+    data_key: str = "config.yaml"
+
+
+class Delivery(Model, frozen=True):
+    mode: Literal["Rollout", "Reload"] = "Rollout"
+    reload: ReloadRef | None = None
+
+
+class GeneratedKey(Model, frozen=True):
+    cipher: Cipher = "secretbox"
+
+
+class SecretKey(Model, frozen=True):
+    name: str
+    data_key: str = "key"
+    cipher: Cipher = "secretbox"
+
+
+class KmsKey(Model, frozen=True):
+    name: str
+    endpoint: str
+    timeout: str = "3s"
+    sidecars: tuple[Json, ...] = ()
+    volumes: tuple[Json, ...] = ()
+    volume_mounts: tuple[Json, ...] = ()
+
+
+class KeySource(Model, frozen=True):
+    generated: GeneratedKey | None = None
+    secret_ref: SecretKey | None = None
+    kms: KmsKey | None = None
+    plaintext: Json | None = None
+
+
+class RotationRules(Model, frozen=True):
+    trigger: str = ""
+    every: str | None = None
+    hold_before: tuple[Literal["WritePromote", "Retiring"], ...] = ()
+
+
+class PolicySpec(Model, frozen=True):
+    api_server: ApiServer
+    key: KeySource
+    delivery: Delivery = Delivery()
+    resources: tuple[str, ...] | None = None
+    rotation: RotationRules = RotationRules()
+    previous_keys_limit: int = 1
+    paused: bool = False
+
+
+class Progress(Model, frozen=True):
+    resource: str
+    done: int
+    total: int
+
+
+class BlockerStatus(Model, frozen=True):
+    reason: str
+    message: str
+    since: str = ""
+    approval: str = ""
+
+
+class PolicyStatus(Model, frozen=True):
+    observed_generation: int = -1
+    phase: str | None = None
+    active_key: Json | None = None
+    target_key: Json | None = None
+    previous_keys: tuple[Json, ...] = ()
+    progress: Progress | None = None
+    blockers: tuple[BlockerStatus, ...] = ()
+    history: tuple[Json, ...] = ()
+    conditions: tuple[Condition, ...] = ()
+
+    def condition(self, kind: str) -> Condition | None:
+        return next((condition for condition in self.conditions if condition.type == kind), None)
+
+
+class EncryptionPolicy(Object, frozen=True):
+    spec: PolicySpec
+    status: PolicyStatus = PolicyStatus()
+
+
+def approvals(owner: Object) -> frozenset[str]:
+    return frozenset(
+        token.strip() for token in owner.metadata.annotations.get(APPROVE_ANNOTATION, "").split(",")
+    )

@@ -1,0 +1,69 @@
+"""Which resources a server keeps in its own etcd."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from service.api.meta import Json, Model, Named
+from service.kube.client import Client
+from service.kube.resources import API_SERVICES, CRDS, Resource, join
+
+
+class _Version(Model, frozen=True):
+    version: str
+
+
+class _Group(Model, frozen=True):
+    name: str
+    versions: list[_Version]  # the preferred one first
+
+
+class _Groups(Model, frozen=True):
+    groups: list[_Group]
+
+
+class _Resource(Model, frozen=True):
+    name: str
+    kind: str
+    namespaced: bool
+    verbs: frozenset[str] | None = None
+
+
+class _Resources(Model, frozen=True):
+    resources: list[_Resource]
+
+
+class _ApiServiceSpec(Model, frozen=True):
+    service: Json | None = None
+
+
+class _ApiService(Named, frozen=True):
+    spec: _ApiServiceSpec
+
+
+@dataclass(frozen=True, slots=True)
+class Discovered:
+    resources: list[Resource]  # each can be listed and patched
+    unserved: list[str]  # CRDs that may have stored objects, and no version to reach them through
+
+
+async def discover(client: Client, wants_group: Callable[[str], bool], *, core_only: bool) -> Discovered:
+    """Aggregated APIs are left out, as they have storage of their own. Any failure is raised."""
+    versions = [("", "v1")] if wants_group("") else []
+    crds: list[str] = []
+    if not core_only:
+        crds = [crd.name for crd in await client.list(CRDS, None, Named, metadata_only=True)]
+        aggregated = {s.name for s in await client.list(API_SERVICES, None, _ApiService) if s.spec.service}
+        versions += [
+            (group.name, each.version)
+            for group in (await client.fetch("/apis", _Groups)).groups
+            for each in group.versions
+            if wants_group(group.name) and f"{each.version}.{group.name}" not in aggregated
+        ]
+    found: dict[str, Resource] = {}
+    for group, version in versions:
+        path = join("apis", group, version) if group else "/api/v1"
+        for each in (await client.fetch(path, _Resources)).resources:
+            if "/" not in each.name and {"list", "patch"} <= (each.verbs or frozenset()):
+                resource = Resource(group, version, each.name, each.kind, each.namespaced)
+                found.setdefault(str(resource), resource)
+    return Discovered(list(found.values()), [name for name in crds if name not in found])

@@ -1,0 +1,34 @@
+"""The limit on how many rotations run together."""
+
+from collections.abc import Callable, Hashable
+
+
+class Slots:
+    def __init__(self, limit: int) -> None:
+        self._limit = limit
+        self._holders: set[Hashable] = set()
+        self._waiting: dict[Hashable, Callable[[], None]] = {}
+
+    def has_room_for(self, who: Hashable) -> bool:
+        return who in self._holders or len(self._holders) < self._limit
+
+    def hold(self, who: Hashable) -> None:
+        """It may go over the limit: a rotation that is under way, as after a restart, is never stopped."""
+        self._holders.add(who)
+        self._waiting.pop(who, None)
+        self._call_next()
+
+    def wait(self, who: Hashable, wake: Callable[[], None]) -> None:
+        self._holders.discard(who)
+        self._waiting[who] = wake
+        self._call_next()
+
+    def release(self, who: Hashable) -> None:
+        self._holders.discard(who)
+        self._waiting.pop(who, None)
+        self._call_next()
+
+    def _call_next(self) -> None:
+        # One at a time: whatever it then does ends in one of the calls above, which wakes the next.
+        if self._waiting and len(self._holders) < self._limit:
+            next(iter(self._waiting.values()))()

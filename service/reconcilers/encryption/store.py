@@ -1,0 +1,73 @@
+"""The Secret that holds a workload's keyring. It has no ownerReference: nothing may ever collect it."""
+
+import hashlib
+from dataclasses import dataclass
+
+from service.api.meta import MANAGED_BY, MODE_LABEL, Object, Secret
+from service.kube.client import Client
+from service.kube.resources import ENCRYPTION_POLICIES, HOSTED_CONTROL_PLANES, SECRETS
+from service.reconcilers.encryption.reader import Reader
+from service.rotation import keyring
+from service.rotation.blockers import Blocked, Reason
+from service.rotation.keyring import Keyring, Owner
+
+DATA_KEY = "keyring.json"
+KEYRING_LABEL = "planekeeper.io/keyring"
+
+
+def workload_slug(kind: str, name: str) -> str:
+    """Names a workload within the 63 characters of a label's value."""
+    slug = f"{kind.lower()}-{name}"
+    return (
+        slug
+        if len(slug) <= 63
+        else f"{slug[:52].rstrip('.-')}-{hashlib.sha256(slug.encode()).hexdigest()[:10]}"
+    )
+
+
+def keyring_name(kind: str, name: str) -> str:
+    return f"planekeeper-keyring-{workload_slug(kind, name)}"
+
+
+@dataclass(slots=True)
+class KeyringStore:
+    client: Client
+    namespace: str
+    name: str
+    ring: Keyring | None = None
+    version: str = ""
+
+    @classmethod
+    async def read(cls, reader: Reader, kind: str, workload: str) -> "KeyringStore":
+        store = cls(reader.client, reader.namespace, keyring_name(kind, workload))
+        if secret := await reader.find(SECRETS, store.name, Secret):
+            store.version = secret.metadata.resource_version
+            try:
+                store.ring = keyring.decode(secret.data.get(DATA_KEY, b""))
+            except keyring.UnreadableKeyring as error:
+                message = f"The keyring in Secret {store.name} is left untouched: {error}"
+                raise Blocked(Reason.KEYRING_UNREADABLE, message) from None
+        return store
+
+    async def write(self, ring: Keyring) -> None:
+        """Raises `Conflict` if anyone else has written it since it was read."""
+        data = {DATA_KEY: keyring.encode(ring)}
+        if self.version:
+            body = {"data": data}
+            written = await self.client.patch(
+                SECRETS, self.namespace, self.name, body, if_version=self.version
+            )
+        else:
+            metadata = {"name": self.name, "labels": MANAGED_BY | {KEYRING_LABEL: "true"}}
+            written = await self.client.create(SECRETS, self.namespace, {"metadata": metadata, "data": data})
+        self.ring, self.version = ring, written["metadata"]["resourceVersion"]
+
+
+async def still_claims(reader: Reader, owner: Owner, kind: str, workload: str) -> bool:
+    """Whether the object that a keyring names as its owner exists and still wants the workload."""
+    if owner.kind == HOSTED_CONTROL_PLANES.kind:
+        plane = await reader.find(HOSTED_CONTROL_PLANES, owner.name, Object)
+        return plane is not None and plane.metadata.labels.get(MODE_LABEL) == "manage"
+    policy = await reader.find(ENCRYPTION_POLICIES, owner.name, dict)
+    named = policy["spec"]["apiServer"] if policy else {}
+    return (named.get("kind"), named.get("name")) == (kind, workload)

@@ -1,0 +1,185 @@
+"""The sweep: rewrites every stored object of the encrypted resources, for as long as that takes."""
+
+from collections.abc import AsyncIterator, Callable, Sequence
+from dataclasses import dataclass
+
+import anyio
+import structlog
+from anyio.streams.memory import MemoryObjectReceiveStream
+
+from service.api.meta import Named, ObjectKey
+from service.api.policy import Progress
+from service.kube.client import Client, connect, decode
+from service.kube.errors import ApiError, Expired, KubeError
+from service.kube.resources import NAMESPACES, Resource
+from service.reconcilers.encryption.coverage import covered
+from service.reconcilers.encryption.guest import Guest
+from service.reconcilers.encryption.rewriter import Rewriter
+from service.rotation.blockers import Blocker, Reason
+
+log = structlog.get_logger()
+
+MIN_BACKOFF, MAX_BACKOFF = 1.0, 120.0
+_REMEMBERED_FAILURES = 1000
+_SHOWN_FAILURES = 10
+_STALE_SECONDS = 600  # after so long, objects that were fine are gone through again too
+_LIST_RESTARTS = 10
+_BUFFER = 500  # names listed ahead of the writes
+
+
+@dataclass(frozen=True, slots=True)
+class SweepPlan:
+    guest: Guest
+    servers: Sequence[str]  # the attested pods, or the kubeconfig's server
+    patterns: Sequence[str]
+    delay: float = 0  # to outlast the writes that began under the last config
+
+
+class Sweep:
+    def __init__(
+        self, plan: SweepPlan, concurrency: int, shared: anyio.Semaphore, on_rewrite: Callable[[], None]
+    ) -> None:
+        self.progress: Progress | None = None
+        self._plan = plan
+        self._concurrency = concurrency
+        self._shared = shared
+        self._on_rewrite = on_rewrite
+        self._waiting = plan.delay > 0
+        self._failed: dict[tuple[Resource, ObjectKey], str] = {}
+        self._gaps: dict[str, Blocker] = {}  # what the last pass could not even list
+        self._overflowed = False
+
+    @property
+    def blockers(self) -> list[Blocker]:
+        if self._waiting:
+            return [
+                Blocker(
+                    Reason.DRAINING_WRITES, f"The sweep starts {self._plan.delay:g} s after the gate opened"
+                )
+            ]
+        failed = list(self._failed.items())
+        blockers = [
+            Blocker(Reason.SWEEP_BLOCKED, f"Cannot rewrite {resource} {key}: {cause}")
+            for (resource, key), cause in failed[:_SHOWN_FAILURES]
+        ]
+        if len(failed) > _SHOWN_FAILURES:
+            more = f"{'Over ' * self._overflowed}{len(failed) - _SHOWN_FAILURES}"
+            blockers.append(Blocker(Reason.SWEEP_BLOCKED, f"{more} more objects cannot be rewritten"))
+        return [*list(self._gaps.values())[:_SHOWN_FAILURES], *blockers]
+
+    async def run(self) -> None:
+        """Returns only when every object has been rewritten."""
+        await anyio.sleep(self._plan.delay)
+        self._waiting = False
+        guest, backoff, listed_at = self._plan.guest, MIN_BACKOFF, None
+        async with connect(guest.credentials, guest.options) as client:
+            servers = [client.at(server) for server in self._plan.servers]
+            rewriter = Rewriter(servers, self._concurrency, self._shared)
+            while True:
+                try:
+                    if listed_at is None or self._gaps or (self._overflowed and not self._failed):
+                        await self._go_through_everything(servers[0], rewriter)
+                        listed_at = anyio.current_time()
+                    else:
+                        await self._rewrite_all(rewriter, _each(list(self._failed)))
+                except* KubeError as errors:
+                    self._gaps[""] = Blocker(Reason.SWEEP_FAILED, f"The sweep failed: {errors.exceptions[0]}")
+                if self._failed or self._gaps:
+                    log.info("sweep incomplete", failed=len(self._failed), retry_in=backoff)
+                    await anyio.sleep(backoff)
+                    backoff = min(2 * backoff, MAX_BACKOFF)
+                elif listed_at is not None and anyio.current_time() - listed_at > _STALE_SECONDS:
+                    listed_at = None
+                elif not self._overflowed:
+                    return
+
+    async def _go_through_everything(self, server: Client, rewriter: Rewriter) -> None:
+        # What blocked the last pass stays on show until this one is over.
+        earlier_failures, gaps = set(self._failed), dict[str, Blocker]()
+        self._overflowed = False
+        found = await covered(server, self._plan.patterns) if self._plan.patterns else None
+        for name in found.unserved if found else ():
+            message = f"CRD {name} serves no version, so its stored objects cannot be rewritten"
+            gaps[name] = Blocker(Reason.SWEEP_BLOCKED, message)
+        for resource in found.resources if found else ():
+            self.progress = Progress(str(resource), 0, 0)
+            await self._rewrite_all(rewriter, self._objects(server, resource, gaps, earlier_failures))
+        for gone in earlier_failures:
+            self._failed.pop(gone, None)
+        self._gaps = gaps
+
+    async def _objects(
+        self,
+        server: Client,
+        resource: Resource,
+        gaps: dict[str, Blocker],
+        unlisted: set[tuple[Resource, ObjectKey]],
+    ) -> AsyncIterator[tuple[Resource, ObjectKey]]:
+        scopes: list[str | None] = [None]
+        for namespace in scopes:
+            try:
+                async for key in self._names(server, resource, namespace):
+                    unlisted.discard((resource, key))
+                    yield resource, key
+            except ApiError as error:
+                what = f"{resource} in {namespace}" if namespace else str(resource)
+                gaps[what] = Blocker(Reason.SWEEP_BLOCKED, f"Cannot list {what}: {error.cause}")
+                # One object that cannot be decrypted fails the whole list. Spare the other namespaces.
+                if error.code == 500 and resource.namespaced and namespace is None:
+                    scopes += [
+                        each.name for each in await server.list(NAMESPACES, None, Named, metadata_only=True)
+                    ]
+
+    async def _names(
+        self, server: Client, resource: Resource, namespace: str | None
+    ) -> AsyncIterator[ObjectKey]:
+        for restarts_left in reversed(range(_LIST_RESTARTS)):
+            listed = 0
+            self.progress = Progress(str(resource), 0, 0)
+            try:
+                async for page in server.pages(resource, namespace, metadata_only=True):
+                    keys = [decode(item, Named, str(resource)).key for item in page.items or ()]
+                    listed += len(keys)
+                    total = listed + page.metadata.remaining_item_count
+                    self.progress = Progress(str(resource), min(self.progress.done, total), total)
+                    del page
+                    for key in keys:
+                        yield key
+                return
+            except Expired:
+                if not restarts_left:
+                    raise
+
+    async def _rewrite_all(
+        self, rewriter: Rewriter, objects: AsyncIterator[tuple[Resource, ObjectKey]]
+    ) -> None:
+        send, receive = anyio.create_memory_object_stream[tuple[Resource, ObjectKey]](_BUFFER)
+        with send, receive:
+            async with anyio.create_task_group() as workers:
+                for _ in range(self._concurrency):
+                    workers.start_soon(self._work, rewriter, receive)
+                async for each in objects:
+                    await send.send(each)
+                send.close()
+
+    async def _work(
+        self, rewriter: Rewriter, objects: MemoryObjectReceiveStream[tuple[Resource, ObjectKey]]
+    ) -> None:
+        async for each in objects:
+            cause = await rewriter.rewrite(*each)
+            if cause is None:
+                self._failed.pop(each, None)
+                self._on_rewrite()
+                if (progress := self.progress) and progress.resource == str(each[0]):
+                    self.progress = Progress(
+                        progress.resource, min(progress.done + 1, progress.total), progress.total
+                    )
+            elif each in self._failed or len(self._failed) < _REMEMBERED_FAILURES:
+                self._failed[each] = cause
+            else:
+                self._overflowed = True
+
+
+async def _each(items: list[tuple[Resource, ObjectKey]]) -> AsyncIterator[tuple[Resource, ObjectKey]]:
+    for item in items:
+        yield item

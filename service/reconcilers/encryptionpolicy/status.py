@@ -1,0 +1,84 @@
+"""An EncryptionPolicy's status, projected from the keyring and the last reconcile."""
+
+from datetime import datetime
+from typing import Any
+
+import msgspec
+from msgspec.structs import replace
+
+from service.api.meta import Condition, Json, timestamp
+from service.api.policy import BlockerStatus, EncryptionPolicy, PolicyStatus
+from service.reconcilers.encryption.outcome import Outcome
+from service.reconcilers.encryption.report import describe, up_to_date_condition
+
+_MAX_BLOCKERS = 25
+
+
+def project(policy: EncryptionPolicy, outcome: Outcome, now: datetime) -> PolicyStatus:
+    old, generation = policy.status, policy.metadata.generation
+    since = {(blocker.reason, blocker.message): blocker.since for blocker in old.blockers}
+    status = replace(
+        old,  # what the keyring last said stands while it cannot be read
+        observed_generation=generation,
+        progress=outcome.progress,
+        blockers=tuple(
+            BlockerStatus(
+                b.reason.value, b.message, since.get((b.reason, b.message), timestamp(now)), b.approval
+            )
+            for b in outcome.blockers[:_MAX_BLOCKERS]
+        ),
+        conditions=tuple(
+            replace(condition, observed_generation=generation).following(old.conditions, now)
+            for condition in _conditions(outcome)
+        ),
+    )
+    if not (ring := outcome.ring):
+        return status
+    return replace(
+        status,
+        phase=ring.phase.value,
+        active_key=_json(ring.keys[ring.active].ref),
+        target_key=_json(ring.keys[ring.target].ref) if ring.target else None,
+        previous_keys=tuple(_json(key.ref) for key in ring.previous_keys()),
+        history=tuple(map(_json, ring.history)),
+    )
+
+
+def merge_patch(old: PolicyStatus, new: PolicyStatus) -> Json:
+    """A merge patch keeps what it does not name, so whatever has gone is named as null."""
+
+    def nulled(before: Any, after: Any) -> Any:
+        if not (isinstance(before, dict) and isinstance(after, dict)):
+            return after
+        return dict.fromkeys(before) | {
+            name: nulled(before.get(name), value) for name, value in after.items()
+        }
+
+    return {"status": nulled(_json(old), _json(new))}
+
+
+def _conditions(outcome: Outcome) -> list[Condition]:
+    message, stall, ring = describe(outcome), outcome.stall, outcome.ring
+    if outcome.settled:
+        reason = "UpToDate"
+    elif stall:
+        reason = stall.reason.value
+    else:
+        reason = (
+            outcome.blockers[0].reason.value if outcome.blockers else ring.phase.value if ring else "Starting"
+        )
+
+    def condition(kind: str, true: bool) -> Condition:
+        return Condition(kind, str(true), reason, message if true or kind == "Ready" else "")
+
+    return [
+        condition("Ready", outcome.settled),
+        condition("Reconciling", not outcome.settled and not stall),
+        condition("Stalled", stall is not None),
+        up_to_date_condition(outcome),
+    ]
+
+
+def _json(value: Any) -> Json:
+    document: Json = msgspec.to_builtins(value)
+    return document

@@ -1,0 +1,199 @@
+"""Reads and writes an EncryptionConfiguration."""
+
+import base64
+import graphlib
+import hashlib
+import itertools
+import re
+from collections import Counter
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+import yaml
+
+from service import documents
+from service.api.meta import Json, Model
+from service.rotation import patterns
+from service.rotation.blockers import Blocked, Reason
+from service.rotation.keyring import Providers
+from service.rotation.keys import KEY_LENGTHS, PLAINTEXT, Key, Kms
+
+
+class _Strict(Model, frozen=True, forbid_unknown_fields=True):
+    """A field that we would drop on rewriting may be one that the data depends on."""
+
+
+class _LocalKey(_Strict, frozen=True):
+    name: str
+    secret: str
+
+
+class _Cipher(_Strict, frozen=True):
+    keys: list[_LocalKey]
+
+
+class _Kms(_Strict, frozen=True):
+    name: str
+    endpoint: str
+    api_version: Literal["v1", "v2"] = "v1"
+    timeout: str = "3s"
+    cachesize: int | None = None
+
+
+class _Provider(_Strict, frozen=True):
+    identity: Json | None = None
+    secretbox: _Cipher | None = None
+    aescbc: _Cipher | None = None
+    aesgcm: _Cipher | None = None
+    kms: _Kms | None = None
+
+
+class _Group(_Strict, frozen=True):
+    resources: list[str]
+    providers: list[_Provider]
+
+
+class _Configuration(Model, frozen=True):
+    kind: Literal["EncryptionConfiguration", "EncryptionConfig"]
+    resources: list[_Group]
+
+
+def digest(config: bytes) -> str:
+    """As the apiserver reports it."""
+    return f"sha256:{hashlib.sha256(config).hexdigest()}"
+
+
+def parse(config: bytes) -> Providers:
+    """Raises `DocumentError`. A resource listed twice gets both lists, as it does in the apiserver."""
+    providers: Providers = {}
+    for group in documents.load(config, _Configuration).resources:
+        keys = tuple(key for provider in group.providers for key in _keys(provider))
+        if not keys or not group.resources:
+            raise documents.DocumentError("one of its groups has no resources or no providers")
+        for pattern in map(patterns.normalise, group.resources):
+            if not re.fullmatch(r"[a-z0-9*][-a-z0-9.*]{0,316}", pattern):
+                raise documents.DocumentError("one of its resources is not a resource's name")
+            providers[pattern] = providers.get(pattern, ()) + keys
+    return providers
+
+
+def _keys(provider: _Provider) -> list[Key]:
+    given = [name for name in provider.__struct_fields__ if getattr(provider, name) is not None]
+    if len(given) != 1:
+        raise documents.DocumentError(f"one of its providers names {len(given)} types, not one")
+    if provider.identity is not None:
+        return [PLAINTEXT]
+    if kms := provider.kms:
+        return [Key("kms", kms.name, kms=Kms(kms.endpoint, kms.timeout, kms.api_version, kms.cachesize))]
+    (cipher,) = given
+    return [Key(cipher, key.name, _secret(key.secret, cipher)) for key in getattr(provider, cipher).keys]
+
+
+def _secret(encoded: str, cipher: str) -> bytes:
+    try:
+        secret = base64.b64decode(re.sub("[\r\n]", "", encoded), validate=True)
+    except ValueError:
+        raise documents.DocumentError(f"one of its {cipher} keys is not base64") from None
+    if len(secret) not in KEY_LENGTHS[cipher]:
+        raise documents.DocumentError(f"one of its {cipher} keys is {len(secret)} bytes long")
+    return secret
+
+
+@dataclass(eq=False)
+class _Section:
+    keys: tuple[Key, ...]
+    resources: list[str] = field(default_factory=list)
+
+
+def write(providers: Providers) -> bytes:
+    """Raises `Blocked` if no valid file gives each resource its keys."""
+    needed = {
+        pattern: keys
+        for pattern, keys in providers.items()
+        if _ids(keys) != (PLAINTEXT.id,) or any(patterns.masks(other, pattern) for other in providers)
+    }
+    sections = _sections(needed or {"secrets": (PLAINTEXT,)})
+    document = {
+        "apiVersion": "apiserver.config.k8s.io/v1",
+        "kind": "EncryptionConfiguration",
+        "resources": [{"providers": _providers(s.keys), "resources": s.resources} for s in sections],
+    }
+    return yaml.dump(document, Dumper=_Dumper, encoding="utf-8", width=1 << 20)
+
+
+def _ids(keys: tuple[Key, ...]) -> tuple[str, ...]:
+    return tuple(key.id for key in keys)
+
+
+def _sections(providers: Providers) -> list[_Section]:
+    """One section for each distinct list of keys, with specific resources before their wildcards.
+
+    A KMS name may stand only once. If two lists need one, as when a resource leaves a group, it gets a
+    section of its own: the apiserver joins, in order, all the sections that name a resource.
+    """
+    cohorts: dict[tuple[tuple[str, ...], int], _Section] = {}
+    for pattern in sorted(providers, key=patterns.breadth):
+        keys = providers[pattern]
+        breadth = 0 if any(key.kms for key in keys) else patterns.breadth(pattern)
+        cohorts.setdefault((_ids(keys), breadth), _Section(keys)).resources.append(pattern)
+    uses = Counter(key.id for cohort in cohorts.values() for key in cohort.keys if key.kms)
+
+    shared: dict[str, _Section] = {}
+    after: dict[_Section, list[_Section]] = {}
+    for cohort in cohorts.values():
+        parts = []
+        for is_shared, run in itertools.groupby(cohort.keys, lambda key: uses[key.id] > 1):
+            if is_shared:
+                parts += [shared.setdefault(key.id, _Section((key,))) for key in run]
+            else:
+                parts.append(_Section(tuple(run)))
+        for part in parts:
+            part.resources += cohort.resources
+            after.setdefault(part, []).extend(parts[:1] if part is not parts[0] else [])
+    for wider, narrower in itertools.product(after, after):
+        if any(patterns.masks(a, b) for a in wider.resources for b in narrower.resources):
+            after[wider].append(narrower)
+
+    names = Counter(key.name for section in after for key in section.keys if key.kms)
+    if clash := [name for name, count in names.items() if count > 1]:
+        raise Blocked(
+            Reason.KEY_NAME_COLLISION, f"A KMS v1 and a v2 key are both named {clash[0]}; rename one"
+        )
+    try:
+        return list(graphlib.TopologicalSorter(after).static_order())
+    except graphlib.CycleError:
+        raise Blocked(
+            Reason.CONFIG_NOT_EXPRESSIBLE,
+            "A wildcard and a resource under it would both need one KMS name, which may stand only once. "
+            "Rotate to a generated key with previousKeysLimit 0, change the resources, and rotate back",
+        ) from None
+
+
+def _providers(keys: tuple[Key, ...]) -> list[Json]:
+    providers: list[Json] = []
+    for key in keys:
+        if kms := key.kms:
+            settings = {"apiVersion": kms.api_version, "endpoint": kms.endpoint, "timeout": kms.timeout}
+            cache = {} if kms.cache_size is None else {"cachesize": kms.cache_size}
+            providers.append({"kms": {"name": key.name, **settings, **cache}})
+        elif key.id == PLAINTEXT.id:
+            providers.append({"identity": {}})
+        else:
+            if not providers or key.provider not in providers[-1]:
+                providers.append({key.provider: {"keys": []}})
+            entry = {"name": key.name, "secret": base64.b64encode(key.secret).decode()}
+            providers[-1][key.provider]["keys"].append(entry)
+    return providers
+
+
+class _Dumper(yaml.SafeDumper):
+    """Not the C one: a config's bytes name its revision, so they must not depend on how PyYAML was built."""
+
+
+def _represent_text(dumper: Any, text: str) -> Any:
+    # Go reads `y`, `1e3` and `0o17` as a boolean and numbers. PyYAML does not, so it would leave them bare.
+    typed = re.fullmatch(r"y|n|[-+.0-9][-+.0-9a-fox_]*", text, re.IGNORECASE)
+    return dumper.represent_scalar("tag:yaml.org,2002:str", text, style='"' if typed else None)
+
+
+_Dumper.add_representer(str, _represent_text)

@@ -1,0 +1,239 @@
+"""The gate: is every apiserver that may be serving on this revision?
+
+`judge` opens it only on evidence for every rule. Evidence that is missing keeps it shut.
+"""
+
+import hashlib
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+
+from service.api.workloads import Pod, Workload
+from service.rotation.attestation import Attestation
+from service.rotation.blockers import Blocker, Reason
+from service.rotation.keyring import Vanished
+from service.rotation.revision import short
+
+GHOST_SECONDS = 30  # three missed renewals of an identity Lease
+
+
+@dataclass(frozen=True, slots=True)
+class Expectation:
+    """What a pod on the delivered revision looks like."""
+
+    config_hash: str
+    annotations: Mapping[str, str] | None  # None in Reload, where a pod's spec says nothing of its config
+    kms_names: frozenset[str] = frozenset()
+    attest: bool = True
+
+
+@dataclass(frozen=True, slots=True)
+class IdentityLease:
+    name: str
+    hostname: str
+    quiet_seconds: float  # since we first saw its present renewTime, by our own clock
+
+
+@dataclass(frozen=True, slots=True)
+class Departures:
+    """What the pod watch has seen of the workload's pods that are gone."""
+
+    exited: frozenset[str] = frozenset()  # hostnames
+    just_vanished: tuple[Vanished, ...] = ()  # too recently for a missing Lease to mean anything
+    untraceable: tuple[Vanished, ...] = ()  # their hostname is reused, so no Lease can clear them
+    unseen: tuple[str, ...] = ()  # gone from the list, and the watch has yet to say how
+
+
+@dataclass(frozen=True, slots=True)
+class Evidence:
+    workload: Workload
+    pods: Sequence[Pod]
+    expected: Expectation
+    departures: Departures = Departures()
+    # The rest is worth gathering only when `judge_objects` has no objection. A string says why it failed.
+    attestations: Mapping[str, Attestation | str] = field(default_factory=dict)
+    leases: Sequence[IdentityLease] | str = "they were not asked for"
+    pods_after: Sequence[Pod] | None = None
+
+    @property
+    def active(self) -> list[Pod]:
+        return [pod for pod in self.pods if not pod.status.finished]
+
+    @property
+    def answers(self) -> dict[str, Attestation]:
+        return {pod: answer for pod, answer in self.attestations.items() if isinstance(answer, Attestation)}
+
+
+@dataclass(frozen=True, slots=True)
+class Verdict:
+    open: bool = False
+    blockers: tuple[Blocker, ...] = ()
+    config_hash: str = ""  # what it was judged against
+    key_ids: Mapping[str, str] = field(default_factory=dict)
+    loaded: Mapping[str, str] = field(default_factory=dict)  # by pod, for those that can and did say
+    unanswered: tuple[Blocker, ...] = ()
+    too_old: tuple[str, ...] = ()  # pods that predate attestation
+
+
+def judge(evidence: Evidence) -> Verdict:
+    blockers = judge_objects(evidence) or [
+        *check_attestations(evidence),
+        *check_leases(evidence),
+        *check_same_pods(evidence),
+    ]
+    answers = evidence.answers
+    return Verdict(
+        open=not blockers,
+        blockers=tuple(blockers),
+        config_hash=evidence.expected.config_hash,
+        key_ids={} if blockers else {name: ids[0] for name, ids in _key_ids(evidence).items() if ids},
+        loaded={pod: answer.config_hash for pod, answer in answers.items() if not answer.too_old},
+        too_old=tuple(pod for pod, answer in answers.items() if answer.too_old),
+        unanswered=tuple(
+            _no_answer(pod, why) for pod, why in evidence.attestations.items() if pod not in answers
+        ),
+    )
+
+
+def judge_objects(evidence: Evidence) -> list[Blocker]:
+    """The rules that need only the management cluster. What is most worth reading comes first."""
+    return [
+        *check_update_strategy(evidence),
+        *check_termination(evidence),
+        *check_departures(evidence),
+        *check_pods(evidence),
+        *check_counters(evidence),
+    ]
+
+
+def check_counters(evidence: Evidence) -> Iterator[Blocker]:
+    workload = evidence.workload
+    status, wanted = workload.status, workload.spec.replicas
+    counters = (status.replicas, status.updated_replicas, status.ready_replicas, status.available_replicas)
+    if wanted == 0:
+        yield Blocker(Reason.SCALED_TO_ZERO, f"{workload} wants no replicas")
+    elif status.observed_generation != workload.metadata.generation:
+        yield Blocker(Reason.ROLLOUT_IN_PROGRESS, f"{workload} has not observed its generation")
+    elif set(counters) != {wanted} or len(evidence.active) < wanted:
+        yield Blocker(
+            Reason.ROLLOUT_IN_PROGRESS, f"{workload} does not have exactly {wanted} up-to-date replicas"
+        )
+
+
+def check_termination(evidence: Evidence) -> Iterator[Blocker]:
+    """A Deployment's counters leave these pods out, yet they still read and write."""
+    for pod in evidence.pods:
+        if pod.terminating:
+            yield Blocker(Reason.POD_TERMINATING, f"{pod.name} is terminating")
+
+
+def check_pods(evidence: Evidence) -> Iterator[Blocker]:
+    for pod in evidence.active:
+        if pod.terminating:
+            continue
+        if is_outdated(pod, evidence.expected):
+            yield Blocker(Reason.POD_OUTDATED, f"{pod.name} is on another revision")
+        elif not pod.ready:
+            yield Blocker(Reason.POD_NOT_READY, f"{pod.name} is not ready{_waiting_for(pod)}")
+
+
+def is_outdated(pod: Pod, expected: Expectation) -> bool:
+    return not (expected.annotations or {}).items() <= pod.metadata.annotations.items()
+
+
+def check_update_strategy(evidence: Evidence) -> Iterator[Blocker]:
+    spec = evidence.workload.spec
+    for applies, cause in (
+        (spec.paused, "is paused"),
+        (spec.update_strategy.type == "OnDelete", "has updateStrategy OnDelete"),
+        (spec.update_strategy.rolling_update.partition, "has a partition"),
+    ):
+        if applies and any(is_outdated(pod, evidence.expected) for pod in evidence.active):
+            yield Blocker(Reason.UPDATE_STRATEGY, f"{evidence.workload} {cause}, so its old pods stay")
+
+
+def check_departures(evidence: Evidence) -> Iterator[Blocker]:
+    departures = evidence.departures
+    for pod in departures.untraceable:
+        message = f"{pod.name} vanished from node {pod.node} and may still run; approve once it does not"
+        yield Blocker(Reason.POD_VANISHED, message, approval=pod.uid)
+    for pod in departures.just_vanished:
+        yield Blocker(Reason.GHOST_APISERVER, f"{pod.name} was not seen to exit and may still be serving")
+    for name in departures.unseen:
+        yield Blocker(Reason.PODS_CHANGED, f"{name} has just gone")
+
+
+def check_attestations(evidence: Evidence) -> Iterator[Blocker]:
+    expected = evidence.expected
+    for pod in evidence.active if expected.attest else ():
+        answer = evidence.attestations.get(pod.name, "it is not running")
+        if isinstance(answer, str):
+            yield _no_answer(pod.name, answer)
+        elif answer.too_old:
+            if expected.annotations is None:
+                yield Blocker(Reason.ATTESTATION_UNSUPPORTED, f"{pod.name} is older than Kubernetes 1.34")
+        elif not answer.config_hash:
+            yield Blocker(Reason.CONFIG_NOT_LOADED, f"{pod.name} reports no encryption config")
+        elif answer.config_hash != expected.config_hash:
+            yield Blocker(
+                Reason.CONFIG_NOT_LOADED, f"{pod.name} is still on config {short(answer.config_hash)}"
+            )
+        else:
+            for name in sorted(expected.kms_names - answer.key_ids.keys()):
+                yield Blocker(Reason.KEY_ID_MISMATCH, f"{pod.name} has no key_id from KMS plugin {name} yet")
+    for name, ids in _key_ids(evidence).items():
+        if len(ids) > 1:
+            pods = ", ".join(evidence.answers)
+            yield Blocker(Reason.KEY_ID_MISMATCH, f"{pods} do not all have the same key_id for {name}")
+
+
+def check_leases(evidence: Evidence) -> Iterator[Blocker]:
+    """A force-deleted pod leaves the list, but its process goes on renewing its Lease."""
+    if isinstance(evidence.leases, str):
+        yield Blocker(Reason.GUEST_UNREACHABLE, f"Cannot list the guest's identity Leases: {evidence.leases}")
+        return
+    id_hashes = {pod: answer.id_hash for pod, answer in evidence.answers.items() if answer.id_hash}
+    hostnames = {
+        pod.hostname for pod in evidence.pods if pod.name not in id_hashes
+    } | evidence.departures.exited
+    for lease in evidence.leases:
+        id_hash = f"sha256:{hashlib.sha256(lease.name.encode()).hexdigest()}"
+        accounted_for = id_hash in id_hashes.values() or lease.hostname in hostnames
+        if not accounted_for and lease.quiet_seconds < GHOST_SECONDS:
+            message = (
+                f"{lease.hostname or lease.name} has an identity Lease but no pod, and may still be serving"
+            )
+            yield Blocker(Reason.GHOST_APISERVER, message)
+    if not evidence.expected.attest:
+        named = {lease.hostname for lease in evidence.leases}
+        for pod in evidence.active:
+            if pod.hostname not in named:
+                yield Blocker(
+                    Reason.WRONG_CLUSTER, f"The kubeconfig's server has no identity Lease of {pod.name}"
+                )
+
+
+def check_same_pods(evidence: Evidence) -> Iterator[Blocker]:
+    def state(pods: Sequence[Pod]) -> set[tuple[object, ...]]:
+        return {(p.metadata.uid, p.restarts, p.terminating, p.ready, p.status.pod_ip) for p in pods}
+
+    if evidence.pods_after is None or state(evidence.pods_after) != state(evidence.pods):
+        yield Blocker(Reason.PODS_CHANGED, "The pods changed while they were being checked")
+
+
+def _key_ids(evidence: Evidence) -> dict[str, list[str]]:
+    answers = evidence.answers.values()
+    return {
+        name: sorted({answer.key_ids[name] for answer in answers if name in answer.key_ids})
+        for name in sorted(evidence.expected.kms_names)
+    }
+
+
+def _no_answer(pod: str, why: object) -> Blocker:
+    return Blocker(Reason.ATTESTATION_FAILED, f"{pod} did not say which config it has loaded: {why}")
+
+
+def _waiting_for(pod: Pod) -> str:
+    for status in pod.status.container_statuses:
+        if status.state.waiting and (reason := status.state.waiting.get("reason")):
+            return f": container {status.name} is in {reason}"
+    return ""

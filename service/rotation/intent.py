@@ -1,0 +1,41 @@
+"""What an owner wants of its workload, whichever API it said it in."""
+
+import zlib
+from dataclasses import dataclass
+from datetime import datetime, timedelta
+
+from service.rotation.keyring import Keyring, Owner, Phase
+from service.rotation.keys import Generated, Key
+
+_MAX_SPREAD = timedelta(hours=1)
+
+
+@dataclass(frozen=True, slots=True)
+class Schedule:
+    every: timedelta
+    spread: float = 0  # from 0 to 1: this workload's place among those that fall due together
+
+    @classmethod
+    def parse(cls, every: str, seed: str) -> "Schedule":
+        unit = {"m": timedelta(minutes=1), "h": timedelta(hours=1), "d": timedelta(days=1)}[every[-1]]
+        return cls(int(every[:-1]) * unit, zlib.crc32(seed.encode()) / 2**32)
+
+    def due(self, ring: Keyring) -> datetime:
+        return ring.rotated_at + self.every + self.spread * min(self.every / 10, _MAX_SPREAD)
+
+
+@dataclass(frozen=True, slots=True)
+class Intent:
+    owner: Owner
+    # A local key with no name stands for any key with its bytes. None asks for repairs and nothing more.
+    key: Key | Generated | None
+    resources: tuple[str, ...] | None = None  # None: what is encrypted already, else secrets
+    trigger: str = ""
+    schedule: Schedule | None = None
+    hold_before: frozenset[Phase] = frozenset()
+    approvals: frozenset[str] = frozenset()
+    previous_keys_limit: int = 1
+
+    # HyperShift's layout: key names are fixed, a config has room for two keys, and plaintext stays readable.
+    fixed_layout: bool = False
+    backup_keys: tuple[Key, ...] = ()  # readable until the first whole sweep

@@ -1,0 +1,227 @@
+"""The keyring: everything that is true of one workload's encryption. Status is a projection of it."""
+
+from datetime import datetime
+from enum import StrEnum
+
+import msgspec
+from msgspec.structs import replace
+
+from service import documents
+from service.api.meta import Model
+from service.rotation import patterns
+from service.rotation.keys import KEY_LENGTHS, PLAINTEXT, Key, KeyRef
+
+FORMAT_VERSION = 1
+HISTORY_LIMIT = 5
+ARCHIVE_LIMIT = 10
+
+# For each resource, the keys in its config. The first one writes.
+Providers = dict[str, tuple[Key, ...]]
+
+
+class Phase(StrEnum):
+    IDLE = "Idle"
+    READ_ONLY_DEPLOY = "ReadOnlyDeploy"
+    WRITE_PROMOTE = "WritePromote"
+    MIGRATING = "Migrating"
+    RETIRING = "Retiring"
+
+
+COMPLETED, INTERRUPTED = "Completed", "Interrupted"
+
+
+class Owner(Model, frozen=True):
+    kind: str
+    name: str
+
+
+class Rotation(Model, frozen=True):
+    from_: KeyRef = msgspec.field(name="from")
+    to: KeyRef
+    state: str  # the phase that it has reached, then Completed or Interrupted
+    started_time: datetime
+    completion_time: datetime | None = None
+
+
+class Vanished(Model, frozen=True):
+    """A pod that left the API without being seen to exit."""
+
+    name: str
+    uid: str
+    node: str
+
+
+class Entry(Model, frozen=True):
+    """The keys of one resource, by id."""
+
+    write: str = PLAINTEXT.id
+    target: str | None = None  # in the config, to be promoted
+    read: tuple[str, ...] = ()  # in the config, and may have written
+    leaving: tuple[str, ...] = ()  # just dropped; pods that have them may still be serving
+    earlier: tuple[str, ...] = ()  # every key that may have written before, newest first
+
+    @property
+    def configured(self) -> tuple[str, ...]:
+        """In an order that depends only on which keys there are, so equal entries give equal configs."""
+        others = [key for key in self.earlier if key in self.read] + ([self.target] if self.target else [])
+        return tuple(dict.fromkeys([self.write, *sorted(others, key=lambda key: key == PLAINTEXT.id)]))
+
+    def reading(self, *keys: str) -> "Entry":
+        """With these among the keys that may have written."""
+        new = [key for key in dict.fromkeys(keys) if key != self.write]
+        return replace(
+            self,
+            read=(*self.read, *(key for key in new if key not in self.read)),
+            leaving=tuple(key for key in self.leaving if key not in new),
+            earlier=(*self.earlier, *(key for key in new if key not in self.earlier)),
+        )
+
+    def writing(self, key: str) -> "Entry":
+        """With `key` as the write key, one rotation later.
+
+        A resource that stays in plaintext counts the rotation too, so that its old keys age out.
+        """
+        earlier = (other for other in self.earlier if other != key or key == PLAINTEXT.id)
+        read = tuple(other for other in (self.write, *self.read) if other != key)
+        return replace(self, write=key, target=None, read=read, earlier=(self.write, *earlier))
+
+
+class Keyring(Model, frozen=True, kw_only=True):
+    version: int
+    owner: Owner
+    keys: dict[str, Key]
+    resources: dict[str, Entry]
+    active: str = PLAINTEXT.id
+    target: str | None = None
+    phase: Phase = Phase.IDLE
+    phase_since: datetime
+    history: tuple[Rotation, ...] = ()
+    rotated_at: datetime  # when the last rotation completed, or the keyring was made
+    swept_at: datetime | None = None
+    sweep_owed: bool = False
+    trigger: str = ""  # the last one that was acted on
+    pending_trigger: str = ""  # the one that the rotation in ReadOnlyDeploy answers
+    key_ids: dict[str, str] = {}  # by KMS name, the hash of the key_id that the last sweep wrote with
+    serial: int = 0  # goes up with every change of config
+    settled: str = ""  # the revision that the gate last opened on
+    issued: tuple[str, ...] = ()  # hashes of the configs accounted for since then
+    vanished: tuple[Vanished, ...] = ()
+
+    def providers(self) -> Providers:
+        return {
+            pattern: tuple(self.keys[key] for key in entry.configured)
+            for pattern, entry in self.resources.items()
+        }
+
+    def entry(self, pattern: str) -> Entry:
+        return patterns.lookup(self.resources, pattern, Entry())
+
+    def previous_keys(self) -> list[Key]:
+        """The keys other than the active and the target that some pod may still need."""
+        ids = (key for entry in self.resources.values() for key in (*entry.read, *entry.leaving))
+        bases = {base.id: base for base in (self.keys[key].base for key in ids)}
+        return [key for id_, key in bases.items() if id_ not in (self.active, self.target)]
+
+    def kms_names(self) -> frozenset[str]:
+        """The KMS v2 providers that write, or are about to."""
+        keys = (self.keys[key] for e in self.resources.values() for key in (e.write, e.target) if key)
+        return frozenset(key.name for key in keys if key.kms and key.kms.api_version == "v2")
+
+    def swept_patterns(self) -> list[str]:
+        return [pattern for pattern, e in self.resources.items() if e.configured != (PLAINTEXT.id,)]
+
+    @property
+    def rotation(self) -> Rotation | None:
+        """The history entry that is still open."""
+        return self.history[0] if self.history and not self.history[0].completion_time else None
+
+    def with_keys(self, keys: list[Key], now: datetime) -> "Keyring":
+        """A key that is here already is never overwritten."""
+        new = {key.id: replace(key, created=key.created or now) for key in reversed(keys)}
+        return replace(self, keys=self.keys | {id_: key for id_, key in new.items() if id_ not in self.keys})
+
+    def entering(self, phase: Phase, now: datetime) -> "Keyring":
+        if phase is self.phase:
+            return self
+        history = self.history
+        if self.rotation:
+            history = (replace(self.rotation, state=phase.value), *history[1:])
+        return replace(self, phase=phase, phase_since=now, history=history)
+
+    def closing(self, state: str, now: datetime) -> "Keyring":
+        """With the open history entry, if there is one, ended."""
+        if not self.rotation:
+            return self
+        closed = replace(self.rotation, state=state, completion_time=now)
+        return replace(self, target=None, history=(closed, *self.history[1:]))
+
+    def interrupted(self, now: datetime) -> "Keyring":
+        resources = {pattern: replace(entry, target=None) for pattern, entry in self.resources.items()}
+        return replace(self.closing(INTERRUPTED, now), resources=resources).entering(Phase.IDLE, now)
+
+    def unretired(self, now: datetime) -> "Keyring":
+        """Takes back a Retiring whose sweep can no longer be called fresh."""
+        if self.phase is not Phase.RETIRING:
+            return self
+        resources = {pattern: entry.reading(*entry.leaving) for pattern, entry in self.resources.items()}
+        return replace(self, resources=resources).entering(Phase.MIGRATING, now)
+
+
+def new_keyring(owner: Owner, trigger: str, now: datetime) -> Keyring:
+    return Keyring(
+        version=FORMAT_VERSION,
+        owner=owner,
+        keys={PLAINTEXT.id: PLAINTEXT},
+        resources={},
+        phase_since=now,
+        rotated_at=now,
+        trigger=trigger,
+    )
+
+
+class UnreadableKeyring(Exception):
+    pass
+
+
+class _Header(Model, frozen=True):
+    version: int
+
+
+def encode(ring: Keyring) -> bytes:
+    return msgspec.json.encode(ring)
+
+
+def decode(data: bytes) -> Keyring:
+    if len(data) > documents.MAX_BYTES:
+        raise UnreadableKeyring(f"it is larger than the limit of {documents.MAX_BYTES >> 20} MiB")
+    try:
+        version = msgspec.json.decode(data, type=_Header).version
+        if version != FORMAT_VERSION:
+            raise UnreadableKeyring(
+                f"it has format version {version} but this release knows only {FORMAT_VERSION}"
+            )
+        ring = msgspec.json.decode(data, type=Keyring)
+    except msgspec.DecodeError as error:
+        raise UnreadableKeyring(documents.explain(error)) from None
+    except (UnicodeDecodeError, RecursionError):
+        raise UnreadableKeyring("it is not valid JSON") from None
+    _check(ring)
+    return ring
+
+
+def _check(ring: Keyring) -> None:
+    for id_, key in ring.keys.items():
+        local = len(key.secret) in KEY_LENGTHS.get(key.provider, ())
+        if key.id != id_ or not (local or key.provider == "identity" or (key.provider == "kms" and key.kms)):
+            raise UnreadableKeyring("one of its keys has been altered")
+    used = {PLAINTEXT.id, ring.active, ring.target}
+    for entry in ring.resources.values():
+        used |= {entry.write, entry.target, *entry.earlier}
+        if not {*entry.read, *entry.leaving} <= set(entry.earlier):
+            raise UnreadableKeyring("it lists a read key that is not among the earlier keys")
+    if not used - {None} <= ring.keys.keys():
+        raise UnreadableKeyring("it refers to a key that it does not hold")
+    rotating = ring.phase in (Phase.READ_ONLY_DEPLOY, Phase.WRITE_PROMOTE)
+    dates = (ring.phase_since, ring.rotated_at, *(rotation.started_time for rotation in ring.history))
+    if (rotating and not (ring.target and ring.rotation)) or not all(date.tzinfo for date in dates):
+        raise UnreadableKeyring("its phase, target and history do not agree")

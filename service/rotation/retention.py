@@ -1,0 +1,57 @@
+"""Which earlier keys stay in the config, and which stay in the keyring."""
+
+from datetime import datetime
+
+from msgspec.structs import replace
+
+from service.rotation.intent import Intent
+from service.rotation.keyring import ARCHIVE_LIMIT, Entry, Keyring
+from service.rotation.keys import PLAINTEXT
+
+
+def retained(ring: Keyring, intent: Intent, now: datetime) -> Keyring:
+    """Brings archived keys back, up to the limit. Adding a read key is safe in any phase."""
+    backups = list(intent.backup_keys) if ring.swept_at is None else []
+    resources = {}
+    for pattern, entry in ring.resources.items():
+        extra = (key.id for key in backups if key.provider == ring.keys[entry.write].provider)
+        resources[pattern] = entry.reading(*entry.earlier[: intent.previous_keys_limit], *extra)
+    return replace(ring.with_keys(backups, now), resources=resources)
+
+
+def has_excess(ring: Keyring, intent: Intent) -> bool:
+    return any(_excess(entry, intent) for entry in ring.resources.values())
+
+
+def without_excess(ring: Keyring, intent: Intent) -> Keyring:
+    """Only ever straight after a whole sweep."""
+    resources = {}
+    for pattern, entry in ring.resources.items():
+        leaving = _excess(entry, intent)
+        resources[pattern] = replace(
+            entry, read=tuple(k for k in entry.read if k not in leaving), leaving=leaving
+        )
+    return replace(ring, resources=resources)
+
+
+def archived(ring: Keyring) -> Keyring:
+    """Once no pod has the dropped keys: keeps the last ten, and forgets what nothing names any more."""
+    resources = {}
+    for pattern, entry in ring.resources.items():
+        retired = [key for key in dict.fromkeys(entry.leaving + entry.earlier) if key not in entry.configured]
+        kept = [key for key in entry.earlier if key not in retired[ARCHIVE_LIMIT:]]
+        # Plaintext repeats, to count rotations; past the highest limit the count no longer matters.
+        recent, older = kept[:ARCHIVE_LIMIT], dict.fromkeys(kept[ARCHIVE_LIMIT:])
+        resources[pattern] = replace(
+            entry, leaving=(), earlier=(*recent, *(k for k in older if k not in recent))
+        )
+    named = {PLAINTEXT.id, ring.active, ring.target}
+    named.update(key for entry in resources.values() for key in (*entry.configured, *entry.earlier))
+    in_history = {rotation.to for rotation in ring.history}
+    keys = {id_: key for id_, key in ring.keys.items() if id_ in named or key.ref in in_history}
+    return replace(ring, resources=resources, keys=keys)
+
+
+def _excess(entry: Entry, intent: Intent) -> tuple[str, ...]:
+    kept = {*entry.earlier[: intent.previous_keys_limit], *([PLAINTEXT.id] if intent.fixed_layout else [])}
+    return tuple(key for key in entry.read if key not in kept)

@@ -1,0 +1,87 @@
+"""A revision: one config, and the KMS plugins that a pod needs to run with it."""
+
+import hashlib
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field
+
+import msgspec
+
+from service.api.meta import Json
+from service.rotation import config
+from service.rotation.blockers import Blocked, Reason
+from service.rotation.keyring import Keyring
+from service.rotation.keys import Plugin
+
+
+@dataclass(frozen=True, slots=True)
+class Revision:
+    config: bytes = field(repr=False)
+    plugins: Mapping[str, Plugin] = field(default_factory=dict)  # by the name of the key that needs each
+
+    @property
+    def config_hash(self) -> str:
+        return config.digest(self.config)
+
+    @property
+    def encoded_plugins(self) -> bytes:
+        return msgspec.json.encode(self.plugins, order="sorted")
+
+    @property
+    def name(self) -> str:
+        return f"{short(self.config_hash)}-{hashlib.sha256(self.encoded_plugins).hexdigest()[:6]}"
+
+    def plugin(self) -> Plugin:
+        """All of them together. Keys may share an item only if they describe it alike."""
+        plugins = [self.plugins[name] for name in sorted(self.plugins)]
+        return Plugin(
+            _union((item for each in plugins for item in each.sidecars), "name", "sidecar"),
+            _union((item for each in plugins for item in each.volumes), "name", "volume"),
+            _union((item for each in plugins for item in each.volume_mounts), "mountPath", "mount at"),
+        )
+
+
+Renderer = Callable[[Keyring], Revision]
+
+
+def short(config_hash: str) -> str:
+    return config_hash.removeprefix("sha256:")[:14]
+
+
+def for_rollout(ring: Keyring) -> Revision:
+    providers = ring.providers()
+    plugins: dict[str, Plugin] = {}
+    sockets: dict[str, tuple[Json, ...]] = {}
+    for key in (key for keys in providers.values() for key in keys):
+        if key.kms and key.kms.plugin != Plugin():
+            plugins[key.name] = key.kms.plugin
+        if (
+            key.kms
+            and sockets.setdefault(key.kms.endpoint, key.kms.plugin.sidecars) != key.kms.plugin.sidecars
+        ):
+            raise Blocked(
+                Reason.SIDECAR_CONFLICT,
+                f"Two KMS keys with different sidecars would listen on {key.kms.endpoint}; "
+                "give the new key a socket of its own",
+            )
+    revision = Revision(config.write(providers), plugins)
+    revision.plugin()
+    return revision
+
+
+def for_reload(ring: Keyring) -> Revision:
+    # The serial keeps a config from ever coming round again. Otherwise a pod that still attests the first
+    # of A, B, A would pass the gate with B yet to reach it.
+    header = f"# Written by Planekeeper, serial {ring.serial}.\n".encode()
+    return Revision(header + config.write(ring.providers()))
+
+
+def _union(items: Iterable[Json], identity: str, noun: str) -> tuple[Json, ...]:
+    union: dict[str, Json] = {}
+    for item in items:
+        if union.setdefault(item[identity], item) != item:
+            raise Blocked(
+                Reason.SIDECAR_CONFLICT,
+                f"Two KMS keys in the config each need a different {noun} {item[identity]}; "
+                "give the new key's another name",
+            )
+    return tuple(union.values())

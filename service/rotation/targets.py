@@ -1,0 +1,69 @@
+"""Which key each resource should write with next."""
+
+import itertools
+
+from msgspec.structs import replace
+
+from service.rotation import patterns
+from service.rotation.blockers import Blocked, Reason
+from service.rotation.intent import Intent
+from service.rotation.keyring import Keyring
+from service.rotation.keys import PLAINTEXT, Entropy, Generated, Key, random_name
+
+
+def wanted_key(ring: Keyring, wish: Key | Generated, entropy: Entropy, *, renew: bool = False) -> Key:
+    """The keyring's own copy of the wanted key, or a new key for it."""
+    if isinstance(wish, Generated):
+        current = ring.keys[ring.target or ring.active]
+        return current if wish.accepts(current) and not renew else wish.make(entropy)
+    if wish.secret and not wish.name:
+        preferred = [ring.keys[ring.target or ring.active], *ring.keys.values()]
+        same = (key for key in preferred if (key.provider, key.secret) == (wish.provider, wish.secret))
+        return next(same, None) or replace(wish, name=random_name(entropy))
+    for key in (key for keys in ring.providers().values() for key in keys):
+        if key.secret and (key.provider, key.name) == (wish.provider, wish.name) and key.id != wish.id:
+            raise Blocked(
+                Reason.KEY_NAME_COLLISION,
+                f"The new key would be named {wish.name}, as another in the config is; use a different key",
+            )
+    return ring.keys.get(wish.id, wish)
+
+
+def changes(ring: Keyring, intent: Intent, key: Key) -> dict[str, Key]:
+    """The resources whose write key must change, and to what."""
+    if intent.resources is None:
+        encrypted = {pattern for pattern, entry in ring.resources.items() if entry.write != PLAINTEXT.id}
+        encrypted = encrypted or {"secrets"}
+        added = sorted(encrypted)
+    else:
+        asked = intent.resources
+        encrypted = {p for p in (*ring.resources, *asked) if any(c in asked for c in patterns.coverers(p))}
+        added = [p for p in asked if not any(patterns.masks(other, p) for other in asked)]
+    wanted = {p: key if p in encrypted else PLAINTEXT for p in (*ring.resources, *added)}
+    moving = {p: new for p, new in wanted.items() if ring.keys[ring.entry(p).write].base.id != new.id}
+    # A resource that keeps its key while the wildcard over it moves needs an entry of its own.
+    staying = {
+        p: ring.keys[ring.entry(p).write]
+        for p in added
+        if p not in ring.resources and p not in moving and any(c in moving for c in patterns.coverers(p))
+    }
+    return moving | staying
+
+
+def named(ring: Keyring, targets: dict[str, Key]) -> dict[str, Key]:
+    """Gives an alias of the KMS key to each group of resources that cannot have its own name."""
+    groups: dict[tuple[tuple[str, ...], int], list[str]] = {}
+    for pattern, key in targets.items():
+        if key.kms and key.id != ring.entry(pattern).write:
+            groups.setdefault((ring.entry(pattern).configured, patterns.breadth(pattern)), []).append(pattern)
+    named = dict(targets)
+    given: set[str] = set()
+    for (configured, _), members in groups.items():
+        key = targets[members[0]]
+        others = {id_ for p, entry in ring.resources.items() if p not in members for id_ in entry.configured}
+        held = (ring.keys[id_] for id_ in configured if ring.keys[id_].base.id == key.id)
+        candidates = itertools.chain(held, map(key.alias, itertools.count(1)))
+        alias = next(alias for alias in candidates if alias.id not in others | given)
+        given.add(alias.id)
+        named |= dict.fromkeys(members, alias)
+    return named
