@@ -76,6 +76,8 @@ class Manager:
         """Callers that ask for the same view share one watch."""
         view = (resource, model, labels)
         if view not in self._informers:
+            for reason in ("closed", "expired", "error"):  # from 0, or rate() would miss the first of each
+                self._watch_restarts.labels(str(resource), reason)
             self._informers[view] = Informer(
                 self.client,
                 resource,

@@ -3,7 +3,7 @@ from prometheus_client import CollectorRegistry
 
 from service.api import crd_manifest
 from service.api.meta import Named
-from service.kube.resources import CONFIG_MAPS, LEASES
+from service.kube.resources import CONFIG_MAPS, ENCRYPTION_POLICIES, LEASES
 from service.runtime.manager import Manager, Settings
 from service.sandbox import Sandbox
 from tests.support.controller import Launcher
@@ -11,6 +11,7 @@ from tests.support.proxy import Proxy
 from tests.support.waiting import eventually
 
 PATIENT = {"enabled": True, "leaseDuration": "1h", "renewDeadline": "30m", "retryPeriod": "200ms"}
+SPEC = {"apiServer": {"name": "absent", "kubeconfig": {"secretName": "absent"}}, "key": {"generated": {}}}
 
 
 async def test_an_apiserver_restart_and_a_compaction_lose_no_event_and_end_no_process(tmp_path):
@@ -24,6 +25,9 @@ async def test_an_apiserver_restart_and_a_compaction_lose_no_event_and_end_no_pr
 
         async def create(name):
             await sandbox.client.create(CONFIG_MAPS, "tenant", {"metadata": {"name": name}})
+
+        async def reconciled():
+            return "status" in await sandbox.client.get(ENCRYPTION_POLICIES, "tenant", "main")
 
         async def renewed():
             (lease,) = await sandbox.client.list(LEASES, launcher.release_namespace)
@@ -51,6 +55,9 @@ async def test_an_apiserver_restart_and_a_compaction_lose_no_event_and_end_no_pr
         await eventually(lambda: "watch failed" in controller.log())
         assert await controller.get("/healthz") == (200, "ok")
         await sandbox.start_apiserver()
+        await sandbox.client.create(
+            ENCRYPTION_POLICIES, "tenant", {"metadata": {"name": "main"}, "spec": SPEC}
+        )
         proxy.heal()
 
         await eventually(lambda: len(changes) == 3)
@@ -66,6 +73,7 @@ async def test_an_apiserver_restart_and_a_compaction_lose_no_event_and_end_no_pr
             return await renewed() != before
 
         await eventually(renewing)
+        await eventually(reconciled)
         assert await controller.leading()
         assert await controller.stop() == 0
         tasks.cancel_scope.cancel()
