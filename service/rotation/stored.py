@@ -13,6 +13,10 @@ class StoredKey(NamedTuple):
     def __str__(self) -> str:
         return f"{self.provider}:{self.name}" if self.name else self.provider
 
+    @property
+    def label(self) -> str:
+        return "plaintext" if self.provider == "identity" else str(self)
+
 
 def key_of(value: bytes) -> StoredKey:
     if match := _PREFIX.match(value):

@@ -1,0 +1,82 @@
+"""`planekeeper demo`: two rotations on real apiservers, under live traffic, judged by etcd's bytes."""
+
+import shutil
+import signal
+import tempfile
+from pathlib import Path
+
+import anyio
+import click
+
+from service.cli import flags
+from service.cli.exits import Exit, Failure, finish
+from service.cli.sandbox import require_extra
+from service.cli.terminal import Terminal
+from service.sandbox.errors import SandboxError
+from service.sandbox.waiting import task_group
+
+
+@click.command("demo")
+@click.option(
+    "--timeout", type=flags.seconds, default="10m", show_default=True, metavar="DURATION", help="Then fail."
+)
+def command(timeout: float) -> None:
+    """Rotate a real control plane's key under live traffic.
+
+    It starts etcd and kube-apiservers as local processes, turns encryption on, then rotates to a KMS key.
+    It exits with 1 if a read fails or a Secret is left under another key, and then keeps its logs.
+    """
+    require_extra()
+    finish(lambda: _until_signal(timeout))
+
+
+async def _until_signal(timeout: float) -> Exit:
+    with anyio.open_signal_receiver(signal.SIGINT, signal.SIGTERM, signal.SIGHUP) as signals:
+        async with task_group() as tasks:
+
+            async def stop_on_signal() -> None:
+                await anext(signals)
+                tasks.cancel_scope.cancel()
+
+            tasks.start_soon(stop_on_signal)
+            await _in_a_temporary_folder(timeout)
+            return Exit.OK
+    click.echo("Stopped. Nothing is left behind.", err=True)
+    return Exit.INTERRUPTED
+
+
+async def _in_a_temporary_folder(timeout: float) -> None:
+    from service.sandbox import binaries
+
+    try:
+        # Before the live display and the clock start: a download has a progress bar of its own.
+        await binaries.ensure("etcd", "kube-apiserver", "kube-controller-manager")
+        directory = Path(tempfile.mkdtemp(prefix="planekeeper-demo-"))
+    except (SandboxError, OSError) as error:
+        raise Failure(Exit.NO, str(error)) from None
+    from service.cli.demo_show import Show
+
+    try:
+        try:
+            await Show(Terminal()).run(directory, timeout)
+        except* BrokenPipeError:
+            raise BrokenPipeError from None
+    except BrokenPipeError:
+        raise
+    except Exception as error:
+        raise Failure(Exit.NO, f"{_cause(error)}\nLogs are kept in {_keep_logs(directory)}") from None
+    finally:
+        shutil.rmtree(directory, ignore_errors=True)
+
+
+def _keep_logs(directory: Path) -> Path:
+    kept = Path(tempfile.mkdtemp(prefix="planekeeper-demo-logs-"))
+    for each in (*directory.glob("logs/*"), *directory.glob("*.log")):
+        shutil.move(each, kept)
+    return kept
+
+
+def _cause(error: BaseException) -> str:
+    if isinstance(error, BaseExceptionGroup):
+        return "\n".join(dict.fromkeys(map(_cause, error.exceptions)))
+    return str(error) if isinstance(error, SandboxError) else f"{type(error).__name__}: {error}"
