@@ -19,7 +19,7 @@ from service.kube.client import connect
 from service.kube.credentials import load_credentials
 from service.kube.errors import CredentialsError
 from service.kube.transport import Options
-from service.reconcilers import encryptionpolicy, kubevirt, secretproviderclass
+from service.reconcilers import encryptionpolicy, hostedcontrolplane, kubevirt, secretproviderclass
 from service.reconcilers.encryption.engine import Limits, Shared
 from service.runtime.endpoints import Address, CannotListen, Handler, exposition, probe, serve
 from service.runtime.leader import LeaderElector, LeadershipLost, LeaseTiming
@@ -158,6 +158,14 @@ def _register(manager: Manager, options: SimpleNamespace) -> None:
     shared = Shared(manager, limits)
     if "encryptionpolicy" in options.controllers:
         encryptionpolicy.register(manager, shared)
+    if "hostedcontrolplane" in options.controllers:
+        images = hostedcontrolplane.Images(
+            azure=options.azure_kms_image,
+            aws=options.aws_kms_image,
+            ibmcloud=options.ibmcloud_kms_image,
+            token_minter=options.token_minter_image,
+        )
+        hostedcontrolplane.register(manager, shared, images)
     if "secretproviderclass" in options.controllers:
         secretproviderclass.register(manager, os.environ)
     if "kubevirt" in options.controllers:

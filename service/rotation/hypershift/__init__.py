@@ -1,0 +1,1 @@
+"""HyperShift's names, sidecars and status. Stored data depends on the names, to the byte."""

@@ -1,0 +1,65 @@
+"""IBM's key list. The config never changes, so the keyring's phases cannot protect its entries; this does.
+
+The plugin writes with the highest version. An entry that the spec drops stays in the sidecar until a sweep
+under a newer one has just ended.
+"""
+
+from collections.abc import Sequence
+from datetime import datetime, timedelta
+
+import msgspec
+
+from service.api.hypershift import IbmKey
+from service.rotation.blockers import Blocked, Reason
+from service.rotation.hypershift import names
+from service.rotation.hypershift.sources import source_of
+from service.rotation.keyring import Keyring, Phase
+
+KeyList = tuple[IbmKey, ...]
+
+_FRESH = timedelta(seconds=60)
+
+
+def plan(
+    wanted: KeyList, ring: Keyring | None, running: Sequence[KeyList], *, delivered: bool, now: datetime
+) -> tuple[KeyList, str]:
+    """The list for the sidecar, and the trigger of its sweep.
+
+    `running` are the lists of the template and the pods. `delivered` says that the template is as the
+    keyring has it.
+    """
+    asked = {entry.key_version: entry for entry in wanted}
+    if len(asked) != len(wanted):
+        raise Blocked(Reason.INVALID_SPEC, "spec.secretEncryption.kms.ibmcloud.keyList repeats a keyVersion")
+    stored = _stored(ring)
+    # Pods from before a drop still hold the dropped entry, so only what they write with is taken from them.
+    seen = [entry for each in running for entry in (each[-1:] if stored else each)]
+    held = {entry.key_version: entry for entry in (*seen, *stored)}
+    leaving = {v: e for v, e in held.items() if v not in asked or asked[v].identity != e.identity}
+    if held and (writer := max(held)) in leaving:
+        raise Blocked(
+            Reason.INVALID_SPEC,
+            f"keyList drops or alters keyVersion {writer}, which writes; "
+            "put it back as it was and add a higher version, then drop it",
+        )
+
+    digest = names.sha256(msgspec.json.encode(wanted))[:16]
+    both = _ordered(asked | leaving)
+    if ring is None or not ring.trigger.startswith(digest):
+        return both, digest
+    at_rest = delivered and ring.phase is Phase.IDLE and not ring.sweep_owed and both == stored
+    if not (leaving and at_rest and ring.swept_at):
+        return both, ring.trigger
+    if now - ring.swept_at > _FRESH:  # etcd may have been restored since
+        return both, f"{digest}@{ring.swept_at.timestamp():.0f}"
+    return _ordered(asked), ring.trigger
+
+
+def _stored(ring: Keyring | None) -> KeyList:
+    keys = (key for keys in (ring.providers() if ring else {}).values() for key in keys)
+    source = next((source_of(key) for key in keys if key.name == names.IBM_NAME), None)
+    return source.key_list if source else ()
+
+
+def _ordered(entries: dict[int, IbmKey]) -> KeyList:
+    return tuple(entries[version] for version in sorted(entries))
