@@ -1,8 +1,12 @@
 """The `planekeeper` command. Each subcommand is the `command` of the module that bears its name."""
 
 import importlib
+import sys
+from pathlib import Path
+from typing import Any
 
 import click
+from click.shell_completion import CompletionItem
 
 # Listed here so that `--help` imports none of them.
 _COMMANDS = {
@@ -18,9 +22,28 @@ _COMMANDS = {
     "sandbox": "Run real control planes on this machine.",
     "demo": "Rotate a real control plane's key under live traffic.",
 }
+_KUBECTL_FLAGS = ("-n", "--namespace", "--kubeconfig", "--context")
 
 
 class _LazyGroup(click.Group):
+    def main(self, *args: Any, **settings: Any) -> Any:
+        if Path(sys.argv[0]).stem == "kubectl-planekeeper":
+            settings.setdefault("prog_name", "kubectl planekeeper")
+        return super().main(*args, **{"complete_var": "_PLANEKEEPER_COMPLETE", **settings})
+
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        """As with kubectl, `-n tenant-a status` is `status -n tenant-a`."""
+        end = 0
+        while end < len(args) and args[end].startswith(_KUBECTL_FLAGS):
+            end += 2 if args[end] in _KUBECTL_FLAGS else 1
+        leading, rest = args[:end], args[end:]
+        words = 2 if rest[:1] == ["keyring"] else 1
+        return super().parse_args(ctx, [*rest[:words], *leading, *rest[words:]] if rest else [])
+
+    def shell_complete(self, ctx: click.Context, incomplete: str) -> list[CompletionItem]:
+        names = [CompletionItem(n, help=text) for n, text in _COMMANDS.items() if n.startswith(incomplete)]
+        return names + click.Command.shell_complete(self, ctx, incomplete)
+
     def list_commands(self, ctx: click.Context) -> list[str]:
         return list(_COMMANDS)
 

@@ -9,7 +9,7 @@ from rich.text import Text
 
 from service.api.policy import PolicyStatus
 from service.cli.status_view import MEANINGS, phase_track
-from service.cli.text import bar, duration, line, section, table
+from service.cli.text import Part, bar, duration, line, section, table
 from service.rotation.stored import StoredKey
 from service.sandbox.demo import REPLICAS, SECRETS, Demo, Step, Tally
 from service.sandbox.pod import Pod
@@ -52,12 +52,12 @@ def summary(tally: Tally) -> list[Text]:
     def number(cases: list[str]) -> tuple[str, str]:
         return f"{len(cases):,}", "bold red" if cases else "bold green"
 
-    stored = [[_key(key), f"{count:,}"] for key, count in sorted(tally.stored.items())]
-    client = [
+    stored: list[list[Part]] = [[_key(key), f"{count:,}"] for key, count in sorted(tally.stored.items())]
+    client: list[list[Part]] = [
         ["Writes", f"{tally.writes:,}"],
         ["Reads", f"{tally.reads:,} ({tally.terminating_reads:,} through terminating pods)"],
     ]
-    outcome: list[list[str | tuple[str, str]]] = [
+    outcome: list[list[Part]] = [
         ["Failed reads", number(tally.failed_reads)],
         ["Wrong values", number(tally.wrong_values)],
         ["Unreadable Secrets", number(tally.unreadable)],
@@ -83,7 +83,7 @@ def _stored(stored: Counter[StoredKey]) -> list[Text]:
     )
 
 
-def _pod_row(pod: Pod) -> list[str | tuple[str, str]]:
+def _pod_row(pod: Pod) -> list[Part]:
     serving = bool(pod.run and pod.run.serving and not pod.run.exiting)
     if pod.terminating:
         state = ("Terminating, still serving", "bold yellow") if serving else ("Exiting", "dim")

@@ -6,7 +6,7 @@ from datetime import datetime
 from rich.text import Text
 
 from service.api.meta import Condition
-from service.api.policy import EncryptionPolicy, Progress
+from service.api.policy import EncryptionPolicy, Progress, approvals
 from service.api.workloads import Pod
 from service.cli.text import Part, bar, between, duration, key_name, line, section, table
 from service.rotation.template import REVISION_ANNOTATION
@@ -33,7 +33,7 @@ def state(policy: EncryptionPolicy) -> str:
     for name, applies in (
         ("Stalled", holds(policy, "Stalled")),
         ("Paused", policy.spec.paused),
-        ("Held", any(blocker.approval for blocker in policy.status.blockers)),
+        ("Held", {blocker.approval for blocker in policy.status.blockers} - {"", *approvals(policy)}),
         ("Ready", holds(policy, "Ready")),
     ):
         if applies:
@@ -82,7 +82,9 @@ def headline(policy: EncryptionPolicy, seconds_left: float | None = None) -> Tex
     ready = status.condition("Ready")
     title = (status.phase or name) if name == "Working" else name
     detail: Part = ready.message if ready else ""
-    if status.progress and not status.blockers:
+    if name == "Held":
+        detail = next(b.message for b in status.blockers if b.approval not in {"", *approvals(policy)})
+    elif status.progress and not status.blockers:
         detail = progress_line(status.progress, seconds_left)
     return line((title, _STYLES.get(name, "cyan")), ": ", detail)
 

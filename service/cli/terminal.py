@@ -57,9 +57,9 @@ class Terminal:
             raise Failure(Exit.UNKNOWN, f"cannot write the output: {error.strerror}") from None
 
     @contextmanager
-    def live(self, *, keep: bool = False) -> Iterator[Callable[[RenderableType], None]]:
+    def live(self, *, keep: bool = False, wanted: bool = True) -> Iterator[Callable[[RenderableType], None]]:
         """Gives a function that redraws the bottom of the screen. In a pipe it does nothing."""
-        if not self.interactive:
+        if not (self.interactive and wanted):
             yield lambda picture: None
             return
         with Live(console=self._console, auto_refresh=False, transient=not keep) as live:

@@ -22,20 +22,30 @@ class StoredValue(msgspec.Struct, frozen=True):
         return f"StoredValue({self.key!r})"
 
 
+class _Header(msgspec.Struct, frozen=True):
+    revision: str
+
+
 class _Range(msgspec.Struct, frozen=True):
-    header: dict[str, str]
+    header: _Header
     kvs: list[StoredValue] = []
     more: bool = False
 
 
 def etcd_credentials(
-    endpoint: str, *, cacert: str | None = None, cert: str | None = None, key: str | None = None
+    endpoint: str,
+    *,
+    cacert: str | None = None,
+    cert: str | None = None,
+    key: str | None = None,
+    tls_server_name: str | None = None,
 ) -> Credentials:
     """Use with `connect(credentials, OPTIONS)`."""
     credentials = Credentials()
     configuration = credentials.configuration
     configuration.host, configuration.trust_env = endpoint.rstrip("/"), False
     configuration.ssl_ca_cert, configuration.cert_file, configuration.key_file = cacert, cert, key
+    configuration.tls_server_name = tls_server_name
     return credentials
 
 
@@ -58,6 +68,6 @@ async def scan(etcd: Client, prefix: str) -> AsyncIterator[StoredValue]:
         if not (page.more and page.kvs):
             return
         start = page.kvs[-1].key + b"\0"
-        revision = page.header["revision"] if revision == "0" else revision
+        revision = page.header.revision if revision == "0" else revision
         if sum(len(stored.value) for stored in page.kvs) < OPTIONS.max_reply_bytes // 8:
             page_size = min(_PAGE_SIZE, page_size * 2)

@@ -1,0 +1,139 @@
+"""kubectl's flags, the names that commands take, and the connection to the management cluster."""
+
+import functools
+from collections.abc import AsyncIterator, Callable
+from contextlib import asynccontextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import anyio
+import click
+
+from service.api.meta import Named
+from service.api.policy import EncryptionPolicy
+from service.cli import flags
+from service.cli.exits import Exit, Failure
+from service.kube.client import Client, connect
+from service.kube.credentials import load_credentials
+from service.kube.errors import CredentialsError, KubeError, NotFound, TransportError
+from service.kube.resources import (
+    DEPLOYMENTS,
+    ENCRYPTION_POLICIES,
+    HOSTED_CONTROL_PLANES,
+    STATEFUL_SETS,
+    Resource,
+)
+from service.reconcilers.encryption.reader import Reader
+
+_SHORT_NAMES = {
+    ENCRYPTION_POLICIES: "encpol",
+    HOSTED_CONTROL_PLANES: "hcp",
+    DEPLOYMENTS: "deploy",
+    STATEFUL_SETS: "sts",
+}
+_COMPLETION_SECONDS = 3
+
+
+@dataclass(frozen=True, slots=True)
+class Cluster:
+    kubeconfig: str | None
+    context: str | None
+    namespace: str | None
+
+    @asynccontextmanager
+    async def open(self) -> AsyncIterator[Reader]:
+        """In the namespace that was asked for, else the context's."""
+        credentials = await load_credentials(self.kubeconfig, self.context)
+        try:
+            async with connect(credentials) as client:
+                yield Reader(client, self.namespace or str(credentials.namespace))
+        except CredentialsError as error:
+            raise CredentialsError(f"the kubeconfig cannot be used: {error}") from None
+        except TransportError as error:
+            host = credentials.server.rpartition("@")[2]  # a URL can hold a password
+            raise TransportError(f"no usable answer from {host}: {error}") from None
+
+
+def cluster_flags(command: Callable[..., None]) -> Callable[..., None]:
+    """Passes them on as one argument, `cluster`."""
+
+    @click.option("-n", "--namespace", type=flags.namespace_name, metavar="NAME", help="Else the context's.")
+    @click.option(
+        "--kubeconfig", type=click.Path(), metavar="FILE", help="Else $KUBECONFIG or ~/.kube/config."
+    )
+    @click.option("--context", metavar="NAME", help="Else the kubeconfig's current one.")
+    @functools.wraps(command)
+    def with_cluster(kubeconfig: str | None, context: str | None, namespace: str | None, **rest: Any) -> None:
+        command(cluster=Cluster(kubeconfig, context, namespace), **rest)
+
+    return with_cluster
+
+
+output_flag = click.option(
+    "-o", "--output", type=click.Choice(["json", "yaml"]), help="Print data, not text."
+)
+
+
+@dataclass(frozen=True, slots=True)
+class Target:
+    resource: Resource
+    name: str
+
+    def __str__(self) -> str:
+        return f"{self.resource.kind.lower()}/{self.name}"
+
+    async def read(self, reader: Reader, into: Any) -> Any:
+        found = await reader.find(self.resource, self.name, into)
+        if found is None:
+            message = f"there is no {self.resource.kind} {self.name} in namespace {reader.namespace}"
+            raise Failure(Exit.BAD_INPUT, message)
+        return found
+
+    async def policy(self, reader: Reader) -> EncryptionPolicy:
+        policy: EncryptionPolicy = await self.read(reader, EncryptionPolicy)
+        return policy
+
+
+def target_argument(*others: Resource, required: bool = True) -> flags.Decorator:
+    """NAME is a policy's. KIND/NAME also takes the kinds in `others`."""
+    kinds = (ENCRYPTION_POLICIES, *others)
+
+    def target(text: str) -> Target:
+        kind, slash, name = text.rpartition("/")
+        for each in kinds:
+            spellings = (each.kind.lower(), each.plural, _SHORT_NAMES[each])
+            if not slash or kind.lower().removesuffix(f".{each.group}") in spellings:
+                return Target(each, flags.object_name(name))
+        raise ValueError(f"the kind must be {' or '.join(each.kind.lower() for each in kinds)}")
+
+    metavar = "NAME" if required else "[NAME]"
+    return click.argument("target", type=target, required=required, metavar=metavar, shell_complete=_names)
+
+
+async def list_policies(client: Client, namespace: str | None) -> list[dict[str, Any]]:
+    try:
+        return list(await client.list(ENCRYPTION_POLICIES, namespace))
+    except NotFound:
+        raise Failure(
+            Exit.UNKNOWN,
+            "this cluster has no EncryptionPolicy CRD; check the context, or install it with "
+            "`planekeeper crds | kubectl apply --server-side -f -`",
+        ) from None
+
+
+def _names(ctx: click.Context, _: click.Parameter, incomplete: str) -> list[str]:
+    cluster = Cluster(*(ctx.params.get(name) for name in ("kubeconfig", "context", "namespace")))
+
+    async def names() -> list[str]:
+        with anyio.move_on_after(_COMPLETION_SECONDS):
+            async with cluster.open() as reader:
+                found = await reader.client.list(
+                    ENCRYPTION_POLICIES, reader.namespace, Named, metadata_only=True
+                )
+                return [each.name for each in found if each.name.startswith(incomplete)]
+        return []
+
+    try:
+        return anyio.run(names)
+    except KubeError:  # an error would land in the middle of the command line
+        return []

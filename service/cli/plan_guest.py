@@ -1,0 +1,114 @@
+"""The checks that `plan` makes inside the guest: its version, our access, and how much there is to sweep."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import replace
+
+import anyio
+
+from service.api.meta import Json
+from service.api.policy import PolicySpec
+from service.cli.plan_report import Plan
+from service.cli.text import counted
+from service.kube.client import Client, connect
+from service.kube.errors import ApiError, KubeError
+from service.kube.resources import LEASES, Resource
+from service.reconcilers.encryption.coverage import covered
+from service.reconcilers.encryption.guest import TIMEOUT, Guest
+from service.rotation import attestation, patterns
+
+_REVIEWS = Resource(
+    "authorization.k8s.io", "v1", "selfsubjectaccessreviews", "SelfSubjectAccessReview", False
+)
+_KMS_V2_SINCE, _WILDCARDS_SINCE = (1, 29), (1, 27)
+_SHOWN = 5
+
+
+async def check_guest(plan: Plan, guest: Guest, server: str, spec: PolicySpec, swept: Sequence[str]) -> None:
+    # An access review is a POST that stores nothing.
+    async with connect(guest.credentials, replace(guest.options, fence=lambda: None)) as connection:
+        client = connection.at(server)
+        try:
+            version = await client.fetch("/version", Json, timeout=TIMEOUT)
+            _check_version(plan, str(version.get("gitVersion", ""))[:63], spec)
+            found = await covered(client, swept)
+            for name in found.unserved:
+                plan.note("failed", f"CRD {name} serves no version, so its objects cannot be rewritten")
+            served = set(map(str, found.resources))
+            for name in spec.resources or ():
+                if swept and not patterns.is_wildcard(name) and name not in (*served, *found.unserved):
+                    plan.note("warning", f"The guest stores no resource named {name}; check its spelling")
+            if await _check_access(plan, client, found.resources, spec, guest.secret_name):
+                plan.objects = {str(resource): await _count(client, resource) for resource in found.resources}
+        except ApiError as error:
+            plan.note("failed", f"The guest refused the kubeconfig in Secret {guest.secret_name}: {error}")
+        except KubeError as error:
+            plan.note(
+                "warning",
+                f"The guest cannot be reached from here ({error}), so its version, access and objects "
+                "were not checked",
+            )
+
+
+def _check_version(plan: Plan, version: str, spec: PolicySpec) -> None:
+    match = re.match(r"v([0-9]+)\.([0-9]+)\.", version)
+    if not match:
+        plan.note("warning", f"The guest's version cannot be read: {version}")
+        return
+    number, runs = (int(match[1]), int(match[2])), f"The guest runs Kubernetes {version}"
+    if spec.delivery.reload and attestation.predates_attestation(version):
+        plan.note("failed", f"{runs}, and Reload delivery needs 1.34")
+    elif number < _WILDCARDS_SINCE and any(map(patterns.is_wildcard, spec.resources or ())):
+        plan.note("failed", f"{runs}, and wildcards need 1.27")
+    elif number < _KMS_V2_SINCE and spec.key.kms:
+        plan.note("warning", f"{runs}, and KMS v2 is stable only from 1.29")
+    elif attestation.predates_attestation(version):
+        plan.note("warning", f"{runs}; before 1.34 a pod cannot attest its config, so its annotation counts")
+    else:
+        plan.note("ok", runs)
+
+
+async def _check_access(
+    plan: Plan, client: Client, resources: Sequence[Resource], spec: PolicySpec, secret: str
+) -> bool:
+    def may(verb: str, resource: Resource, namespace: str = "") -> Json:
+        attributes = {"verb": verb, "group": resource.group, "resource": resource.plural}
+        return {"resourceAttributes": attributes | {"namespace": namespace}}
+
+    needs = {f"{verb} {each}": may(verb, each) for each in resources for verb in ("list", "patch")}
+    needs["list leases in kube-system"] = may("list", LEASES, "kube-system")
+    if spec.api_server.attestation == "Auto":
+        needs["get /metrics"] = {"nonResourceAttributes": {"verb": "get", "path": "/metrics"}}
+    denied, limiter = [], anyio.Semaphore(8)
+
+    async def review(what: str) -> None:
+        async with limiter:
+            answer = await client.create(_REVIEWS, None, {"spec": needs[what]})
+        if not (isinstance(status := answer.get("status"), dict) and status.get("allowed")):
+            denied.append(what)
+
+    try:
+        async with anyio.create_task_group() as tasks:
+            for what in needs:
+                tasks.start_soon(review, what)
+    except* KubeError as errors:
+        raise errors.exceptions[0] from None
+    if denied:
+        more = f" and {len(denied) - _SHOWN} more" if len(denied) > _SHOWN else ""
+        plan.note(
+            "failed", f"The kubeconfig in Secret {secret} may not {', '.join(sorted(denied)[:_SHOWN])}{more}"
+        )
+    else:
+        plan.note(
+            "ok", f"The kubeconfig in Secret {secret} has the {counted(len(needs), 'permission')} needed"
+        )
+    return not denied
+
+
+async def _count(client: Client, resource: Resource) -> int:
+    count = 0
+    async for page in client.pages(resource, metadata_only=True):
+        count += len(page.items or ())
+        if page.metadata.remaining_item_count:
+            return count + page.metadata.remaining_item_count
+    return count

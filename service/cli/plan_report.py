@@ -1,0 +1,129 @@
+"""What `plan` found, and how it reads. No I/O."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from typing import Literal
+
+from rich.text import Text
+
+from service.api.meta import Json
+from service.cli.text import Part, counted, line, section, table
+from service.rotation.forecast import Action, Forecast, Stage, held_phase
+from service.rotation.keyring import Phase
+from service.rotation.keys import Key
+from service.rotation.stored import StoredKey
+
+Result = Literal["ok", "warning", "failed"]
+_STYLES = {"ok": "green", "warning": "yellow", "failed": "bold red"}
+_SHOWN_RESOURCES = 12
+
+
+@dataclass(slots=True)
+class Plan:
+    policy: str
+    checks: list[tuple[Result, str]] = field(default_factory=list)
+    known_keys: frozenset[str] = frozenset()  # ids, from the keyring and the configs in use
+    forecast: Forecast | None = None
+    replicas: int = 0
+    restarts_pods: bool = True
+    objects: dict[str, int] | None = None  # None if the guest could not be asked
+
+    def note(self, result: Result, message: str) -> None:
+        self.checks.append((result, message))
+
+    @property
+    def failed(self) -> bool:
+        return any(result == "failed" for result, _ in self.checks)
+
+    @property
+    def restarts(self) -> int:
+        return (
+            self.forecast.count(Action.DELIVER) * self.replicas * self.restarts_pods if self.forecast else 0
+        )
+
+    def document(self) -> Json:
+        return {
+            "policy": self.policy,
+            "ok": not self.failed,
+            "checks": [{"result": result, "message": message} for result, message in self.checks],
+            "steps": self._steps(),
+            "restarts": self.restarts,
+            "objects": self.objects,
+        }
+
+    def lines(self) -> list[Text]:
+        checks: list[list[Part]] = [[(result, _STYLES[result]), text] for result, text in self.checks]
+        steps = [
+            [str(number), step["phase"], step["description"], self._cost(step)]
+            for number, step in enumerate(self._steps(), 1)
+        ]
+        most = sorted((self.objects or {}).items(), key=lambda item: (-item[1], item[0]))
+        objects = [[name, f"{count:,}"] for name, count in most[:_SHOWN_RESOURCES]]
+        if rest := most[_SHOWN_RESOURCES:]:
+            objects.append([f"({counted(len(rest), 'other resource')})", f"{sum(n for _, n in rest):,}"])
+        return [
+            line((f"EncryptionPolicy {self.policy}", "bold")),
+            *table(checks, indent=2),
+            *section("Steps", table(steps, indent=2)),
+            *section("Objects", table(objects, indent=2)),
+            line(),
+            self._conclusion(),
+        ]
+
+    def _conclusion(self) -> Text:
+        if self.failed or not self.forecast:
+            return line(
+                ("This policy would not get through as things are.", "bold red"), " Nothing was written."
+            )
+        if not self.forecast.stages:
+            return line(("There is nothing to do.", "bold"), " Nothing was written.")
+        totals = (
+            counted(self.forecast.count(Action.DELIVER), "config change"),
+            counted(self.restarts, "pod restart"),
+            counted(self.forecast.count(Action.SWEEP), "sweep"),
+        )
+        return line((f"{', '.join(totals)}.", "bold"), " Nothing was written.")
+
+    def _cost(self, step: Json) -> str:
+        if step["action"] != Action.DELIVER:
+            return ""
+        return f"restarts {counted(step['restarts'], 'pod')}" if self.restarts_pods else "no restart"
+
+    def _steps(self) -> list[Json]:
+        return [
+            {
+                "phase": stage.ring.phase.value,
+                "action": stage.action.value,
+                "description": self._describe(stage),
+                "restarts": self.replicas * (self.restarts_pods and stage.action is Action.DELIVER),
+            }
+            for stage in (self.forecast.stages if self.forecast else ())
+        ]
+
+    def _describe(self, stage: Stage) -> str:
+        ring = stage.ring
+        if stage.action is Action.HOLD:
+            return f"wait for `planekeeper approve` before {held_phase(stage)}"
+        if stage.action is Action.SWEEP:
+            return f"rewrite stored objects ({', '.join(ring.swept_patterns()) or 'none'})"
+        if stage.action is Action.AWAIT:
+            return "wait for the config that has been delivered already"
+        entries = ring.resources.values()
+        if ring.phase is Phase.READ_ONLY_DEPLOY:
+            return f"let every apiserver read {self._names(ring.keys[e.target] for e in entries if e.target)}"
+        if ring.phase is Phase.WRITE_PROMOTE:
+            writers: dict[str, list[str]] = {}
+            for pattern, entry in ring.resources.items():
+                writers.setdefault(self._names([ring.keys[entry.write]]), []).append(pattern)
+            return "write " + "; ".join(f"{', '.join(names)} as {key}" for key, names in writers.items())
+        if ring.phase is Phase.RETIRING:
+            return f"stop reading {self._names(ring.keys[id_] for e in entries for id_ in e.leaving)}"
+        return "deliver the keyring's config; the write key stays"
+
+    def _names(self, keys: Iterable[Key]) -> str:
+        def name(key: Key) -> str:
+            # The controller will make up a name of its own, so ours would mislead.
+            unborn = key.secret and key.id not in self.known_keys
+            return f"{key.provider}:(new key)" if unborn else StoredKey(key.provider, key.name).label
+
+        return " and ".join(dict.fromkeys(name(key.base) for key in keys))

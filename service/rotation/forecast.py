@@ -1,0 +1,78 @@
+"""Runs the state machine forward in a world where every gate opens and every approval is given."""
+
+from dataclasses import dataclass, replace
+from enum import StrEnum
+
+from service.rotation.adoption import FoundConfig
+from service.rotation.blockers import Blocked, Reason
+from service.rotation.gate import Verdict
+from service.rotation.intent import Intent
+from service.rotation.keyring import Keyring, Phase
+from service.rotation.machine import Observed, Step, decide
+from service.rotation.revision import Renderer, Revision
+
+_MAX_TURNS = 100
+
+
+class Action(StrEnum):
+    DELIVER = "Deliver"
+    AWAIT = "Await"  # a revision that has been delivered already
+    HOLD = "Hold"
+    SWEEP = "Sweep"
+
+
+@dataclass(frozen=True, slots=True)
+class Stage:
+    action: Action
+    ring: Keyring
+    revision: Revision
+
+
+@dataclass(frozen=True, slots=True)
+class Forecast:
+    stages: tuple[Stage, ...]
+    last: Keyring
+
+    def count(self, action: Action) -> int:
+        return sum(stage.action is action for stage in self.stages)
+
+
+def forecast(intent: Intent, stored: Keyring | None, seen: Observed, render: Renderer) -> Forecast:
+    """Raises `Blocked` as `decide` would. The keys that it generates are thrown away."""
+    key_ids = seen.verdict.key_ids or (stored.key_ids if stored else {})
+    was_open = seen.verdict.open
+    seen = replace(seen, verdict=replace(seen.verdict, open=False), swept=False, may_start=True)
+    step = decide(intent, stored, seen, render)
+    stages: list[Stage] = []
+    if step.awaits_gate and not (step.deliver or was_open or step.ring.settled == step.revision.name):
+        stages.append(Stage(Action.AWAIT, step.ring, step.revision))
+
+    for turn in range(_MAX_TURNS):
+        if turn and step.settled:
+            return Forecast(tuple(stages), step.ring)
+        tokens = {blocker.approval for blocker in step.blockers if blocker.reason is Reason.AWAITING_APPROVAL}
+        for action, applies in (
+            (Action.HOLD, tokens),
+            (Action.SWEEP, step.sweep),
+            (Action.DELIVER, step.deliver),
+        ):
+            if applies:
+                stages.append(Stage(action, step.ring, step.revision))
+        intent = replace(intent, approvals=intent.approvals | tokens)
+        verdict = Verdict(open=True, config_hash=step.revision.config_hash, key_ids=key_ids)
+        step = decide(intent, step.ring, replace(_after(step, seen), verdict=verdict), render)
+    raise Blocked(Reason.INVALID_SPEC, f"The rotation would not end within {_MAX_TURNS} steps")
+
+
+def _after(step: Step, seen: Observed) -> Observed:
+    delivered = step.revision
+    return replace(
+        seen,
+        configs=[FoundConfig(delivered.config_hash, step.ring.providers())],
+        carries=lambda revision: revision == delivered,
+        swept=step.sweep,
+    )
+
+
+def held_phase(stage: Stage) -> Phase:
+    return Phase.WRITE_PROMOTE if stage.ring.phase is Phase.READ_ONLY_DEPLOY else Phase.RETIRING
