@@ -1,5 +1,6 @@
 """Owns every task of the process: informers always, controllers while it leads."""
 
+import asyncio
 import hashlib
 from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass
@@ -65,6 +66,10 @@ class Manager:
         self._leading = Gauge(
             "leader_election_master_status", "1 while this process leads.", ["name"], registry=registry
         ).labels(elector.lease.name if elector else "")
+        loop = asyncio.get_running_loop()  # scrapes run outside it
+        Gauge("planekeeper_tasks", "Tasks in the event loop.", registry=registry).set_function(
+            lambda: len(asyncio.all_tasks(loop))
+        )
         self._informers: dict[tuple[Resource, type[Named], str], Informer[Any]] = {}
         self._controllers: dict[Controller, Sequence[Informer[Any]]] = {}
         self._background: dict[str, Callable[[], Awaitable[None]]] = {"events": self.events.run}
