@@ -91,6 +91,7 @@ def api_error(request: str, code: int, body: bytes, *, discreet: bool, retry_aft
     if discreet:
         cause = ": ".join(list(dict.fromkeys(_HARMLESS.findall(status.message)))[:3])
     else:
-        cause = " ".join(status.message.split())[:500]
+        _, strict, fields = status.message.rpartition("strict decoding error: ")  # after the whole object
+        cause = " ".join((strict + fields).split())[:500]
     delay = min(float(retry_after), 30) if re.fullmatch(r"[0-9]{1,9}", retry_after) else 1
     return _BY_CODE.get(code, ApiError)(request, code, cause, status.details, delay)
