@@ -16,6 +16,7 @@ from service.rotation.gate import Verdict
 from service.rotation.hypershift import names, recovery, rendering, running
 from service.rotation.hypershift.rendering import CONFIG_SECRET, HASH_ANNOTATION
 from service.rotation.hypershift.sources import Source
+from service.rotation.hypershift.wishes import Images
 from service.rotation.keyring import Keyring, Providers
 from service.rotation.keys import PLAINTEXT
 from service.rotation.revision import Revision, short
@@ -28,6 +29,7 @@ class HostedRollout(Rollout):
     def __init__(
         self,
         plane: HostedControlPlane,
+        images: Images,
         reader: Reader,
         workload: Workload,
         container: Json,
@@ -36,7 +38,7 @@ class HostedRollout(Rollout):
         self.layout = rendering.layout_of(workload.spec.template.spec, container)
         super().__init__(reader, workload, container)
         self.sidecars: list[Source] = []  # of the template, then of the pods
-        self._plane, self._mirror = plane, mirror
+        self._plane, self._images, self._mirror = plane, images, mirror
         self._inherited: Providers | None = None
         self._settled = ""
         self._claimed_hashes: dict[str, str] = {}
@@ -55,7 +57,7 @@ class HostedRollout(Rollout):
         self._claimed_hashes = {pod.name: pod.metadata.annotations.get(HASH_ANNOTATION, "") for pod in live}
         self._known_hashes = {"", *(found.hash for found in configs), *(ring.issued if ring else ())}
         secret_names = await self._secret_names(configs, ring)
-        return recovery.described(configs, ring, self._plane, self.sidecars, secret_names)
+        return recovery.described(configs, ring, self._plane, self.sidecars, secret_names, self._images)
 
     def render(self, ring: Keyring) -> Revision:
         return rendering.render(ring)

@@ -50,7 +50,7 @@ class Translation:
 
     async def _read(self, reader: Reader, workload: Workload, container: Json) -> HostedRollout:
         mirror = await reader.find(SECRETS, CONFIG_SECRET, Secret)
-        self._delivery = HostedRollout(self._plane, reader, workload, container, mirror)
+        self._delivery = HostedRollout(self._plane, self._images, reader, workload, container, mirror)
         return self._delivery
 
     async def _intent(self, reader: Reader, ring: Keyring | None, configs: Sequence[FoundConfig]) -> Intent:

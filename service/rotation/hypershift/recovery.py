@@ -1,6 +1,7 @@
 """Works out which keys a config holds. It has only their names, which are hashes of what they stand for."""
 
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace as changed
 
 from msgspec.structs import replace
@@ -10,6 +11,7 @@ from service.rotation.adoption import FoundConfig
 from service.rotation.blockers import Blocked, Reason
 from service.rotation.hypershift import names, running
 from service.rotation.hypershift.sources import Source, aescbc_key, kms_key
+from service.rotation.hypershift.wishes import Images, kms_wish
 from service.rotation.keyring import Keyring
 from service.rotation.keys import Key
 
@@ -20,11 +22,12 @@ def described(
     plane: HostedControlPlane,
     sidecars: Sequence[Source],
     secret_names: Mapping[str, str],
+    images: Images,
 ) -> list[FoundConfig]:
     """`secret_names` gives, by the SHA-256 of an AES key, the Secret that it came from."""
     keys = [key for config in configs for keys in config.providers.values() for key in keys]
     noted = [s for key in keys if key.kms for s in running.sources_in(key.kms.plugin.sidecars).values()]
-    witnesses = [*sidecars, *noted]
+    witnesses = [*sidecars, *noted, *_asked_for(plane, images)]
     # A key that no sidecar serves now is reached as another of its cloud's is.
     access = {source.provider: source.access for source in reversed(witnesses)}
     witnesses += [
@@ -54,6 +57,13 @@ def described(
         changed(config, providers={p: tuple(map(describe, keys)) for p, keys in config.providers.items()})
         for config in configs
     ]
+
+
+def _asked_for(plane: HostedControlPlane, images: Images) -> list[Source]:
+    if spec := plane.spec.secret_encryption:
+        with suppress(Blocked):  # the intent reports it
+            return [kms_wish(plane, spec.kms, images).active]
+    return []
 
 
 def _named_by(plane: HostedControlPlane) -> Iterator[KeyStatus]:

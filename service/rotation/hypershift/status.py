@@ -62,17 +62,26 @@ def _carried_on(entry: Migration, ring: Keyring, now: datetime) -> Migration:
 
 def _migration(rotation: Rotation, old: EncryptionStatus, ring: Keyring) -> Migration | None:
     """None for what the API has no words for: plaintext, and a sweep with no change of key."""
-    from_, to, started = _reference(rotation.from_), _reference(rotation.to), timestamp(rotation.started_time)
+    from_, to = _reference(rotation.from_), _reference(rotation.to)
     if to and from_ == to and to.provider == IBM:
-        # To the keyring all of IBM's lists are one key, so only status knows which came before.
-        if shown := [entry for entry in old.history if (entry.started_time, entry.to) == (started, to)]:
-            from_ = shown[0].from_
-        elif rotation is ring.history[0] and old.active_key and old.active_key.ibm_cloud:
-            from_ = KeyReference(IBM, names.fingerprint(old.active_key))
+        from_ = _list_before(rotation, old, ring)
     if not (from_ and to) or from_ == to:
         return None
     ended = timestamp(rotation.completion_time) if rotation.completion_time else None
-    return Migration(from_, to, rotation.state, started, ended)
+    return Migration(from_, to, rotation.state, timestamp(rotation.started_time), ended)
+
+
+def _list_before(rotation: Rotation, old: EncryptionStatus, ring: Keyring) -> KeyReference | None:
+    """To the keyring all of IBM's lists are one key, so an entry does not say which list it began from."""
+    place = next(place for place, each in enumerate(ring.history) if each is rotation)
+    if before := [each.to for each in ring.history[place + 1 :] if each.state == COMPLETED]:
+        return _reference(before[0])
+    for entry in reversed(old.history):
+        if (entry.started_time, entry.to) == (timestamp(rotation.started_time), _reference(rotation.to)):
+            return entry.from_
+    if place == 0 and old.active_key and old.active_key.ibm_cloud:
+        return KeyReference(IBM, names.fingerprint(old.active_key))
+    return None
 
 
 def _reference(key: KeyRef) -> KeyReference | None:
