@@ -10,7 +10,7 @@ import anyio
 import msgspec
 
 from service import documents
-from service.api.meta import Json, Model
+from service.api.meta import Json, Model, Named
 from service.kube.credentials import Credentials
 from service.kube.errors import NotFound, ReplyTooLarge, Throttled, TransportError
 from service.kube.resources import Resource
@@ -32,6 +32,7 @@ PAGE_SIZE = 500
 MAX_PAGES = 20_000
 MAX_LIST_BYTES = 64 << 20
 _THROTTLED_RETRIES = 5
+_LARGE_PAGE_BYTES = 1 << 20
 
 
 class ListMetadata(Model, frozen=True, rename={"continue_": "continue"}):
@@ -44,6 +45,10 @@ class Page(Model, frozen=True):
     # Both are required: some other JSON document must not pass for an empty list.
     metadata: ListMetadata
     items: list[msgspec.Raw] | None
+
+
+class _NamedItems(Model, frozen=True):
+    items: list[Named] | None
 
 
 @asynccontextmanager
@@ -105,7 +110,7 @@ class Client:
     ) -> AsyncIterator[Page]:
         """One consistent snapshot. Raises `Expired` if etcd is compacted on the way."""
         request = Request("GET", resource.path(namespace), accept=METADATA_LIST if metadata_only else JSON)
-        token = ""
+        token, full_size = "", page_size
         for _ in range(MAX_PAGES):
             query = {"limit": str(page_size), "labelSelector": labels, "continue": token}
             try:
@@ -115,6 +120,11 @@ class Client:
                     raise
                 page_size = max(1, page_size // 8)
                 continue
+            if len(reply) > _LARGE_PAGE_BYTES:
+                # This fails at the first item of `[1,1,1...]`, which as raw items takes 30 times its size.
+                decode(reply, _NamedItems, request.path)
+            if len(reply) < self.transport.options.max_reply_bytes // 8:
+                page_size = min(full_size, 2 * page_size)
             page = decode(reply, Page, request.path)
             if token and page.metadata.continue_ == token:
                 break
@@ -152,8 +162,10 @@ class Client:
         metadata_only: bool = False,
     ) -> Sequence[Any]:
         """A collection small enough to hold whole. Use `pages` for any other."""
-        objects, size = [], 0
+        objects, size, most = list[Any](), 0, self.transport.options.max_list_items
         async for page in self.pages(resource, namespace, labels=labels, metadata_only=metadata_only):
+            if len(objects) + len(page.items or ()) > most:
+                raise ReplyTooLarge(f"the list of {resource} has more than {most} items")
             for item in page.items or ():
                 objects.append(decode(item, into, str(resource)))
                 size += len(item)

@@ -2,18 +2,25 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Annotated
 
-from service.api.meta import Json, Model, Named
-from service.kube.client import Client
-from service.kube.resources import API_SERVICES, CRDS, Resource, join
+import msgspec
+
+from service.api.meta import Model, Named
+from service.kube.client import Client, UnexpectedReply
+from service.kube.resources import API_SERVICES, CRDS, SECRETS, Resource, join
+
+MAX_RESOURCES = 10_000
+
+_Name = Annotated[str, msgspec.Meta(min_length=1, max_length=253)]
 
 
 class _Version(Model, frozen=True):
-    version: str
+    version: _Name
 
 
 class _Group(Model, frozen=True):
-    name: str
+    name: _Name
     versions: list[_Version]  # the preferred one first
 
 
@@ -22,8 +29,8 @@ class _Groups(Model, frozen=True):
 
 
 class _Resource(Model, frozen=True):
-    name: str
-    kind: str
+    name: _Name
+    kind: Annotated[str, msgspec.Meta(max_length=253)]
     namespaced: bool
     verbs: frozenset[str] | None = None
 
@@ -33,7 +40,7 @@ class _Resources(Model, frozen=True):
 
 
 class _ApiServiceSpec(Model, frozen=True):
-    service: Json | None = None
+    service: Model | None = None
 
 
 class _ApiService(Named, frozen=True):
@@ -52,7 +59,8 @@ async def discover(client: Client, wants_group: Callable[[str], bool], *, core_o
     crds: list[str] = []
     if not core_only:
         crds = [crd.name for crd in await client.list(CRDS, None, Named, metadata_only=True)]
-        aggregated = {s.name for s in await client.list(API_SERVICES, None, _ApiService) if s.spec.service}
+        services = await client.list(API_SERVICES, None, _ApiService)
+        aggregated = {each.name for each in services if each.spec.service is not None}
         versions += [
             (group.name, each.version)
             for group in (await client.fetch("/apis", _Groups)).groups
@@ -66,4 +74,9 @@ async def discover(client: Client, wants_group: Callable[[str], bool], *, core_o
             if "/" not in each.name and {"list", "patch"} <= (each.verbs or frozenset()):
                 resource = Resource(group, version, each.name, each.kind, each.namespaced)
                 found.setdefault(str(resource), resource)
+        if len(found) > MAX_RESOURCES:
+            raise UnexpectedReply(f"discovery names more than {MAX_RESOURCES} resources")
+    # What discovery leaves out is never swept, so an answer that cannot be whole must not pass.
+    if wants_group("") and str(SECRETS) not in found:
+        raise UnexpectedReply("discovery does not name secrets, which every apiserver has")
     return Discovered(list(found.values()), [name for name in crds if name not in found])

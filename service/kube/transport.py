@@ -45,6 +45,7 @@ class Options:
     # Treat every reply as if it were about a Secret.
     discreet: bool = False
     max_reply_bytes: int = MAX_REPLY_BYTES
+    max_list_items: int = 1_000_000
 
 
 class Transport:

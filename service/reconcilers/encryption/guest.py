@@ -1,14 +1,15 @@
 """Questions put to a guest's apiservers. A guest is not trusted to be quick, brief or well-formed."""
 
+import hashlib
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 import anyio
 
 from service.api.meta import Json, Model, Object
 from service.api.policy import ApiServer
 from service.api.workloads import Pod
-from service.kube.client import Client
+from service.kube.client import Client, decode
 from service.kube.credentials import Credentials
 from service.kube.errors import CredentialsError, KubeError, ReplyTooLarge
 from service.kube.guest_credentials import guest_credentials, server_url
@@ -24,7 +25,12 @@ TIMEOUT = 10.0
 MAX_REPLY_BYTES = 8 << 20
 _MAX_METRICS_BYTES = 32 << 20
 _MAX_METRICS_LINE = 64 << 10
+_MAX_METRICS_LINES = 500_000
 _MAX_SERIES = 2000
+_MAX_SERIES_BYTES = 1 << 20
+_MAX_LIST_ITEMS = 100_000
+_MAX_LEASES = 1000
+_MAX_LEASES_BYTES = 2 << 20
 
 
 class _Version(Model, frozen=True):
@@ -47,6 +53,7 @@ class Guest:
     options: Options
     port: int
     secret_name: str
+    digest: bytes = field(default=b"", repr=False)  # differs if it is to be reached in another way
 
     @classmethod
     async def read(
@@ -60,8 +67,12 @@ class Guest:
             )
         except CredentialsError as error:
             raise invalid_kubeconfig(ref.secret_name, error) from None
-        options = Options(fence=fence, discreet=True, max_reply_bytes=MAX_REPLY_BYTES)
-        return cls(credentials, options, spec.port or template.secure_port(container), ref.secret_name)
+        options = Options(
+            fence=fence, discreet=True, max_reply_bytes=MAX_REPLY_BYTES, max_list_items=_MAX_LIST_ITEMS
+        )
+        port = spec.port or template.secure_port(container)
+        way = repr((kubeconfig, ref.server, ref.tls_server_name, port, spec.attestation))
+        return cls(credentials, options, port, ref.secret_name, hashlib.sha256(way.encode()).digest())
 
     def url_of(self, pod: Pod) -> str:
         return server_url(pod.status.pod_ip, self.port)
@@ -89,27 +100,43 @@ async def identity_leases(server: Client) -> list[GuestLease] | str:
     """The Lease of each apiserver that has lately used this cluster's etcd, or why they are not known."""
     with anyio.move_on_after(TIMEOUT):
         try:
-            labels = "apiserver.kubernetes.io/identity=kube-apiserver"
-            return list(await server.list(LEASES, "kube-system", GuestLease, labels=labels))
+            return await _leases(server)
         except KubeError as error:
             return str(error)
     return f"no answer within {TIMEOUT:g} s"
 
 
+async def _leases(server: Client) -> list[GuestLease]:
+    leases, size = list[GuestLease](), 0
+    labels = "apiserver.kubernetes.io/identity=kube-apiserver"
+    async for page in server.pages(LEASES, "kube-system", labels=labels):
+        for item in page.items or ():
+            size += len(item)
+            if size > _MAX_LEASES_BYTES or len(leases) == _MAX_LEASES:
+                raise ReplyTooLarge("there are more of them than the limit")
+            leases.append(decode(item, GuestLease, str(LEASES)))
+    return leases
+
+
 async def _metrics(pod: Client) -> list[bytes]:
-    splitter, wanted, size = LineSplitter(_MAX_METRICS_LINE), list[bytes](), 0
+    splitter, wanted, size, lines = LineSplitter(_MAX_METRICS_LINE), list[bytes](), 0, 0
     async with pod.transport.open(pod.server, Request("GET", "/metrics", accept="text/plain")) as response:
         async for chunk in response.content.iter_any():
+            past = False
             for line in splitter.feed(chunk):
-                if attestation.is_past_wanted(line):
-                    return wanted
+                if past := attestation.is_past_wanted(line):
+                    break
                 if attestation.is_wanted(line):
                     wanted.append(line)
-            size += len(chunk)
+            size, lines = size + len(chunk), lines + chunk.count(b"\n")
+            # Lines cost CPU, and the wanted ones most of all, on the event loop that all guests share.
             if (
                 size > _MAX_METRICS_BYTES
+                or lines > _MAX_METRICS_LINES
                 or len(wanted) > _MAX_SERIES
-                or sum(map(len, wanted)) > MAX_REPLY_BYTES
+                or sum(map(len, wanted)) > _MAX_SERIES_BYTES
             ):
                 raise ReplyTooLarge("its metrics are larger than the limit")
+            if past:
+                break
     return wanted

@@ -9,12 +9,14 @@ from anyio.streams.memory import MemoryObjectReceiveStream
 
 from service.api.meta import Named, ObjectKey
 from service.api.policy import Progress
-from service.kube.client import Client, connect, decode
-from service.kube.errors import ApiError, Expired, KubeError
+from service.kube.client import Client, connect
+from service.kube.errors import ApiError, KubeError
 from service.kube.resources import NAMESPACES, Resource
+from service.kube.transport import TIMEOUT
 from service.reconcilers.encryption.coverage import covered
 from service.reconcilers.encryption.guest import Guest
-from service.reconcilers.encryption.rewriter import Rewriter
+from service.reconcilers.encryption.listing import names
+from service.reconcilers.encryption.rewriter import NOT_SERVED, Rewriter
 from service.rotation.blockers import Blocker, Reason
 
 log = structlog.get_logger()
@@ -23,7 +25,8 @@ MIN_BACKOFF, MAX_BACKOFF = 1.0, 120.0
 _REMEMBERED_FAILURES = 1000
 _SHOWN_FAILURES = 10
 _STALE_SECONDS = 600  # after so long, objects that were fine are gone through again too
-_LIST_RESTARTS = 10
+_SHOWN_LENGTH = 1000
+_PASSING = (410, 429, 502, 503, 504)  # a list that fails so needs nobody's help
 _BUFFER = 500  # names listed ahead of the writes
 
 
@@ -33,6 +36,7 @@ class SweepPlan:
     servers: Sequence[str]  # the attested pods, or the kubeconfig's server
     patterns: Sequence[str]
     delay: float = 0  # to outlast the writes that began under the last config
+    timeout: float = TIMEOUT  # for each object
 
 
 class Sweep:
@@ -40,7 +44,7 @@ class Sweep:
         self, plan: SweepPlan, concurrency: int, shared: anyio.Semaphore, on_rewrite: Callable[[], None]
     ) -> None:
         self.progress: Progress | None = None
-        self._plan = plan
+        self.plan = plan
         self._concurrency = concurrency
         self._shared = shared
         self._on_rewrite = on_rewrite
@@ -54,7 +58,7 @@ class Sweep:
         if self._waiting:
             return [
                 Blocker(
-                    Reason.DRAINING_WRITES, f"The sweep starts {self._plan.delay:g} s after the gate opened"
+                    Reason.DRAINING_WRITES, f"The sweep starts {self.plan.delay:g} s after the gate opened"
                 )
             ]
         failed = list(self._failed.items())
@@ -65,19 +69,20 @@ class Sweep:
         if len(failed) > _SHOWN_FAILURES:
             more = f"{'Over ' * self._overflowed}{len(failed) - _SHOWN_FAILURES}"
             blockers.append(Blocker(Reason.SWEEP_BLOCKED, f"{more} more objects cannot be rewritten"))
-        return [*list(self._gaps.values())[:_SHOWN_FAILURES], *blockers]
+        shown = [*list(self._gaps.values())[:_SHOWN_FAILURES], *blockers]
+        return [Blocker(each.reason, each.message[:_SHOWN_LENGTH]) for each in shown]
 
     async def run(self) -> None:
         """Returns only when every object has been rewritten."""
-        await anyio.sleep(self._plan.delay)
+        await anyio.sleep(self.plan.delay)
         self._waiting = False
-        guest, backoff, listed_at = self._plan.guest, MIN_BACKOFF, None
+        guest, backoff, listed_at = self.plan.guest, MIN_BACKOFF, None
         async with connect(guest.credentials, guest.options) as client:
-            servers = [client.at(server) for server in self._plan.servers]
-            rewriter = Rewriter(servers, self._concurrency, self._shared)
+            servers = [client.at(server) for server in self.plan.servers]
+            rewriter = Rewriter(servers, self._concurrency, self._shared, self.plan.timeout)
             while True:
                 try:
-                    if listed_at is None or self._gaps or (self._overflowed and not self._failed):
+                    if listed_at is None or self._must_list_again():
                         await self._go_through_everything(servers[0], rewriter)
                         listed_at = anyio.current_time()
                     else:
@@ -93,16 +98,20 @@ class Sweep:
                 elif not self._overflowed:
                     return
 
+    def _must_list_again(self) -> bool:
+        # Only discovery can tell a CRD that was deleted from one that has changed its versions.
+        unknown = bool(self._gaps) or NOT_SERVED in self._failed.values()
+        return unknown or (self._overflowed and not self._failed)
+
     async def _go_through_everything(self, server: Client, rewriter: Rewriter) -> None:
         # What blocked the last pass stays on show until this one is over.
         earlier_failures, gaps = set(self._failed), dict[str, Blocker]()
         self._overflowed = False
-        found = await covered(server, self._plan.patterns) if self._plan.patterns else None
+        found = await covered(server, self.plan.patterns) if self.plan.patterns else None
         for name in found.unserved if found else ():
             message = f"CRD {name} serves no version, so its stored objects cannot be rewritten"
             gaps[name] = Blocker(Reason.SWEEP_BLOCKED, message)
         for resource in found.resources if found else ():
-            self.progress = Progress(str(resource), 0, 0)
             await self._rewrite_all(rewriter, self._objects(server, resource, gaps, earlier_failures))
         for gone in earlier_failures:
             self._failed.pop(gone, None)
@@ -115,40 +124,27 @@ class Sweep:
         gaps: dict[str, Blocker],
         unlisted: set[tuple[Resource, ObjectKey]],
     ) -> AsyncIterator[tuple[Resource, ObjectKey]]:
+        def on_total(total: int) -> None:
+            done = self.progress.done if self.progress else 0
+            self.progress = Progress(str(resource), done, max(done, total))
+
         scopes: list[str | None] = [None]
         for namespace in scopes:
+            self.progress = Progress(str(resource), 0, 0)
             try:
-                async for key in self._names(server, resource, namespace):
+                async for key in names(server, resource, namespace, on_total):
                     unlisted.discard((resource, key))
                     yield resource, key
             except ApiError as error:
                 what = f"{resource} in {namespace}" if namespace else str(resource)
-                gaps[what] = Blocker(Reason.SWEEP_BLOCKED, f"Cannot list {what}: {error.cause}")
+                reason = Reason.SWEEP_FAILED if error.code in _PASSING else Reason.SWEEP_BLOCKED
+                if len(gaps) < _REMEMBERED_FAILURES:
+                    gaps[what] = Blocker(reason, f"Cannot list {what}: {error.cause}")
                 # One object that cannot be decrypted fails the whole list. Spare the other namespaces.
                 if error.code == 500 and resource.namespaced and namespace is None:
                     scopes += [
                         each.name for each in await server.list(NAMESPACES, None, Named, metadata_only=True)
                     ]
-
-    async def _names(
-        self, server: Client, resource: Resource, namespace: str | None
-    ) -> AsyncIterator[ObjectKey]:
-        for restarts_left in reversed(range(_LIST_RESTARTS)):
-            listed = 0
-            self.progress = Progress(str(resource), 0, 0)
-            try:
-                async for page in server.pages(resource, namespace, metadata_only=True):
-                    keys = [decode(item, Named, str(resource)).key for item in page.items or ()]
-                    listed += len(keys)
-                    total = listed + page.metadata.remaining_item_count
-                    self.progress = Progress(str(resource), min(self.progress.done, total), total)
-                    del page
-                    for key in keys:
-                        yield key
-                return
-            except Expired:
-                if not restarts_left:
-                    raise
 
     async def _rewrite_all(
         self, rewriter: Rewriter, objects: AsyncIterator[tuple[Resource, ObjectKey]]

@@ -8,6 +8,7 @@ import anyio
 import structlog
 from anyio.abc import TaskGroup
 
+from service.reconcilers.encryption.guest import Guest
 from service.reconcilers.encryption.sweep import Sweep, SweepPlan
 from service.rotation.witness import Witness
 
@@ -29,6 +30,10 @@ class RunningSweep:
     @property
     def fresh(self) -> bool:
         return self.whole and anyio.current_time() - (self.ended_at or -math.inf) < FRESH_SECONDS
+
+    def is_outdated_by(self, guest: Guest | None) -> bool:
+        """A sweep keeps the credentials that it began with, and would retry expired ones for ever."""
+        return guest is not None and guest.digest != self.sweep.plan.guest.digest
 
 
 class Sweeper:
