@@ -1,0 +1,131 @@
+"""Runs a sweep in the test's own process, and admission webhooks on loopback."""
+
+import asyncio
+import secrets
+import ssl
+import tempfile
+from contextlib import asynccontextmanager, suppress
+from types import SimpleNamespace
+
+import anyio
+from aiohttp import web
+
+from service.kube.client import JSON_PATCH
+from service.kube.errors import ApiError
+from service.kube.resources import SECRETS, Resource
+from service.reconcilers.encryption.guest import Guest
+from service.reconcilers.encryption.sweep import Sweep, SweepPlan
+from service.sandbox.pki import encode
+from tests.support import eventually
+
+
+async def guest_of(kubeconfig):
+    """With the limits that the controller sets."""
+
+    async def secret_value(*_):
+        return kubeconfig
+
+    spec = SimpleNamespace(
+        kubeconfig=SimpleNamespace(secret_name="it", data_key="it", server=None, tls_server_name=None),
+        port=6443,
+        attestation="Auto",
+    )
+    return await Guest.read(
+        SimpleNamespace(namespace="it", secret_value=secret_value), spec, {}, lambda: None
+    )
+
+
+class Sweeping:
+    def __init__(self, guest, patterns, shared=None, **plan):
+        self.rewritten = 0
+        plan = SweepPlan(guest, [guest.credentials.server], patterns, **plan)
+        self.sweep = Sweep(plan, 16, shared or anyio.Semaphore(128), self._count)
+
+    async def __aenter__(self):
+        self._scope = anyio.CancelScope()
+        self.task = asyncio.create_task(self._run())
+        return self
+
+    async def __aexit__(self, *_):
+        self._scope.cancel()
+        await self.task
+
+    async def whole(self):
+        await asyncio.wait([self.task], timeout=240)
+        assert self.task.done(), self.sweep.blockers
+        assert self.sweep.blockers == []
+
+    async def blocked(self, *phrases, reason="SweepBlocked"):
+        def found():
+            assert not self.task.done(), "the sweep ended"
+            matching = [b for b in self.sweep.blockers if all(phrase in b.message for phrase in phrases)]
+            assert [b.reason for b in matching[:1]] == [reason], self.sweep.blockers
+            return matching[0]
+
+        return await eventually(found, timeout=90)
+
+    async def _run(self):
+        with self._scope:
+            await self.sweep.run()
+
+    def _count(self):
+        self.rewritten += 1
+
+
+@asynccontextmanager
+async def webhook(client, authority, namespace, review, *, kind="Validating", timeout=10):
+    """`review` is given each updated Secret of `namespace`, and returns the fields of the response."""
+    name, calls = f"hook-{secrets.token_hex(3)}.example.com", []
+    configurations = Resource(
+        "admissionregistration.k8s.io",
+        "v1",
+        f"{kind.lower()}webhookconfigurations",
+        f"{kind}WebhookConfiguration",
+        namespaced=False,
+    )
+
+    async def handle(request):
+        body = await request.json()
+        asked = body["request"]
+        calls.append(asked["name"])
+        response = {"allowed": True} | ({} if asked["name"] == name else await review(asked["object"]))
+        del body["request"]
+        return web.json_response(body | {"response": {"uid": asked["uid"], **response}})
+
+    async def in_force():
+        with suppress(ApiError):
+            await client.patch(SECRETS, namespace, name, [], kind=JSON_PATCH)
+        return name in calls
+
+    context, pair = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER), authority.server("127.0.0.1")
+    with tempfile.NamedTemporaryFile() as file:
+        file.write(pair.certificate + pair.key)
+        file.flush()
+        context.load_cert_chain(file.name)
+    runner = web.ServerRunner(web.Server(handle, handler_cancellation=True), shutdown_timeout=0.1)
+    await runner.setup()
+    site = web.TCPSite(runner, "127.0.0.1", 0, ssl_context=context)
+    await site.start()
+    hook = {
+        "name": name,
+        "admissionReviewVersions": ["v1"],
+        "sideEffects": "None",
+        "timeoutSeconds": timeout,
+        "namespaceSelector": {"matchLabels": {"kubernetes.io/metadata.name": namespace}},
+        "rules": [
+            {"apiGroups": [""], "apiVersions": ["v1"], "operations": ["UPDATE"], "resources": ["secrets"]}
+        ],
+        "clientConfig": {
+            "url": f"https://127.0.0.1:{runner.addresses[0][1]}",
+            "caBundle": encode(authority.certificate),
+        },
+    }
+    try:
+        await client.create(SECRETS, namespace, {"metadata": {"name": name}})
+        await client.create(configurations, None, {"metadata": {"name": name}, "webhooks": [hook]})
+        await eventually(in_force)
+        await client.delete(SECRETS, namespace, name)
+        yield SimpleNamespace(die=runner.cleanup, remove=lambda: client.delete(configurations, None, name))
+    finally:
+        await client.delete(configurations, None, name)
+        await runner.cleanup()
