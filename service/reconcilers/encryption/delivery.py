@@ -38,6 +38,9 @@ class Delivery(Protocol):
     def prepare(self, revision: Revision) -> Callable[[], Awaitable[None]]:
         """Raises `Blocked` now, before the keyring is written, for whatever can be known now."""
 
+    async def confirm_target(self) -> None:
+        """Raises `Conflict` if the target has changed since it was read."""
+
     async def nudge(self, pods: Sequence[Pod]) -> None:
         """Helps along a delivery that would not finish by itself."""
 

@@ -76,6 +76,9 @@ class Reload:
     def prepare(self, revision: Revision) -> Callable[[], Awaitable[None]]:
         return lambda: self._write(revision.config)
 
+    async def confirm_target(self) -> None:
+        await self._reader.confirm(SECRETS, self._file.secret, self.target)
+
     async def nudge(self, pods: Sequence[Pod]) -> None:
         pass
 

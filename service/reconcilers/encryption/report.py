@@ -31,6 +31,7 @@ SWEEP_DONE = Family("planekeeper_sweep_objects_done", "Objects of the resource b
 SWEEP_REMAINING = Family("planekeeper_sweep_objects_remaining", "Objects of that resource still to do.")
 FAILURES = Family("planekeeper_rotation_failures_total", "Times that a rotation stalled or its sweep failed.")
 
+_MAX_EVENTS = 10  # a guest decides how many ghosts it shows, and all guests share the backlog of Events
 _UNDER_WAY = {
     Phase.READ_ONLY_DEPLOY: "ReadOnlyRolloutInProgress",
     Phase.WRITE_PROMOTE: "WritePromotionInProgress",
@@ -119,7 +120,7 @@ class Reporter:
                 self._events.normal(
                     *about, ring.phase, f"Entered {ring.phase} for {key}, at serial {ring.serial}"
                 )
-        for blocker in outcome.blockers:
+        for blocker in outcome.blockers[:_MAX_EVENTS]:
             emit = self._events.warning if blocker.reason.stalls else self._events.normal
             emit(*about, blocker.reason, blocker.message)
 

@@ -103,6 +103,9 @@ class Rollout:
 
         return deliver
 
+    async def confirm_target(self) -> None:
+        await self.reader.confirm(WORKLOADS[self.workload.kind], self.workload.name, self.workload.metadata)
+
     async def nudge(self, pods: Sequence[Pod]) -> None:
         """A StatefulSet waits for an unready pod for ever, even one whose revision has been taken back."""
         workload, strategy = self.workload, self.workload.spec.update_strategy

@@ -33,6 +33,12 @@ class Survey:
     intent: Intent
     problem: Blocker | None  # why the intent asks for nothing but repairs
 
+    @property
+    def target_version(self) -> str:
+        """Empty in Rollout, whose target is the workload: that one's version moves with its status."""
+        target = self.delivery.target
+        return target.resource_version if target and self.delivery.annotations is None else ""
+
 
 async def survey(
     reader: Reader,

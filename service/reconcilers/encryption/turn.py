@@ -97,6 +97,7 @@ class Turn:
             scaled_to_zero=found.workload.spec.replicas == 0,
             vanished=evidence.departures.untraceable,
             opaque_pods=found.expected.annotations is None,
+            target_version=found.target_version,
         )
         return decide(found.intent, found.store.ring, seen, found.delivery.render)
 
@@ -110,6 +111,10 @@ class Turn:
             reverts.delivered = False
         if step.ring != store.ring:
             self.memory.drop_sweep()
+            if store.ring and not delivery.carries(delivery.render(store.ring)):
+                # Where two controllers overlap, the other may have delivered since we read the target.
+                # Taking its step back would be safe, but the two could go on doing so for ever.
+                await delivery.confirm_target()
             await store.write(step.ring)
             self.outcome.ring = step.ring
         if deliver is None:
@@ -134,10 +139,7 @@ class Turn:
 
     def _witness(self, evidence: Evidence, verdict: Verdict) -> Witness:
         found = self.found
-        # In Rollout the target is the workload, whose version moves with its status. Its generation is in.
-        target = found.delivery.config_hash
-        if found.expected.annotations is None and found.delivery.target:
-            target = found.delivery.target.resource_version
+        target = found.target_version or found.delivery.config_hash
         arrivals = self.engine.tracker.arrivals(self.subject.object.key)
         return Witness.of(evidence, verdict, target, found.store.version, arrivals)
 
@@ -146,7 +148,8 @@ class Turn:
         if running is None:
             return
         expired = running.ended_at is not None and not running.fresh
-        if expired or self._witness(evidence, verdict).voids(running.witness):
+        outdated = running.is_outdated_by(self.found.guest)
+        if expired or outdated or self._witness(evidence, verdict).voids(running.witness):
             log.info("sweep void")
             self.memory.drop_sweep()
 
