@@ -263,8 +263,9 @@ class Pod:
             return
         run = self.run
         assert run
+        path = container.spec.get("readinessProbe", {}).get("httpGet", {}).get("path", "/readyz")
         while True:
-            ready = await self._node.probe(f"https://{run.address}:{run.port}/readyz")
+            ready = await self._node.probe(f"https://{run.address}:{run.port}/{path.lstrip('/')}")
             run.serving = run.serving or ready
             self._set_ready(container, ready)
             slow = run.serving or time.monotonic() - run.process.started > 30
