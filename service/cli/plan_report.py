@@ -1,6 +1,6 @@
 """What `plan` found, and how it reads. No I/O."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from typing import Literal
 
@@ -9,7 +9,7 @@ from rich.text import Text
 from service.api.meta import Json
 from service.cli.text import Part, counted, line, section, table
 from service.rotation.forecast import Action, Forecast, Stage, held_phase
-from service.rotation.keyring import Phase
+from service.rotation.keyring import Entry, Keyring, Phase
 from service.rotation.keys import Key
 from service.rotation.stored import StoredKey
 
@@ -112,13 +112,17 @@ class Plan:
         if ring.phase is Phase.READ_ONLY_DEPLOY:
             return f"let every apiserver read {self._names(ring.keys[e.target] for e in entries if e.target)}"
         if ring.phase is Phase.WRITE_PROMOTE:
-            writers: dict[str, list[str]] = {}
-            for pattern, entry in ring.resources.items():
-                writers.setdefault(self._names([ring.keys[entry.write]]), []).append(pattern)
-            return "write " + "; ".join(f"{', '.join(names)} as {key}" for key, names in writers.items())
+            return f"write {self._by_key(ring, lambda entry: [entry.write])}"
         if ring.phase is Phase.RETIRING:
-            return f"stop reading {self._names(ring.keys[id_] for e in entries for id_ in e.leaving)}"
+            return f"stop reading {self._by_key(ring, lambda entry: entry.leaving)}"
         return "deliver the keyring's config; the write key stays"
+
+    def _by_key(self, ring: Keyring, chosen: Callable[[Entry], Iterable[str]]) -> str:
+        groups: dict[str, list[str]] = {}
+        for pattern, entry in ring.resources.items():
+            if keys := self._names(ring.keys[id_] for id_ in chosen(entry)):
+                groups.setdefault(keys, []).append(pattern)
+        return "; ".join(f"{', '.join(patterns)} as {keys}" for keys, patterns in groups.items())
 
     def _names(self, keys: Iterable[Key]) -> str:
         def name(key: Key) -> str:

@@ -89,7 +89,7 @@ def _violations(value: Any, schema: Json, path: str) -> Iterator[str]:
         hint = " (quote it)" if kind == "string" and isinstance(value, int | float) else ""
         yield f"{path} must be of type {kind}{hint}"
     elif "enum" in schema and value not in schema["enum"]:
-        yield f"{path} must be {' or '.join(schema['enum'])}"
+        yield f"{path} must be {'one of ' * (len(schema['enum']) > 1)}{', '.join(schema['enum'])}"
     elif kind == "object":
         yield from _object_violations(value, schema, f"{path}." if path else "")
     elif kind == "array":
@@ -132,7 +132,7 @@ def _broken_rules(policy: Json) -> Iterator[str]:
         try:
             check(metadata.get(name) or ("" if name == "name" else "default"))
         except ValueError:
-            yield f"metadata.{name} is not a valid name"
+            yield f"metadata.{name} may hold only lower-case letters, digits and inner hyphens"
     delivery, kms = spec.get("delivery", {}), spec["key"].get("kms", {})
     reloads = delivery.get("mode") == "Reload"
     if len(spec["key"]) != 1:

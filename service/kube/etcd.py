@@ -7,7 +7,7 @@ import msgspec
 
 from service.kube.client import Client, decode
 from service.kube.credentials import Credentials
-from service.kube.errors import ReplyTooLarge
+from service.kube.errors import ReplyTooLarge, Throttled
 from service.kube.transport import Options, Request
 
 OPTIONS = Options(discreet=True, max_reply_bytes=8 << 20)
@@ -56,13 +56,16 @@ async def scan(etcd: Client, prefix: str) -> AsyncIterator[StoredValue]:
     request, revision, page_size = Request("POST", "/v3/kv/range"), "0", _PAGE_SIZE
     while True:
         body = {"key": start, "range_end": end, "limit": page_size, "revision": revision}
+        asked = replace(request, body=msgspec.json.encode(body))
         try:
-            page = decode(await etcd.send(replace(request, body=msgspec.json.encode(body))), _Range, "etcd")
-        except ReplyTooLarge:
+            # etcd 3.4's gateway answers 429 to a page over 4 MiB, and asking again would not help.
+            reply = await (etcd.send(asked) if page_size == 1 else etcd.transport.send(etcd.server, asked))
+        except (ReplyTooLarge, Throttled):
             if page_size == 1:
                 raise
             page_size = max(1, page_size // 8)
             continue
+        page = decode(reply, _Range, "etcd's reply")
         for stored in page.kvs:
             yield stored
         if not (page.more and page.kvs):

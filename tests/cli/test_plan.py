@@ -1,0 +1,87 @@
+"""`plan` against one real guest, which no test here changes."""
+
+import pytest
+
+from service.kube.resources import SECRETS
+from service.sandbox.traffic import Traffic
+from tests.cli.running import Cli, manifest
+from tests.support.rotation import Policy, policy_body
+
+
+@pytest.fixture(scope="module")
+async def guest(sandbox, policy_crd):
+    guest = await sandbox.create_guest("planned", replicas=1)
+    await Traffic(guest).seed(7)
+    yield guest
+    await guest.delete()
+
+
+@pytest.fixture
+def plan(sandbox, guest):
+    async def run(*flags, name="main", **spec):
+        text = manifest(policy_body(name, **spec), guest.namespace)
+        done = await Cli(sandbox.kubeconfig)("plan", "-f", "-", *flags, stdin=text)
+        return done.code, done.json["plans"][0] if "-ojson" in flags else done.out + done.err
+
+    return run
+
+
+def told(plan, result):
+    return " ".join(check["message"] for check in plan["checks"] if check["result"] == result)
+
+
+async def test_plan_writes_nothing_to_either_cluster(plan, sandbox, guest):
+    async def everything():
+        folders = ("secrets", "configmaps", "planekeeper.io/encryptionpolicies")
+        stored = [await sandbox.etcd.read(f"/registry/{each}/{guest.namespace}/") for each in folders]
+        return stored, (await guest.workload())["metadata"]["generation"], await guest.stored("secrets")
+
+    await Policy(sandbox.client, guest.namespace, "existing").create()
+    before = await everything()
+    kms = {"kms": sandbox.kms_key("vault-1")}
+    for name in ("new", "existing"):
+        code, text = await plan(name=name, key=kms)
+        assert code == 0, text
+        assert "write secrets as kms:vault-1" in text
+    # The controller would create this Secret at once.
+    code, text = await plan(delivery={"mode": "Reload", "reload": {"secretName": "enc"}})
+    assert code == 1
+    assert "NotMounted" in text
+    assert await everything() == before
+
+
+async def test_unreachable_pods_are_a_warning_and_objects_are_still_counted(plan, dead_port):
+    code, found = await plan("-ojson", api_server={"port": dead_port}, resources=["secrets", "secrest"])
+    assert (code, found["objects"], found["restarts"]) == (0, {"secrets": 7}, 2)
+    assert "Pod IPs often cannot be reached" in told(found, "warning")
+    assert "no resource named secrest" in told(found, "warning")
+
+
+async def test_a_kubeconfig_that_may_not_sweep_fails_the_plan(plan, sandbox, guest):
+    data = {"kubeconfig": guest.authority.kubeconfig(guest.url, user="nobody", groups=())}
+    await sandbox.client.create(SECRETS, guest.namespace, {"metadata": {"name": "weak"}, "data": data})
+    code, found = await plan("-ojson", api_server={"kubeconfig": {"secretName": "weak"}})
+    assert code == 1
+    assert "get /metrics" in told(found, "failed")
+    assert "patch secrets" in told(found, "failed")
+
+
+async def test_a_mistake_inside_a_sidecar_is_found(plan, sandbox):
+    key = sandbox.kms_key("vault-1")
+    key["sidecars"][0]["argz"] = []
+    code, text = await plan(key={"kms": key})
+    assert code == 1
+    assert "unknown field" in text
+
+
+async def test_a_rule_that_only_the_apiserver_can_run_is_run(plan):
+    code, text = await plan(resources=["events.events.k8s.io"])
+    assert code == 2
+    assert "both event APIs share one storage" in text
+
+
+async def test_a_cluster_without_the_crd_can_be_planned_for(guest):
+    done = await Cli(guest.kubeconfig)("plan", "-f", "-", "-ojson", stdin=manifest(policy_body()))
+    (found,) = done.json["plans"]
+    assert "The CRD is not installed" in told(found, "warning")
+    assert told(found, "failed") == "WorkloadNotFound: Deployment kube-apiserver does not exist"

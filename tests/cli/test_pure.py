@@ -1,0 +1,178 @@
+"""Formatting, counting, validation and forecasts, with no I/O."""
+
+import json
+from collections import Counter
+from datetime import UTC, datetime
+
+import msgspec
+import pytest
+from msgspec.structs import replace
+
+from service.api.policy import EncryptionPolicy, Progress
+from service.cli import status_view
+from service.cli.audit_report import Audit, Expected
+from service.cli.policy_file import policies_in
+from service.cli.text import duration, table
+from service.documents import DocumentError
+from service.rotation.adoption import NO_CONFIG, FoundConfig
+from service.rotation.forecast import forecast
+from service.rotation.intent import Intent
+from service.rotation.keyring import Entry, Owner, Phase, new_keyring
+from service.rotation.keys import Generated, Key, Kms
+from service.rotation.machine import Observed
+from service.rotation.revision import for_reload, for_rollout
+from service.rotation.stored import StoredKey, resource_of
+from service.sandbox.demo import FINAL_KEY, SECRETS, Tally
+from tests.cli.running import manifest
+from tests.support.rotation import policy_body
+
+NOW, OWNER = datetime(2026, 1, 1, tzinfo=UTC), Owner("EncryptionPolicy", "main")
+VAULT = Key("kms", "vault", kms=Kms("unix:///vault.sock"))
+
+
+def test_columns_line_up_by_their_width_on_screen():
+    lines = table([["名前", "1"], ["abcde", ""]], header=["A", "B"])
+    assert [line.plain for line in lines] == ["A       B", "名前    1", "abcde"]
+
+
+@pytest.mark.parametrize(
+    ("seconds", "text"), [(-3, "0s"), (59.6, "1m"), (73, "1m13s"), (1250, "20m"), (90000, "1d1h")]
+)
+def test_a_duration_is_as_short_as_kubectl_makes_it(seconds, text):
+    assert duration(seconds) == text
+
+
+def test_text_from_a_cluster_can_neither_style_nor_move_anything():
+    status = {"blockers": [{"reason": "SweepBlocked", "message": "[red]x[/red]\x1b[2J\x9b\nReady\u202e"}]}
+    policy = msgspec.convert(policy_body() | {"status": status}, EncryptionPolicy)
+    shown = [line.plain for line in status_view.detail(policy, [], NOW)]
+    assert r"  SweepBlocked   -   [red]x[/red]\x1b[2J\x9b\nReady\u202e" in shown
+
+
+def test_time_left_follows_the_pace_so_far_and_starts_over_with_the_sweep():
+    pace = status_view.Pace()
+    assert pace.seconds_left(Progress("secrets", 100, 1000), 0) is None
+    assert pace.seconds_left(Progress("secrets", 400, 1000), 10) == 20
+    assert pace.seconds_left(Progress("secrets", 400, 1000), 11) == 20
+    assert pace.seconds_left(Progress("secrets", 50, 1000), 12) is None
+    assert status_view.progress_line(Progress("secrets", 500, 1000), 20).plain == (
+        f"{'█' * 12}{'░' * 12} 500 of 1,000 secrets, about 20s left"
+    )
+
+
+@pytest.mark.parametrize(
+    ("path", "resource"),
+    [
+        ("secrets/default/a", "secrets"),
+        ("example.com/secrets/default/a", "secrets.example.com"),
+        ("example.com/widgets/a", "widgets.example.com"),
+        ("masterleases/10.0.0.1", None),
+        ("ranges/serviceips", None),
+        ("health", None),
+        ("novelties/a", "novelties.new.k8s.io"),
+        ("mysteries/a", "mysteries.?"),
+    ],
+)
+def test_a_path_in_etcd_gives_its_resource(path, resource):
+    assert resource_of(path, ["novelties.new.k8s.io"]) == resource
+
+
+def audited(expected, values):
+    audit = Audit("/r/", expected, max_offenders=10)
+    for path, key in values.items():
+        audit.add(f"/r/{path}", f"k8s:enc:kms:v2:{key}:...".encode() if key else b"k8s\0")
+    return audit
+
+
+def test_a_keyring_expects_each_resource_under_its_own_alias_and_the_rest_in_plaintext():
+    resources = {"secrets": Entry(VAULT.id), "*.apps": Entry(VAULT.alias(2).id)}
+    ring = replace(new_keyring(OWNER, "", NOW).with_keys([VAULT, VAULT.alias(2)], NOW), resources=resources)
+    good = {"secrets/n/a": "vault", "deployments/n/a": "vault~2", "pods/n/a": "", "masterleases/a": "other"}
+    bad = {"secrets/n/b": "vault~2", "daemonsets/n/b": "", "configmaps/n/b": "vault"}
+    audit = audited(Expected.from_keyring(ring), good | bad)
+    assert [path for path, *_ in audit.offenders] == [f"/r/{path}" for path in bad]
+
+
+def test_a_key_given_by_name_covers_its_aliases_and_only_the_resources_given():
+    expected = Expected({"secrets": StoredKey("kms", "vault")})
+    values = {"secrets/n/a": "vault~3", "secrets/n/b": "vault-2", "pods/n/a": "other"}
+    assert [path for path, *_ in audited(expected, values).offenders] == ["/r/secrets/n/b"]
+
+
+def test_a_prefix_one_level_too_high_does_not_pass():
+    audit = audited(Expected({"secrets": StoredKey("kms")}), {"registry/secrets/n/a": ""})
+    assert audit.problem == "etcd holds no secrets under /r/; check --prefix"
+
+
+@pytest.mark.parametrize(
+    ("spec", "complaint"),
+    [
+        ({"previousKeyLimit": 2}, "unknown field spec.previousKeyLimit (is it previousKeysLimit?)"),
+        ({"key": {"generated": {"secret": "hunter2"}}}, "unknown field spec.key.generated.secret"),
+        ({"key": {"generated": None}}, "spec.key needs exactly one of"),
+        ({"key": {"generated": {}, "plaintext": {}}}, "spec.key needs exactly one of"),
+        ({"rotation": {"trigger": 2026}}, "spec.rotation.trigger must be of type string (quote it)"),
+        ({"rotation": {"every": "90d\n"}}, "spec.rotation.every must match"),
+        ({"previousKeysLimit": 11}, "spec.previousKeysLimit must be at most 10"),
+        ({"previousKeysLimit": True}, "spec.previousKeysLimit must be of type integer"),
+        ({"resources": ["secrets", "secrets"]}, "spec.resources names something twice"),
+        ({"delivery": {"mode": "Reload"}}, "spec.delivery.reload must be set"),
+    ],
+)
+def test_a_mistake_in_a_policy_is_named_with_no_cluster_to_ask(spec, complaint):
+    with pytest.raises(DocumentError) as raised:
+        policies_in(manifest(policy_body(**spec)).encode())
+    assert complaint in str(raised.value)
+    assert "hunter2" not in str(raised.value)
+
+
+def test_policies_are_found_among_other_objects_and_in_what_kubectl_prints():
+    live = json.loads(manifest(policy_body("b"))) | {"status": {"phase": "Idle"}}
+    live["metadata"] |= {"uid": "1", "resourceVersion": "2"}
+    parts = ["kind: Secret", manifest(policy_body("a")), json.dumps({"kind": "List", "items": [live]})]
+    found = policies_in("\r\n---\r\n".join(parts).encode("utf-16"))
+    assert [each["metadata"] for each in found] == [{"name": "a"}, {"name": "b"}]
+
+
+def steps(ahead):
+    return [f"{stage.action} {stage.ring.phase}" for stage in ahead.stages]
+
+
+def resumed(intent, ring, render):
+    revision = render(ring)
+    seen = Observed(NOW, [FoundConfig(revision.config_hash, ring.providers())], revision.__eq__)
+    return forecast(intent, ring, seen, render)
+
+
+@pytest.mark.parametrize("render", [for_rollout, for_reload])
+def test_a_forecast_goes_on_from_wherever_the_keyring_stands(render):
+    intent = Intent(OWNER, Generated("aescbc"))
+    first = forecast(intent, None, Observed(NOW, [NO_CONFIG], lambda revision: False), render)
+    assert steps(first) == ["Deliver ReadOnlyDeploy", "Deliver WritePromote", "Sweep Migrating"]
+    assert steps(resumed(intent, first.stages[1].ring, render)) == ["Await WritePromote", "Sweep Migrating"]
+    assert steps(resumed(intent, first.last, render)) == []
+
+    held = Intent(OWNER, VAULT, hold_before=frozenset({Phase.RETIRING}))
+    assert steps(resumed(held, first.last, render)) == [
+        *steps(first),
+        "Hold Migrating",
+        "Sweep Migrating",
+        "Deliver Retiring",
+    ]
+
+
+@pytest.mark.parametrize(
+    "flaw",
+    [
+        {"stored": Counter({FINAL_KEY: SECRETS - 1, StoredKey("identity"): 1})},
+        {"stored": Counter({FINAL_KEY: SECRETS - 1})},
+        {"failed_reads": ["a"]},
+        {"wrong_values": ["a"]},
+        {"unreadable": ["a"]},
+        {"writes": 0},
+    ],
+)
+def test_any_one_flaw_fails_the_demo(flaw):
+    sound = {"stored": Counter({FINAL_KEY: SECRETS}), "reads": 1, "writes": 1}
+    assert Tally(**sound).problems() == []
+    assert len(Tally(**sound | flaw).problems()) == 1
