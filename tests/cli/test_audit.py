@@ -57,7 +57,7 @@ async def test_seeing_nothing_is_no_pass(sandbox, dead_port):
 
 
 async def test_values_too_large_for_one_page_are_each_read_once(sandbox, namespace):
-    values = {f"/{namespace}/secrets/default/s{n}": NEW + bytes(900_000) for n in range(9)}
+    values = {f"/{namespace}/secrets/default/s{n}": NEW + bytes(600_000) for n in range(12)}
     await sandbox.etcd.replace(f"/{namespace}/", values)
     async with connect(etcd.etcd_credentials(sandbox.etcd_url), etcd.OPTIONS) as client:
         assert [each.key.decode() async for each in etcd.scan(client, f"/{namespace}/")] == list(values)
