@@ -118,14 +118,19 @@ async def _from_kubeconfig(merged: Json, context_name: str | None) -> Credential
     context = merged["context"][context_name]
     cluster, user = merged["cluster"].get(context["cluster"]), merged["user"].get(context.get("user"), {})
     if not cluster or not cluster.get("server"):
-        raise CredentialsError(f"context {context_name!r} names no cluster with a server")
+        raise CredentialsError(
+            f"cluster {context['cluster']!r} of context {context_name!r} is missing or has no server"
+        )
 
     credentials = Credentials()
     credentials.namespace = context.get("namespace") or "default"
     for fields in (cluster, user):
         for name in _PATH_FIELDS:
             if encoded := fields.pop(f"{name}-data", None):  # the library would write it to a temp file
-                fields[name] = credentials.in_memory(base64.b64decode(encoded))
+                try:
+                    fields[name] = credentials.in_memory(base64.b64decode(encoded))
+                except ValueError:
+                    raise CredentialsError(f"its {name}-data is not base64") from None
     config = {
         "current-context": "it",
         "contexts": [{"name": "it", "context": {"cluster": "it", "user": "it"}}],

@@ -11,7 +11,7 @@ from datetime import datetime
 from msgspec.structs import replace
 
 from service.rotation import patterns
-from service.rotation.keyring import Entry, Keyring, Providers
+from service.rotation.keyring import Entry, Keyring, Phase, Providers
 from service.rotation.keys import PLAINTEXT, Key
 
 
@@ -31,17 +31,20 @@ NO_CONFIG = FoundConfig("", {})
 
 def adopt(ring: Keyring, configs: Sequence[FoundConfig], now: datetime) -> Keyring:
     """`configs` starts with the one that new pods get."""
-    foreign = [config for config in configs if config.hash not in ring.issued]
+
+    def safe_write_key(pattern: str) -> str:
+        in_use = [config.keys_of(pattern) for config in configs if config.in_use]
+        return _safe_write_key(ring.entry(pattern), in_use, promoting=ring.phase is Phase.WRITE_PROMOTE)
+
+    behind = any(safe_write_key(pattern) != entry.write for pattern, entry in ring.resources.items())
+    foreign = [config for config in configs if config.hash not in ring.issued or (behind and config.in_use)]
     if not foreign:
         return ring
-    ring = ring.unretired(now).with_keys(
-        [k for c in foreign for keys in c.providers.values() for k in keys], now
-    )
-    in_use = [config for config in configs if config.in_use]
+    found = [key for config in foreign for keys in config.providers.values() for key in keys]
+    ring = ring.unretired(now).with_keys(found, now)
     resources = {}
     for pattern in dict.fromkeys([*ring.resources, *(p for config in foreign for p in config.providers)]):
-        entry = ring.entry(pattern)
-        write = _safe_write_key(entry, [config.keys_of(pattern) for config in in_use])
+        entry, write = ring.entry(pattern), safe_write_key(pattern)
         if write != entry.write:
             entry = entry.writing(write) if ring.issued else Entry(write)
         resources[pattern] = entry.reading(*(key for config in foreign for key in config.keys_of(pattern)))
@@ -73,14 +76,14 @@ def restore(ring: Keyring, backup: Keyring, now: datetime) -> Keyring:
     return replace(ring.unretired(now).with_keys(unknown, now), resources=resources, sweep_owed=True)
 
 
-def _safe_write_key(entry: Entry, in_use: list[list[str]]) -> str:
-    """The keyring's own write key, unless the configs in use show the keyring to be behind them."""
+def _safe_write_key(entry: Entry, in_use: list[list[str]], *, promoting: bool) -> str:
+    """The keyring's own write key, unless to deliver it would be a promotion that no gate has allowed."""
     if not in_use:
         return entry.write
     writers = [keys[0] for keys in in_use]
     readable_by_all = set(in_use[0]).intersection(*in_use)
     all_known = set(writers) <= {entry.write, *entry.earlier, PLAINTEXT.id}
-    if all_known and (entry.write in writers or entry.write in readable_by_all):
+    if all_known and (entry.write in writers or (promoting and entry.write in readable_by_all)):
         return entry.write
     least_harm = entry.write if entry.write in writers else writers[0]
     return next((key for key in writers if key in readable_by_all), least_harm)

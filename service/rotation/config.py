@@ -129,7 +129,8 @@ def _sections(providers: Providers) -> list[_Section]:
     """One section for each distinct list of keys, with specific resources before their wildcards.
 
     A KMS name may stand only once. If two lists need one, as when a resource leaves a group, it gets a
-    section of its own: the apiserver joins, in order, all the sections that name a resource.
+    section of its own: the apiserver joins, in order, all the sections that name a resource. It does not
+    do that for a wildcard, which may stand only once.
     """
     cohorts: dict[tuple[tuple[str, ...], int], _Section] = {}
     for pattern in sorted(providers, key=patterns.breadth):
@@ -147,6 +148,8 @@ def _sections(providers: Providers) -> list[_Section]:
                 parts += [shared.setdefault(key.id, _Section((key,))) for key in run]
             else:
                 parts.append(_Section(tuple(run)))
+        if len(parts) > 1 and any(map(patterns.is_wildcard, cohort.resources)):
+            raise _not_expressible()
         for part in parts:
             part.resources += cohort.resources
             after.setdefault(part, []).extend(parts[:1] if part is not parts[0] else [])
@@ -162,11 +165,15 @@ def _sections(providers: Providers) -> list[_Section]:
     try:
         return list(graphlib.TopologicalSorter(after).static_order())
     except graphlib.CycleError:
-        raise Blocked(
-            Reason.CONFIG_NOT_EXPRESSIBLE,
-            "A wildcard and a resource under it would both need one KMS name, which may stand only once. "
-            "Rotate to a generated key with previousKeysLimit 0, change the resources, and rotate back",
-        ) from None
+        raise _not_expressible() from None
+
+
+def _not_expressible() -> Blocked:
+    return Blocked(
+        Reason.CONFIG_NOT_EXPRESSIBLE,
+        "A wildcard and another resource would need one KMS name in different places, and it may stand only "
+        "once. Rotate to a generated key with previousKeysLimit 0, change the resources, and rotate back",
+    )
 
 
 def _providers(keys: tuple[Key, ...]) -> list[Json]:

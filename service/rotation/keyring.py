@@ -103,6 +103,7 @@ class Keyring(Model, frozen=True, kw_only=True):
     pending_trigger: str = ""  # the one that the rotation in ReadOnlyDeploy answers
     key_ids: dict[str, str] = {}  # by KMS name, the hash of the key_id that the last sweep wrote with
     serial: int = 0  # goes up with every change of config
+    replaces: str = ""  # in Reload, the resourceVersion of the Secret that this serial's config is to replace
     settled: str = ""  # the revision that the gate last opened on
     issued: tuple[str, ...] = ()  # hashes of the configs accounted for since then
     vanished: tuple[Vanished, ...] = ()
@@ -159,6 +160,20 @@ class Keyring(Model, frozen=True, kw_only=True):
         resources = {pattern: replace(entry, target=None) for pattern, entry in self.resources.items()}
         return replace(self.closing(INTERRUPTED, now), resources=resources).entering(Phase.IDLE, now)
 
+    def unpromoted(self, resources: list[str], now: datetime) -> "Keyring":
+        """Takes back a WritePromote that was never delivered, and whose gate is no longer open.
+
+        The key stays among those that may have written: a deposed leader may yet deliver it.
+        """
+        entries = dict(self.resources)
+        for pattern in resources:
+            entry = entries[pattern]
+            write, *earlier = entry.earlier
+            read = tuple(key for key in entry.read if key != write)
+            entries[pattern] = Entry(write, entry.write, read, earlier=tuple(earlier)).reading(entry.write)
+        ring = replace(self, resources=entries, pending_trigger=self.trigger)
+        return ring.entering(Phase.READ_ONLY_DEPLOY, now)
+
     def unretired(self, now: datetime) -> "Keyring":
         """Takes back a Retiring whose sweep can no longer be called fresh."""
         if self.phase is not Phase.RETIRING:
@@ -214,6 +229,8 @@ def _check(ring: Keyring) -> None:
         local = len(key.secret) in KEY_LENGTHS.get(key.provider, ())
         if key.id != id_ or not (local or key.provider == "identity" or (key.provider == "kms" and key.kms)):
             raise UnreadableKeyring("one of its keys has been altered")
+        if key.kms and not key.kms.plugin.is_named():
+            raise UnreadableKeyring("one of its sidecars, volumes or mounts has no name")
     used = {PLAINTEXT.id, ring.active, ring.target}
     for entry in ring.resources.values():
         used |= {entry.write, entry.target, *entry.earlier}

@@ -24,6 +24,10 @@ class Plugin(Model, frozen=True):
     volumes: tuple[Json, ...] = ()
     volume_mounts: tuple[Json, ...] = ()
 
+    def is_named(self) -> bool:
+        names = [item.get("name") for item in (*self.sidecars, *self.volumes)]
+        return all(isinstance(name, str) for name in names + [m.get("mountPath") for m in self.volume_mounts])
+
 
 class Kms(Model, frozen=True):
     endpoint: str
@@ -132,5 +136,8 @@ def _is_base64_of_a_key(text: bytes) -> bool:
         decoded = base64.b64decode(text, validate=True)
     except ValueError:
         return False
-    # 32 letters and digits are base64 of 24 bytes too, but they are a common way to type a key.
-    return len(decoded) in (16, 32) and text.endswith(b"=")
+    if len(decoded) == 24:
+        # Unpadded, and so are 32 hex digits or one repeated letter, which people do type as keys. Base64 of
+        # random bytes has both cases.
+        return text not in (text.lower(), text.upper())
+    return len(decoded) in (16, 32)

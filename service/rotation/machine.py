@@ -39,6 +39,8 @@ class Observed:
     vanished: tuple[Vanished, ...] = ()
     # Only attestation can show that a pod runs with no config, as its spec does not name one in any case.
     opaque_pods: bool = False
+    # The resourceVersion of a config Secret that is edited in place. Empty where each config is a new one.
+    target_version: str = ""
 
 
 @dataclass(frozen=True, slots=True)
@@ -75,6 +77,7 @@ class _Decision:
         self.ring = replace(self.stored, owner=intent.owner, vanished=seen.vanished)
         self.blockers: list[Blocker] = []
         self.sweep = False
+        self._reissue = False
         self._render = render
         self._stored_providers = self.stored.providers()
         self._stored_revision = render(self.stored)
@@ -97,8 +100,9 @@ class _Decision:
             revision = self._revision()
 
         deliver = not self.seen.carries(revision)
-        if deliver and revision.config_hash not in self.ring.issued:
-            self.ring = replace(self.ring, issued=(*self.ring.issued, revision.config_hash))
+        if deliver:
+            issued = tuple(dict.fromkeys([*self.ring.issued, revision.config_hash]))
+            self.ring = replace(self.ring, issued=issued, replaces=self.seen.target_version)
         self.ring = self._numbered()
         awaits_gate = deliver or self.ring.phase is not Phase.IDLE or not self._has_settled_on(revision)
         if deliver:
@@ -114,7 +118,7 @@ class _Decision:
         return self._stored_revision if ring.serial == self.stored.serial else self._render(ring)
 
     def _numbered(self) -> Keyring:
-        changed = self.ring.providers() != self._stored_providers
+        changed = self._reissue or self.ring.providers() != self._stored_providers
         return replace(self.ring, serial=self.stored.serial + changed)
 
     def _has_settled_on(self, revision: Revision) -> bool:
@@ -139,11 +143,24 @@ class _Decision:
             if self.seen.opaque_pods and NO_CONFIG.hash in loaded.values():
                 configs.append(NO_CONFIG)
             if not self.seen.carries(self._stored_revision):
-                # Reverted, or stored and never delivered. Either way the last sweep proves nothing now.
-                self.ring = self.ring.unretired(self.now)
-                if self.ring.settled == self._stored_revision.name:
-                    self.ring = replace(self.ring, sweep_owed=True, settled="")
+                self._distrust_the_past([config for config in configs if config.in_use])
         self.ring = adopt(self.ring, configs, self.now)
+
+    def _distrust_the_past(self, in_use: list[FoundConfig]) -> None:
+        """The stored revision was reverted or never delivered, so an earlier gate or sweep proves nothing."""
+        ring = self.ring.unretired(self.now)
+        if ring.phase is Phase.WRITE_PROMOTE and not self.seen.verdict.open and in_use:
+            waiting = [
+                pattern
+                for pattern, entry in ring.resources.items()
+                if entry.earlier and all(config.keys_of(pattern)[0] != entry.write for config in in_use)
+            ]
+            ring = ring.unpromoted(waiting, self.now) if waiting else ring
+        if ring.settled == self._stored_revision.name:
+            ring = replace(ring, sweep_owed=True, settled="")
+        self.ring = ring
+        # The same bytes must not be delivered a second time: see `for_reload`.
+        self._reissue = self.seen.target_version != ring.replaces
 
     def _repair(self) -> None:
         wish = self.intent.key

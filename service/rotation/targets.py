@@ -52,10 +52,12 @@ def changes(ring: Keyring, intent: Intent, key: Key) -> dict[str, Key]:
 
 def named(ring: Keyring, targets: dict[str, Key]) -> dict[str, Key]:
     """Gives an alias of the KMS key to each group of resources that cannot have its own name."""
-    groups: dict[tuple[tuple[str, ...], int], list[str]] = {}
+    groups: dict[tuple[tuple[str, ...], str], list[str]] = {}
     for pattern, key in targets.items():
         if key.kms and key.id != ring.entry(pattern).write:
-            groups.setdefault((ring.entry(pattern).configured, patterns.breadth(pattern)), []).append(pattern)
+            # A wildcard gets a name to itself, so that it can later go its own way: see `config._sections`.
+            alone = pattern if patterns.is_wildcard(pattern) else ""
+            groups.setdefault((ring.entry(pattern).configured, alone), []).append(pattern)
     named = dict(targets)
     given: set[str] = set()
     for (configured, _), members in groups.items():

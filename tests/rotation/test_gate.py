@@ -1,0 +1,178 @@
+import hashlib
+from dataclasses import replace
+
+import msgspec
+import pytest
+
+from service.api.meta import Selector
+from service.api.workloads import Pod, Workload
+from service.rotation import attestation
+from service.rotation.attestation import Attestation
+from service.rotation.gate import Departures, Evidence, Expectation, IdentityLease, judge
+from service.rotation.keyring import Vanished
+from service.rotation.witness import Witness
+
+HASH = "sha256:" + "a" * 64
+REVISION = {"planekeeper.io/revision": "r2"}
+ANSWER = Attestation(HASH, key_ids={"vault": "1"})
+
+
+def pod(name, *, ready=True, phase="Running", restarts=0, **metadata):
+    status = {
+        "phase": phase,
+        "conditions": [{"type": "Ready", "status": str(ready)}],
+        "containerStatuses": [{"name": "kube-apiserver", "restartCount": restarts}],
+    }
+    metadata = {"name": name, "uid": name, "annotations": REVISION} | metadata
+    return msgspec.convert({"metadata": metadata, "status": status}, Pod)
+
+
+def workload(spec=None, **status):
+    counters = dict.fromkeys(("replicas", "updatedReplicas", "readyReplicas", "availableReplicas"), 2)
+    body = {
+        "kind": "Deployment",
+        "metadata": {"name": "kas", "generation": 7},
+        "spec": {"selector": {}, "replicas": 2} | (spec or {}),
+        "status": {"observedGeneration": 7} | counters | status,
+    }
+    return msgspec.convert(body, Workload)
+
+
+A, B = pod("a"), pod("b")
+LEASES = [IdentityLease("lease-a", "a", 0), IdentityLease("lease-b", "b", 0)]
+ROLLOUT = Expectation(HASH, REVISION, frozenset({"vault"}))
+OPEN = Evidence(workload(), [A, B], ROLLOUT, Departures(), {"a": ANSWER, "b": ANSWER}, LEASES, [A, B])
+GHOST = [*LEASES, IdentityLease("lease-c", "c", 29)]
+GONE = Vanished("c", "uid-c", "node-1")
+
+
+def answering(answer):
+    return {"attestations": {"a": ANSWER, "b": answer}}
+
+
+def listing(*pods):
+    return {"pods": pods, "pods_after": pods}
+
+
+SHUT = [
+    ("RolloutInProgress", "generation", {"workload": workload(observedGeneration=6)}),
+    ("RolloutInProgress", "exactly 2", {"workload": workload(replicas=3)}),
+    ("RolloutInProgress", "exactly 2", {"workload": workload(updatedReplicas=1)}),
+    ("RolloutInProgress", "exactly 2", {"workload": workload(availableReplicas=1)}),
+    ("RolloutInProgress", "exactly 2", listing()),
+    ("ScaledToZero", "kas", {"workload": workload({"replicas": 0})}),
+    ("PodTerminating", "old is", listing(A, B, pod("old", deletionTimestamp="now"))),
+    ("PodTerminating", "old is", listing(A, B, pod("old", deletionTimestamp="now", phase="Failed"))),
+    ("PodNotReady", "b is", listing(A, pod("b", ready=False))),
+    ("PodOutdated", "stray is", listing(A, B, pod("stray", annotations={}))),
+    (
+        "UpdateStrategy",
+        "OnDelete",
+        {"workload": workload({"updateStrategy": {"type": "OnDelete"}})}
+        | listing(A, pod("b", annotations={})),
+    ),
+    ("AttestationFailed", "b did not", answering("timed out")),
+    ("AttestationFailed", "b did not", {"attestations": {"a": ANSWER}}),
+    ("ConfigNotLoaded", "b reports no", answering(Attestation())),
+    ("ConfigNotLoaded", "b is still", answering(replace(ANSWER, config_hash="sha256:b"))),
+    ("KeyIDMismatch", "a, b do not", answering(replace(ANSWER, key_ids={"vault": "2"}))),
+    ("KeyIDMismatch", "b has no", answering(replace(ANSWER, key_ids={}))),
+    (
+        "AttestationUnsupported",
+        "b is older",
+        {"expected": replace(ROLLOUT, annotations=None)} | answering(Attestation(too_old=True)),
+    ),
+    ("GuestUnreachable", "refused", {"leases": "refused"}),
+    ("GhostAPIServer", "c has", {"leases": GHOST}),
+    ("GhostAPIServer", "c was not", {"departures": Departures(just_vanished=(GONE,))}),
+    ("PodVanished", "node-1", {"departures": Departures(untraceable=(GONE,))}),
+    ("WrongCluster", "of b", {"expected": replace(ROLLOUT, attest=False), "leases": LEASES[:1]}),
+    ("PodsChanged", "c has just", {"departures": Departures(unseen=("c",))}),
+    ("PodsChanged", "changed", {"pods_after": None}),
+    ("PodsChanged", "changed", {"pods_after": [A, pod("b", uid="another")]}),
+    ("PodsChanged", "changed", {"pods_after": [A, pod("b", restarts=1)]}),
+]
+
+
+@pytest.mark.parametrize(("reason", "naming", "change"), SHUT, ids=[f"{r}-{n}" for r, n, _ in SHUT])
+def test_the_gate_is_shut_and_says_why(reason, naming, change):
+    verdict = judge(replace(OPEN, **change))
+    assert not verdict.open
+    assert verdict.blockers[0].reason == reason
+    assert naming in verdict.blockers[0].message
+
+
+BY_ID = replace(ANSWER, id_hash="sha256:" + hashlib.sha256(b"lease-b").hexdigest())
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        {},
+        listing(A, B, pod("evicted", ready=False, phase="Failed", annotations={})),
+        answering(Attestation(too_old=True)),
+        answering(replace(ANSWER, key_ids={"vault": "1", "retired": "9"})),
+        {"leases": [*LEASES, IdentityLease("lease-c", "c", 30)]},
+        {"leases": GHOST, "departures": Departures(exited=frozenset({"c"}))},
+        {"leases": [LEASES[0], IdentityLease("lease-b", "some-node", 0)]} | answering(BY_ID),
+    ],
+)
+def test_the_gate_is_open(change):
+    verdict = judge(replace(OPEN, **change))
+    assert (verdict.open, verdict.blockers, verdict.key_ids) == (True, (), {"vault": "1"})
+
+
+def test_evidence_that_was_never_gathered_does_not_open_the_gate():
+    assert not judge(Evidence(workload(), [A, B], replace(ROLLOUT, attest=False))).open
+
+
+def witness(target="1", keyring="1", arrivals=0, **change):
+    evidence = replace(OPEN, **change)
+    return Witness.of(evidence, judge(evidence), target, keyring, arrivals)
+
+
+def test_a_sweep_is_void_if_a_server_may_have_changed_but_not_for_a_moment_of_unreadiness():
+    rekeyed = replace(ANSWER, key_ids={"vault": "2"})
+    regenerated = msgspec.structs.replace(OPEN.workload.metadata, generation=9)
+    for now in (
+        witness(target="2"),
+        witness(keyring="2"),
+        witness(arrivals=1),
+        witness(**listing(A, pod("b", restarts=1))),
+        witness(attestations={"a": rekeyed, "b": rekeyed}),
+        witness(workload=msgspec.structs.replace(OPEN.workload, metadata=regenerated)),
+    ):
+        assert now.voids(witness())
+    assert not witness(**listing(A, pod("b", ready=False))).voids(witness())
+
+
+def test_the_newest_key_id_of_each_provider_is_the_current_one():
+    status = attestation.KEY_ID_STATUS
+    lines = [
+        f'{attestation.CONFIG_INFO}{{apiserver_id_hash="sha256:id",hash="{HASH}"}} 1',
+        f'{status}{{key_id_hash="new",provider_name="vault"}} 1.7672256e+09',
+        f'{status}{{key_id_hash="old",provider_name="vault"}} 1.7672255e+09',
+    ]
+    assert attestation.parse(line.encode() for line in lines) == Attestation(
+        HASH, "sha256:id", {"vault": "new"}
+    )
+
+
+@pytest.mark.parametrize(
+    ("version", "old"), [("v1.33.9+k0s", True), ("v1.34.0", False), ("v1.100.0", False), ("", False)]
+)
+def test_only_a_version_that_is_known_to_be_old_excuses_a_pod(version, old):
+    assert attestation.predates_attestation(version) is old
+
+
+def test_a_selector_keeps_its_expressions():
+    expressions = [
+        {"key": "tier", "operator": "In", "values": ["a", "b"]},
+        {"key": "role", "operator": "NotIn", "values": ["job"]},
+        {"key": "canary", "operator": "DoesNotExist"},
+    ]
+    selector = msgspec.convert({"matchLabels": {"app": "kas"}, "matchExpressions": expressions}, Selector)
+    assert str(selector) == "app=kas,tier in (a,b),role notin (job),!canary"
+    assert selector.matches({"app": "kas", "tier": "a"})
+    for extra in ({"tier": "c"}, {"role": "job"}, {"canary": ""}, {"app": "other"}):
+        assert not selector.matches({"app": "kas", "tier": "a"} | extra)

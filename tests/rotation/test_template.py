@@ -1,0 +1,138 @@
+import msgspec
+import pytest
+
+from service.api.workloads import Workload
+from service.rotation import template
+from service.rotation.blockers import Blocked
+from service.rotation.keys import Plugin
+from service.rotation.revision import Revision
+from service.rotation.template import CONFIG_FLAG, Layout, SecretFile
+
+APISERVER = {"name": "kas", "command": ["kube-apiserver"], "args": ["--v=2"], "futureField": 1}
+THEIRS = {"name": "audit", "image": "audit"}
+
+
+def workload(*containers, volumes=(), annotations=None, **more):
+    pod = {"containers": list(containers), "volumes": list(volumes)}
+    spec = {"selector": {}, "template": {"spec": pod} | more}
+    metadata = {"name": "kas", "annotations": annotations or {}}
+    return msgspec.convert({"kind": "Deployment", "metadata": metadata, "spec": spec}, Workload)
+
+
+def revision(*sidecars, config=b"config"):
+    socket = ({"name": "sockets", "emptyDir": {}},), ({"name": "sockets", "mountPath": "/kms"},)
+    return Revision(config, {"vault": Plugin(sidecars, *socket)} if sidecars else {})
+
+
+def patched(before, wanted):
+    patch = template.rollout_patch(
+        before, before.spec.template.spec.containers[0], Layout(), wanted, "secret"
+    )
+    body = {"kind": "Deployment", "metadata": {"name": "kas"} | patch["metadata"], "spec": {"selector": {}}}
+    body["spec"] |= patch["spec"]
+    body["spec"]["template"]["spec"] = {k: v for k, v in body["spec"]["template"]["spec"].items() if v}
+    return msgspec.convert(body, Workload)
+
+
+def carries(it, wanted):
+    return template.carries(it, it.spec.template.spec.containers[0], Layout(), wanted, "secret")
+
+
+def test_one_patch_sets_everything_and_a_later_one_removes_only_what_is_ours():
+    first, second = revision({"name": "kms", "image": "a"}), revision(config=b"other")
+    with_kms = patched(workload(APISERVER, THEIRS), first)
+    assert [each["name"] for each in with_kms.spec.template.spec.containers] == ["kas", "audit", "kms"]
+    assert (carries(with_kms, first), carries(with_kms, second)) == (True, False)
+    assert patched(with_kms, first) == with_kms
+
+    spec = patched(with_kms, second).spec.template.spec
+    assert spec.volumes == [{"name": "planekeeper-encryption", "secret": {"secretName": "secret"}}]
+    assert spec.containers[1:] == [THEIRS]
+    assert spec.containers[0]["futureField"] == 1
+    assert spec.containers[0]["args"] == ["--v=2", f"{CONFIG_FLAG}=/etc/planekeeper/encryption/config.yaml"]
+
+
+def test_a_native_sidecar_goes_among_the_init_containers():
+    sidecar = {"name": "kms", "image": "a", "restartPolicy": "Always"}
+    after = patched(workload(APISERVER), revision(sidecar))
+    assert after.spec.template.spec.init_containers == [sidecar]
+    assert patched(after, revision()).spec.template.spec.init_containers == []
+
+
+def test_a_container_of_the_users_is_never_replaced_or_removed():
+    with pytest.raises(Blocked, match="of its own with name audit"):
+        patched(workload(APISERVER, THEIRS), revision({"name": "audit", "image": "other"}))
+    defaulted = THEIRS | {"imagePullPolicy": "Always"}
+    shared = patched(workload(APISERVER, defaulted), revision(THEIRS))
+    assert patched(shared, revision()).spec.template.spec.containers[1:] == [defaulted]
+
+
+@pytest.mark.parametrize(
+    "words",
+    [
+        {"command": ["kube-apiserver", f"{CONFIG_FLAG}=/old", "--v=2"]},
+        {"command": ["kube-apiserver"], "args": [CONFIG_FLAG, "/old", "--v=2"]},
+        {"command": ["kube-apiserver", "--encryption_provider_config=/old"], "args": ["--v=2"]},
+    ],
+)
+def test_the_flag_is_replaced_however_it_was_written(words):
+    container = patched(workload({"name": "kas"} | words), revision()).spec.template.spec.containers[0]
+    assert [*container["command"], *container.get("args", [])][:-1] == ["kube-apiserver", "--v=2"]
+    assert template.flag_value(container, CONFIG_FLAG) == "/etc/planekeeper/encryption/config.yaml"
+
+
+@pytest.mark.parametrize(
+    ("mount", "volume", "key"),
+    [
+        ({"mountPath": "/enc"}, {"secret": {"secretName": "s"}}, "c.yaml"),
+        (
+            {"mountPath": "/enc/"},
+            {"secret": {"secretName": "s", "items": [{"key": "k", "path": "c.yaml"}]}},
+            "k",
+        ),
+        ({"mountPath": "/enc/c.yaml", "subPath": "k"}, {"secret": {"secretName": "s"}}, "k"),
+        (
+            {"mountPath": "/enc"},
+            {"projected": {"sources": [{"configMap": {}}, {"secret": {"name": "s"}}]}},
+            "c.yaml",
+        ),
+        ({"mountPath": "/enc"}, {"hostPath": {"path": "/enc"}}, None),
+        ({"mountPath": "/encore"}, {"secret": {"secretName": "s"}}, None),
+    ],
+)
+def test_the_config_in_use_is_traced_to_its_secret_or_refused(mount, volume, key):
+    container = {
+        "name": "kas",
+        "args": [f"{CONFIG_FLAG}=/enc/c.yaml"],
+        "volumeMounts": [{"name": "v"} | mount],
+    }
+    spec = workload(container, volumes=[{"name": "v"} | volume]).spec.template.spec
+    if key:
+        assert template.config_file(spec, container, "it") == SecretFile("s", key)
+    else:
+        with pytest.raises(Blocked, match="comes from no Secret"):
+            template.config_file(spec, container, "it")
+
+
+@pytest.mark.parametrize(
+    ("container", "direct"),
+    [
+        ({"command": ["/usr/local/bin/kube-apiserver"]}, True),
+        ({"command": ["hyperkube"], "args": ["kube-apiserver"]}, True),
+        ({"image": "example.com/kube-apiserver:v1", "args": ["--v=2"]}, True),
+        ({"image": "example.com/kube-apiserver:v1", "command": ["sh", "-c", "kube-apiserver"]}, False),
+        ({"image": "example.com/k0s:v1", "args": ["--v=2"]}, False),
+    ],
+)
+def test_only_a_container_that_runs_the_apiserver_itself_takes_a_flag(container, direct):
+    assert template.runs_apiserver(container) is direct
+
+
+def test_the_port_is_the_flag_then_the_first_port_then_6443():
+    ports = {"ports": [{"containerPort": 7443}]}
+    containers = [
+        ports | {"args": ["--secure-port", "8443"]},
+        ports | {"args": ["--secure-port=$(PORT)"]},
+        {},
+    ]
+    assert [template.secure_port(container) for container in containers] == [8443, 7443, 6443]
