@@ -12,7 +12,7 @@ demo: .venv/.sandbox
 	@$(BIN)/python -m service.sandbox.binaries etcd kube-apiserver kube-controller-manager >/dev/null
 	$(BIN)/planekeeper demo
 
-test: .venv/.dev binaries
+test: .venv/.dev binaries promtool
 	$(BIN)/pytest $(PYTEST_ARGS)
 
 test-long: .venv/.dev binaries
@@ -30,13 +30,15 @@ bench: .venv/.dev binaries
 binaries: .venv/.sandbox
 	@$(BIN)/python -m service.sandbox.binaries >/dev/null
 
-# conda-forge's prometheus has no promtool, and the alerts' tests are skipped without one. This unpacks Debian's or
-# Ubuntu's into the venv, and installs nothing on the system. Older releases keep it in the prometheus package.
+# conda-forge's prometheus has no promtool. Unless there is one on PATH, this unpacks Debian's or Ubuntu's into
+# the venv, and installs nothing on the system. Older releases keep it in the prometheus package.
 promtool: | $(BIN)/pip
-	@test -x $(BIN)/promtool || { \
-		scratch=$$(mktemp -d) && trap 'rm -r "$$scratch"' EXIT && \
-		(cd "$$scratch" && { apt-get -qq download promtool 2>/dev/null || apt-get -qq download prometheus; }) && \
-		dpkg-deb --extract "$$scratch"/*.deb "$$scratch" && cp "$$scratch/usr/bin/promtool" $(BIN)/; }
+	@command -v promtool >/dev/null || test -x $(BIN)/promtool || { \
+		scratch=$$(mktemp -d) && trap 'rm -r "$$scratch"' EXIT && mkdir -p "$$scratch/lists/partial" && \
+		apt="apt-get -qq -o Dir::State::Lists=$$scratch/lists -o Dir::Cache=$$scratch -o APT::Sandbox::User=$$(id -un)" && \
+		(cd "$$scratch" && $$apt update && { $$apt download promtool 2>/dev/null || $$apt download prometheus; }) && \
+		dpkg-deb --extract "$$scratch"/*.deb "$$scratch/deb" && cp "$$scratch/deb/usr/bin/promtool" $(BIN)/; \
+	} || { echo "The tests need promtool. Install Prometheus, so that it is on PATH." >&2; exit 1; }
 
 # After a change to the dependencies in pyproject.toml. PINS_ARGS=--upgrade also moves the existing pins.
 pins: | $(BIN)/pip

@@ -96,9 +96,9 @@ async def rules(**settings):
     return spec
 
 
-@pytest.mark.skipif(not PROMTOOL, reason="no promtool: put one on PATH, or run `make promtool`")
 @pytest.mark.parametrize("alert", CASES)
 async def test_the_alert_fires_for_its_fault_and_is_otherwise_quiet(alert, tmp_path):
+    assert PROMTOOL, "no promtool: put one on PATH, or run `make promtool`"
     firing, quiet = CASES[alert]
     query = (
         f'sum without (alertname, alertstate, severity) (ALERTS{{alertname="{alert}",alertstate="firing"}})'
