@@ -60,7 +60,7 @@ async def test_values_too_large_for_one_page_are_each_read_once(sandbox, namespa
     values = {f"/{namespace}/secrets/default/s{n}": NEW + bytes(600_000) for n in range(12)}
     await sandbox.etcd.replace(f"/{namespace}/", values)
     async with connect(etcd.etcd_credentials(sandbox.etcd_url), etcd.OPTIONS) as client:
-        assert [each.key.decode() async for each in etcd.scan(client, f"/{namespace}/")] == list(values)
+        assert [each.key.decode() async for each in etcd.scan(client, f"/{namespace}/")] == sorted(values)
     await sandbox.etcd.replace(f"/{namespace}/", {})
 
 
