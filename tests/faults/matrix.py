@@ -36,8 +36,9 @@ async def rotate_through(rig, names, capsys, **spec):
     finally:
         rig.reset()
 
-    assert [cell for cell, struck in checks.items() if not struck()] == []
-    assert rig.early == []
+    missed = [cell for cell, struck in checks.items() if not struck()]
+    assert not missed, f"these faults did not strike: {missed}"
+    assert not rig.early, f"Completed, or a key dropped, while etcd held {rig.early}"
     assert rig.completions == completions + 1
     assert after["activeKey"] != before["activeKey"]
     assert "previousKeys" not in after

@@ -199,7 +199,8 @@ class Rig:
     def _is_at(self, moment, link, request):
         match moment:
             case Moment.STORED:
-                return link is self.management and request.method != "GET" and "/events" not in request.path
+                delivers = request.path.endswith(("/secrets", "/deployments/kube-apiserver"))
+                return link is self.management and request.method != "GET" and delivers
             case Moment.DELIVERED:
                 return self.delivered
             case Moment.ATTESTING:
