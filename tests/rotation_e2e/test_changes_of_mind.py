@@ -1,7 +1,10 @@
 """The policy or the template changes while a rotation is under way."""
 
+from contextlib import suppress
+
 import pytest
 
+from service.kube.errors import KubeError
 from service.kube.resources import SECRETS
 from service.sandbox import UNPULLABLE_IMAGE, MountedConfig
 from tests.rotation_e2e import steps
@@ -102,16 +105,25 @@ async def test_a_reverted_template_is_repaired_and_swept_until_the_reverts_repea
     async def repaired():
         return await steps.revision(plane) == ours
 
-    # With the controller away, a pod on the reverted template stores something under the old key.
-    (lingering,) = plane.guest.pods()
+    # A pod on the reverted template cannot read, and so never turns Ready. Yet it writes, with the old key.
+    (good,) = plane.guest.servers()
     await controller.kill()
     await steps.revert_template(plane, original)
-    (server,) = await eventually(lambda: [s for s in plane.guest.servers() if s.pod is not lingering])
-    await server.client.create(SECRETS, "default", {"metadata": {"name": "stray"}, "data": {"a": b"b"}})
-    assert (await plane.stored_under())["aescbc:key1"] == 1
+    (run,) = await eventually(lambda: [p.run for p in plane.guest.pods() if p is not good.pod and p.run])
+
+    async def stray():
+        with suppress(KubeError):
+            reverted = good.client.at(f"https://{run.address}:{run.port}")
+            await reverted.create(SECRETS, "default", {"metadata": {"name": "stray"}, "data": {"a": b"b"}})
+        return (await plane.stored_under())["aescbc:key1"]
+
+    async def swept():
+        return "aescbc:key1" not in await plane.stored_under()
+
+    await eventually(stray)
     await start_controller()
     await eventually(repaired)
-    await plane.policy.until(lambda status: status["phase"] == "Migrating")
+    await eventually(swept)
     assert states(await plane.policy.ready()) == ["Completed"]
     await plane.assert_all_under(key)
 

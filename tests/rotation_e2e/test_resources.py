@@ -145,8 +145,10 @@ async def test_a_rotation_of_everything_leaves_nothing_under_the_old_key(make_pl
     await steps.stalled(plane.policy, "ConfigNotExpressible", "generated key")
     assert await steps.footprint(plane) == before
 
-    await plane.policy.set(key=GENERATED)
-    key = (await plane.policy.ready(completed=3))["activeKey"]
+    await plane.policy.set(key=GENERATED, resources=["*.*"])
+    await plane.policy.ready(completed=3)
+    await plane.policy.set(resources=["secrets"])
+    key = (await plane.policy.ready(completed=4))["activeKey"]
     await plane.assert_all_under(key)
     await maps.assert_all_under("identity")
     await widgets.assert_all_under("identity")

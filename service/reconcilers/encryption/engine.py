@@ -109,6 +109,7 @@ class Engine:
             first_poll = anyio.current_time() + random.uniform(0, self.limits.key_id_poll_seconds)
             self._memories[key] = Memory(Gate(self._client), first_poll)
         memory, outcome, failed = self._memories[key], Outcome(), False
+        began = datetime.now(UTC).replace(microsecond=0)
         try:
             await self._take_turn(subject, memory, outcome)
         except Blocked as blocked:
@@ -120,7 +121,7 @@ class Engine:
             outcome.blockers, failed = [Blocker(Reason.API_ERROR, str(error))], True
         memory.note(subject.object.metadata.generation, outcome.blockers)
         self._settle_slot(subject, outcome)
-        outcome.result = Result(requeue=True) if failed else _next_run(outcome, memory, subject)
+        outcome.result = Result(requeue=True) if failed else _next_run(outcome, memory, subject, began)
         self.reporter.report(subject, outcome)
         return outcome
 
@@ -197,7 +198,7 @@ class Engine:
             self.tracker.forget_namespace(key.namespace)
 
 
-def _next_run(outcome: Outcome, memory: Memory, subject: Subject) -> Result:
+def _next_run(outcome: Outcome, memory: Memory, subject: Subject, began: datetime) -> Result:
     """Watches wake us for what changes in the management cluster. What changes in a guest must be polled."""
     now, ring = datetime.now(UTC), outcome.ring
     if memory.sweep and not outcome.blockers:
@@ -210,6 +211,7 @@ def _next_run(outcome: Outcome, memory: Memory, subject: Subject) -> Result:
     delays = [RESYNC_SECONDS * random.uniform(0.9, 1.1)]
     if ring and ring.kms_names() and subject.api_server.attestation == "Auto" and not subject.paused:
         delays.append(memory.next_poll - anyio.current_time())
-    if outcome.due and outcome.due > now:
+    # Not `now`: the decision was made earlier and in whole seconds, so it may have just missed the time.
+    if outcome.due and outcome.due > began:
         delays.append((outcome.due - now).total_seconds())
     return Result(requeue_after=max(min(delays), 1), priority=Priority.ROUTINE)

@@ -17,15 +17,16 @@ REVERT_WINDOW_SECONDS = 600
 class Reverts:
     """Notices a fight with another writer, which each repair would feed with a restart of the apiservers."""
 
-    delivered: bool = False
+    delivered: str = ""  # the revision that the target last carried
     times: list[float] = field(default_factory=list)
 
-    def observe(self, *, delivered: bool) -> None:
+    def observe(self, stored: str, *, carried: bool) -> None:
+        """A keyring that has moved on, by an import or another controller's step, is no revert."""
         now = anyio.current_time()
         self.times = [time for time in self.times if now - time < REVERT_WINDOW_SECONDS]
-        if self.delivered and not delivered:
+        if self.delivered == stored and not carried:
             self.times.append(now)
-        self.delivered = delivered
+        self.delivered = stored if carried else ""
 
     @property
     def repeated(self) -> bool:

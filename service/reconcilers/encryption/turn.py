@@ -52,7 +52,9 @@ class Turn:
             memory.drop_sweep()
             self._conclude(draft, [] if draft.settled else [Blocker(Reason.PAUSED, "The rotation is paused")])
             return
-        memory.reverts.observe(delivered=bool(ring and found.delivery.carries(found.delivery.render(ring))))
+        if ring:
+            stored = found.delivery.render(ring)
+            memory.reverts.observe(stored.name, carried=found.delivery.carries(stored))
 
         if writes or found.problem:
             memory.drop_sweep()
@@ -108,7 +110,7 @@ class Turn:
             # Before the keyring forgets the old configs. Left behind, they would be adopted again.
             await delivery.settle()
         if deliver:
-            reverts.delivered = False
+            reverts.delivered = ""
         if step.ring != store.ring:
             self.memory.drop_sweep()
             if store.ring and not delivery.carries(delivery.render(store.ring)):
@@ -134,7 +136,7 @@ class Turn:
             raise Blocked(
                 Reason.DELIVERY_REJECTED, f"Revision {step.revision.name} was refused: {error}"
             ) from None
-        reverts.delivered = True
+        reverts.delivered = step.revision.name
         log.info("revision delivered", revision=step.revision.name, phase=step.ring.phase)
 
     def _witness(self, evidence: Evidence, verdict: Verdict) -> Witness:
