@@ -27,7 +27,6 @@ PACKAGES = {
     "kubectl": ("kubernetes-client", KUBERNETES_VERSION),
     "helm": ("kubernetes-helm", "4.2.0"),
     "prometheus": ("prometheus", "2.34.0"),
-    "promtool": ("prometheus", "2.34.0"),
 }
 
 
