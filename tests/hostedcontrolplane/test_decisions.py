@@ -15,7 +15,7 @@ from service.rotation.hypershift import ibm as key_lists
 from service.rotation.hypershift import names, recovery, status
 from service.rotation.hypershift.sightings import Server, Sighting, left_behind
 from service.rotation.hypershift.sources import aescbc_key, source_of
-from service.rotation.keyring import Phase, Rotation
+from service.rotation.keyring import Entry, Phase, Rotation
 from service.rotation.keys import PLAINTEXT, Key
 from tests.hostedcontrolplane.planes import (
     CONDITION,
@@ -106,7 +106,15 @@ def test_a_dropped_ibm_entry_leaves_after_its_sweep_and_old_pods_do_not_bring_it
 
 def test_ibm_entries_that_only_running_sidecars_hold_are_kept():
     assert plan([2], running=[[1, 2]])[0] == entries(1, 2)
-    assert plan([2], [2], swept_under=[2], running=[[1]])[0] == entries(1, 2)
+    assert plan([2], [2], swept_under=[2], running=[[1]]) == (entries(1, 2), True)
+
+
+def test_an_ibm_list_that_has_never_written_can_be_replaced():
+    target = key(ibm(1))
+    ring = ring_of(target, target=target.id, phase=Phase.READ_ONLY_DEPLOY)
+    ring = replace(ring, resources={"secrets": Entry(target=target.id)})
+    mended = entries((1, "other"))
+    assert key_lists.plan(mended, ring, [entries(1)], delivered=True, now=NOW)[0] == mended
 
 
 def test_an_altered_ibm_entry_is_treated_as_a_dropped_one():

@@ -35,6 +35,8 @@ def plan(
     # Pods from before a drop still hold the dropped entry, so only what they write with is taken from them.
     seen = [entry for each in running for entry in (each[-1:] if stored else each)]
     held = {entry.key_version: entry for entry in (*seen, *stored)}
+    if ring and delivered and stored and not _may_have_written(ring):
+        held = {}  # the way out of a first list that does not work
     leaving = {v: e for v, e in held.items() if v not in asked or asked[v].identity != e.identity}
     if held and (writer := max(held)) in leaving:
         raise Blocked(
@@ -47,18 +49,24 @@ def plan(
     both = _ordered(asked | leaving)
     if ring is None or not ring.trigger.startswith(digest):
         return both, digest
-    at_rest = delivered and ring.phase is Phase.IDLE and not ring.sweep_owed and both == stored
-    if not (leaving and at_rest and ring.swept_at):
+    at_rest = delivered and ring.phase is Phase.IDLE and not ring.sweep_owed
+    if not (leaving and ring.swept_at):
         return both, ring.trigger
-    if now - ring.swept_at > _FRESH:  # etcd may have been restored since
-        return both, f"{digest}@{ring.swept_at.timestamp():.0f}"
-    return _ordered(asked), ring.trigger
+    # An entry has come back, or the sweep is so old that etcd may have been restored since.
+    if both != stored or (at_rest and now - ring.swept_at > _FRESH):
+        return both, f"{digest}@{ring.serial}@{ring.swept_at.timestamp():.0f}"
+    return _ordered(asked) if at_rest else both, ring.trigger
 
 
 def _stored(ring: Keyring | None) -> KeyList:
     keys = (key for keys in (ring.providers() if ring else {}).values() for key in keys)
     source = next((source_of(key) for key in keys if key.name == names.IBM_NAME), None)
     return source.key_list if source else ()
+
+
+def _may_have_written(ring: Keyring) -> bool:
+    ids = (id_ for entry in ring.resources.values() for id_ in (entry.write, *entry.earlier))
+    return any(ring.keys[id_].name == names.IBM_NAME for id_ in ids)
 
 
 def _ordered(entries: dict[int, IbmKey]) -> KeyList:
