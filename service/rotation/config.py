@@ -36,7 +36,7 @@ class _Kms(_Strict, frozen=True):
     name: str
     endpoint: str
     api_version: Literal["v1", "v2"] = "v1"
-    timeout: str = "3s"
+    timeout: str | None = None
     cachesize: int | None = None
 
 
@@ -84,7 +84,8 @@ def _keys(provider: _Provider) -> list[Key]:
     if provider.identity is not None:
         return [PLAINTEXT]
     if kms := provider.kms:
-        return [Key("kms", kms.name, kms=Kms(kms.endpoint, kms.timeout, kms.api_version, kms.cachesize))]
+        settings = Kms(kms.endpoint, kms.timeout or "3s", kms.api_version, kms.cachesize)
+        return [Key("kms", kms.name, kms=settings)]
     (cipher,) = given
     return [Key(cipher, key.name, _secret(key.secret, cipher)) for key in getattr(provider, cipher).keys]
 

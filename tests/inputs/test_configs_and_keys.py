@@ -44,10 +44,11 @@ DOCUMENT = yaml.safe_load(config.write(PROVIDERS))
         TEXT.encode("utf-16"),
         f"# ours\n---\n{TEXT}---\n# nothing more".encode(),
         TEXT.replace("secret: ", "secret: |\n                ").encode(),
+        TEXT.replace("cachesize", "timeout: , cachesize").encode(),
         json.dumps(DOCUMENT, indent="\t").encode(),
         config.write(PROVIDERS),
     ],
-    ids=["plain", "BOM and CRLF", "UTF-16", "comments", "block scalar", "JSON with tabs", "our own"],
+    ids=["plain", "BOM and CRLF", "UTF-16", "comments", "block scalar", "empty value", "JSON with tabs", "our own"],
 )
 def test_every_spelling_of_a_config_gives_the_same_keys(content):
     assert config.parse(content) == PROVIDERS
