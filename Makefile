@@ -24,7 +24,7 @@ lint: .venv/.dev
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-bench: .venv/.dev binaries
+bench: .venv/.bench binaries
 	$(BIN)/python -m benchmarks $(BENCH_ARGS)
 
 binaries: .venv/.sandbox
@@ -45,6 +45,9 @@ pins: | $(BIN)/pip
 	$(PIP) uv
 	$(BIN)/uv pip compile --quiet --universal --python-version=3.11 --no-annotate --all-extras --group=dev \
 		--custom-compile-command="make pins" --output-file=requirements.txt $(PINS_ARGS) pyproject.toml
+	$(BIN)/uv pip compile --quiet --universal --python-version=3.11 --no-annotate --group=bench \
+		--constraints=requirements.txt --custom-compile-command="make pins" \
+		--output-file=benchmarks/requirements.txt $(PINS_ARGS)
 
 $(BIN)/pip:
 	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("Python 3.11 or later is needed. Name one: make PYTHON=python3.12")'
@@ -56,4 +59,8 @@ $(BIN)/pip:
 
 .venv/.dev: .venv/.sandbox
 	$(PIP) --requirement=requirements.txt
+	@touch $@
+
+.venv/.bench: .venv/.dev benchmarks/requirements.txt
+	$(PIP) --requirement=benchmarks/requirements.txt
 	@touch $@

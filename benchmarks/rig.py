@@ -1,0 +1,21 @@
+"""A fresh management cluster for each benchmark."""
+
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from pathlib import Path
+
+from service.api import crd_manifest
+from service.sandbox import Sandbox
+from tests.support.controller import Launcher, RunningController
+
+
+@asynccontextmanager
+async def cluster(directory: Path) -> AsyncIterator[Launcher]:
+    async with Sandbox.start(directory) as sandbox, Launcher(sandbox, "planekeeper") as launcher:
+        await sandbox.install_crds([crd_manifest()])
+        yield launcher
+
+
+async def start_controller(launcher: Launcher, *, wait: bool = True) -> RunningController:
+    """For the whole cluster and at the chart's log level, where tests choose otherwise."""
+    return await launcher.start(namespaces=[], values={"log": {"level": "info"}}, wait=wait)

@@ -1,0 +1,43 @@
+"""How large each benchmark is."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True, slots=True)
+class Sizes:
+    rounds: int
+    close_rounds: int  # for contenders that are close, where noise could decide
+    secrets: int
+    many_secrets: int
+    large_secrets: int
+    rotations: int
+    objects: int
+    fleet: int
+    unrelated: int  # Pods, and as many Secrets
+    idle_seconds: float
+
+
+FULL = Sizes(
+    rounds=3,
+    close_rounds=5,
+    secrets=10_000,
+    many_secrets=100_000,
+    large_secrets=500,
+    rotations=4,
+    objects=1_000,
+    fleet=1_000,
+    unrelated=20_000,
+    idle_seconds=5,
+)
+QUICK = Sizes(
+    rounds=2,
+    close_rounds=2,
+    secrets=1_000,
+    many_secrets=5_000,
+    large_secrets=30,
+    rotations=1,
+    objects=200,
+    fleet=100,
+    unrelated=2_000,
+    idle_seconds=2,
+)
