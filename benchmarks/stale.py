@@ -9,7 +9,8 @@ from collections.abc import Iterator
 from cryptography.hazmat.primitives.ciphers import Cipher, algorithms, modes
 
 from benchmarks import machine, observing, rig, storage
-from service.kube.resources import ENCRYPTION_POLICIES, SECRETS
+from service.api.meta import Object
+from service.kube.resources import ENCRYPTION_POLICIES, LEASES, SECRETS
 from service.rotation.stored import key_of
 from service.sandbox import MountedConfig, Sandbox, manifests
 from service.sandbox.pki import write_private
@@ -54,6 +55,7 @@ class StaleGuest(Plane):
             guest.authority.kubeconfig(self.server.url, tls_server_name=manifests.NAME),
         )
         self.count = 0
+        await self._drop_old_leases()
         return self
 
     async def manage(self) -> None:
@@ -77,6 +79,16 @@ class StaleGuest(Plane):
             await self.policy.set(rotation={"trigger": str(uuid.uuid4())})
             await answers.take(1)
             return time.monotonic() - started
+
+    async def _drop_old_leases(self) -> None:
+        """A controller that did not see their pods exit would watch them for 30 s before its first sweep."""
+        client = self.server.client
+        for lease in await client.list(LEASES, "kube-system", Object):
+            if (
+                self.sandbox.isolated
+                and lease.metadata.labels["kubernetes.io/hostname"] != self.server.pod_name
+            ):
+                await client.delete(LEASES, *lease.key)
 
     async def _assert_all_under(self, key_name: str) -> None:
         stored = await self.guest.stored("secrets/default") if self.count > 1000 else await self._one_by_one()

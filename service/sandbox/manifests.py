@@ -101,7 +101,7 @@ def workload(
             arguments.append("--encryption-provider-config-automatic-reload=true")
     container = {
         "name": NAME,
-        "image": f"registry.k8s.io/kube-apiserver:v{KUBERNETES_VERSION}",
+        "image": f"kube-apiserver:v{KUBERNETES_VERSION}",
         "command": ["kube-apiserver"],
         "args": arguments,
         "ports": [{"name": "https", "containerPort": port}],

@@ -48,7 +48,16 @@ DOCUMENT = yaml.safe_load(config.write(PROVIDERS))
         json.dumps(DOCUMENT, indent="\t").encode(),
         config.write(PROVIDERS),
     ],
-    ids=["plain", "BOM and CRLF", "UTF-16", "comments", "block scalar", "empty value", "JSON with tabs", "our own"],
+    ids=[
+        "plain",
+        "BOM and CRLF",
+        "UTF-16",
+        "comments",
+        "block scalar",
+        "empty value",
+        "JSON with tabs",
+        "our own",
+    ],
 )
 def test_every_spelling_of_a_config_gives_the_same_keys(content):
     assert config.parse(content) == PROVIDERS

@@ -68,7 +68,7 @@ MUTANTS = [
     (ignore_terminating_pods, ONE, "Invariant 2"),
     (skip_attestation, replace(ONE, reload=True), "Invariant 2"),
     (skip_the_ghost_check, replace(ONE, faults=1, kinds=("force-delete a pod",)), "Invariant 2"),
-    (skip_read_only_deploy, ONE, "Invariant 2"),
+    (skip_read_only_deploy, replace(ONE, start=None), "Invariant 2"),
     (accept_a_void_sweep, replace(ONE, faults=2, kinds=("revert the target",)), "Invariant 3"),
 ]
 

@@ -3,6 +3,7 @@
 import base64
 import json
 import secrets
+from functools import partial
 
 from service.kube.client import MERGE_PATCH
 from service.kube.resources import CONFIG_MAPS, ENCRYPTION_POLICIES, PODS, SECRETS
@@ -107,17 +108,18 @@ _INPUTS = ("admin-kubeconfig", "other-kubeconfig", "my-key")
 async def after_another_look(plane, controller):
     """The status once a reconcile that began after this call has ended: what waits then is really held."""
 
-    async def reconciles():
-        return (await controller.metrics()).value("controller_runtime_reconcile_total") or 0
+    async def reconciles():  # those that got as far as writing status
+        metrics = await controller.metrics()
+        return metrics.value("controller_runtime_reconcile_total", result="requeue_after") or 0
 
-    wanted = await reconciles() + 2  # the first may be under way already
+    async def more_than(count):
+        return await reconciles() > count
 
-    async def looked_again():
+    for _ in range(2):  # the first may be under way already
+        count = await reconciles()
         poke = {"metadata": {"annotations": {"example.com/poke": secrets.token_hex(4)}}}
         await plane.client.patch(ENCRYPTION_POLICIES, plane.namespace, plane.policy.name, poke)
-        return await reconciles() >= wanted
-
-    await eventually(looked_again)
+        await eventually(partial(more_than, count))
     return await plane.policy.until(bool)
 
 

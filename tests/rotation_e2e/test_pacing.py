@@ -74,8 +74,8 @@ async def test_a_schedule_rotates_but_not_while_scaled_to_zero(make_plane, start
     await plane.apply(rotation={"every": "1m"})
     await plane.policy.ready(completed=1)
     second = await plane.policy.ready(completed=2)
-    await plane.assert_all_under(second["activeKey"])
     await plane.guest.scale(0)
+    assert set(await plane.stored_under()) == {f"secretbox:{second['activeKey']['name']}"}
     later, earlier = (await plane.keyring()).history[:2]
     assert later.to != earlier.to
     assert later.started_time - earlier.completion_time >= timedelta(minutes=1)

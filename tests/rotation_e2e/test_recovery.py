@@ -112,18 +112,20 @@ async def test_a_dead_kms_key_that_wrote_before_can_be_dropped(sandbox, make_pla
 
     sandbox.node.unpullable.add(image)
     await plane.guest.delete_pod(plane.guest.pods()[0].name)
-    await plane.policy.set(previousKeysLimit=0)
-    await plane.policy.blocked("PodNotReady", "ImagePullBackOff")
 
     def overlook_kms(workload):
         steps.apiserver(workload)["readinessProbe"]["httpGet"]["path"] = "/readyz?exclude=kms-providers"
 
     await steps.edit_workload(plane, overlook_kms)
     await plane.policy.set(key={"kms": {"name": "old", "endpoint": dead["kms"]["endpoint"]}})
-    await plane.policy.until(bool)
+    await plane.policy.blocked("KeyIDMismatch", "no key_id", phase="ReadOnlyDeploy")
     assert steps.containers(await plane.guest.workload()) == {"kube-apiserver"}
     await plane.policy.set(key=GENERATED)
+    await plane.policy.ready()
+    assert await steps.configured(plane) == [key["name"], "old"]
+
+    await plane.policy.set(previousKeysLimit=0)
     status = await plane.policy.ready()
-    assert (status["activeKey"], states(status)) == (key, ["Completed", "Completed"])
+    assert (status["activeKey"], states(status)) == (key, ["Interrupted", "Completed", "Completed"])
     assert await steps.configured(plane) == [key["name"]]
     await plane.assert_all_under(key)
