@@ -1,6 +1,6 @@
 # Every target sets up what it needs. The machine needs only make and Python 3.11 or later.
 PYTHON ?= python3
-PYTEST_ARGS ?= --numprocesses=2 --dist=loadfile
+PYTEST_ARGS ?= --numprocesses=3 --dist=loadfile
 BENCH_ARGS ?=
 
 BIN := .venv/bin
