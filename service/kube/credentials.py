@@ -14,6 +14,7 @@ from service import documents
 from service.api.meta import Json
 from service.kube.errors import CredentialsError
 from service.kube.library import Configuration, KubeConfigLoader, load_incluster_config
+from service.kube.proxies import proxy_for
 
 _SERVICE_ACCOUNT_NAMESPACE = Path("/var/run/secrets/kubernetes.io/serviceaccount/namespace")
 _PATH_FIELDS = ("certificate-authority", "client-certificate", "client-key", "tokenFile")
@@ -27,6 +28,8 @@ class Credentials:
         self.configuration: Any = Configuration()
         # Python 3.13 turned on strict checks that the CAs of many clusters fail and Go does not make.
         self.configuration.disable_strict_ssl_verification = True
+        # aiohttp would look for a proxy and read ~/.netrc for every request, each in a thread.
+        self.configuration.trust_env = False
         self.namespace = "default"
         self.refresh: Callable[[], Awaitable[None]] | None = None
         self._fresh_until = time.monotonic() + _REFRESH_SECONDS
@@ -68,7 +71,13 @@ class Credentials:
 
 async def load_credentials(kubeconfig: Path | str | None = None, context: str | None = None) -> Credentials:
     """From the given file, else $KUBECONFIG, else the service account, else ~/.kube/config."""
-    named = str(kubeconfig or os.environ.get("KUBECONFIG", ""))
+    credentials = await _load(str(kubeconfig or os.environ.get("KUBECONFIG", "")), context)
+    configuration = credentials.configuration
+    configuration.proxy = configuration.proxy or proxy_for(credentials.server)
+    return credentials
+
+
+async def _load(named: str, context: str | None) -> Credentials:
     if not named and context is None and "KUBERNETES_SERVICE_HOST" in os.environ:
         return _from_service_account()
     named = named or "~/.kube/config"

@@ -43,7 +43,7 @@ def etcd_credentials(
     """Use with `connect(credentials, OPTIONS)`."""
     credentials = Credentials()
     configuration = credentials.configuration
-    configuration.host, configuration.trust_env = endpoint.rstrip("/"), False
+    configuration.host = endpoint.rstrip("/")
     configuration.ssl_ca_cert, configuration.cert_file, configuration.key_file = cacert, cert, key
     configuration.tls_server_name = tls_server_name
     return credentials

@@ -41,7 +41,6 @@ def guest_credentials(
     configuration = credentials.configuration
     configuration.host = server_url(host, port) + prefix
     configuration.tls_server_name = tls_name
-    configuration.trust_env = False
     configuration.ssl_ca_cert = credentials.in_memory(_pem(cluster, "certificate-authority-data"))
     if token := user.get("token", "").strip():
         if not re.fullmatch(r"[!-~]+", token):

@@ -17,6 +17,11 @@ from service.runtime.ratelimit import RateLimiter
 
 log = structlog.get_logger()
 
+# Routine work starts only while few reconciles are busy. A whole fleet on every worker at once would make
+# each turn of the event loop long, for probes and fresh changes too. A reconcile that has run for a while
+# is waiting for something, and no longer counts.
+ROUTINE_WORKERS, BUSY_SECONDS = 4, 0.25
+
 
 @dataclass(frozen=True, slots=True)
 class Result:
@@ -67,15 +72,19 @@ class Controller:
             self._changed.set()
 
     def _dispatch(self, tasks: TaskGroup) -> float:
+        """Starts what it may, and returns when to look again."""
         now = anyio.current_time()
-        next_timer = self._queue.fire_timers(now)
-        for _ in range(self._workers - len(self._queue.running_since())):
-            if not (taken := self._queue.take(now)):
+        next_timer, running = self._queue.fire_timers(now), self._queue.running_since()
+        busy = [since for since in running if since + BUSY_SECONDS > now]
+        for _ in range(self._workers - len(running)):
+            if not (taken := self._queue.take(now, routine=len(busy) < ROUTINE_WORKERS)):
                 break
             key, waited = taken
+            busy.append(now)
             self._metrics.waited(waited)
             tasks.start_soon(self._process, key, name=self.name)
-        return math.inf if next_timer is None else next_timer
+        less_busy = min(busy) + BUSY_SECONDS if busy and len(self._queue) else math.inf
+        return less_busy if next_timer is None else min(less_busy, next_timer)
 
     async def _process(self, key: ObjectKey) -> None:
         structlog.contextvars.bind_contextvars(

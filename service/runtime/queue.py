@@ -57,10 +57,10 @@ class WorkQueue:
                 self.add(key, now, self._timers.pop(key)[1])
         return self._heap[0][0] if self._heap else None
 
-    def take(self, now: float) -> tuple[ObjectKey, float] | None:
+    def take(self, now: float, *, routine: bool = True) -> tuple[ObjectKey, float] | None:
         """The next key and how long it waited. The caller owes a `done`."""
-        for ready in self._ready.values():
-            if ready:
+        for priority, ready in self._ready.items():
+            if ready and (routine or priority is Priority.FRESH):
                 key, added = ready.popitem(last=False)
                 self._running[key] = now
                 return key, now - added

@@ -129,7 +129,7 @@ class Informer(Generic[T]):
                 self._on_restart("closed")
             except NotFound:
                 version = None
-                self._swap(scope, {}, installed=False)
+                self._swap(scope, set(), [], installed=False)
                 await anyio.sleep(NOT_INSTALLED_SECONDS)
                 continue
             except Expired:
@@ -148,21 +148,26 @@ class Informer(Generic[T]):
                 backoff = min(2 * backoff, MAX_BACKOFF)
 
     async def _list(self, scope: str | None) -> str:
-        """Fills a buffer first, so that readers never see half a list."""
-        listed: dict[ObjectKey, T] = {}
-        version = ""
+        """A list's changes are applied together, so that readers never see half of one.
+
+        The first has no readers yet, and goes in page by page: all at once, it would hold up the probes.
+        """
+        listed, changed, version = set[ObjectKey](), list[T](), ""
         pages = self._client.pages(
             self.resource, scope, labels=self._labels, metadata_only=self._metadata_only
         )
         async for page in pages:
             version = page.metadata.resource_version
             for item in filter(None, map(self._decode, page.items or ())):
-                cached = self.get(item.key)
-                listed[item.key] = cached if cached == item else item
-        self._swap(scope, listed, installed=True)
+                listed.add(item.key)
+                if scope in self._unsynced:
+                    self._apply(item, initial=True)
+                elif item != self.get(item.key):
+                    changed.append(item)
+        self._swap(scope, listed, changed, installed=True)
         return version
 
-    def _swap(self, scope: str | None, listed: dict[ObjectKey, T], *, installed: bool) -> None:
+    def _swap(self, scope: str | None, listed: set[ObjectKey], changed: list[T], *, installed: bool) -> None:
         if installed != self.installed:
             self.installed = installed
             log.info(
@@ -171,8 +176,8 @@ class Informer(Generic[T]):
         for item in list(self) if scope is None else self.in_namespace(scope):
             if item.key not in listed:
                 self._apply(item, deleted=True)
-        for item in listed.values():
-            self._apply(item, initial=scope in self._unsynced)
+        for item in changed:
+            self._apply(item)
         self._unsynced.discard(scope)
         if not self._unsynced:
             self.synced.set()

@@ -78,6 +78,35 @@ async def test_an_exec_plugin_runs_again_after_a_401(tmp_path):
     assert [seen.headers["Authorization"] for seen in proxy.requests] == ["Bearer first", "Bearer second"]
 
 
+async def test_a_netrc_file_has_no_say_in_who_we_are(tmp_path, monkeypatch):
+    monkeypatch.setenv("NETRC", str(write(tmp_path / "netrc", b"default login someone password else")))
+    async with Proxy(AUTHORITY) as proxy:
+        proxy.inject(reply(404))
+        credentials = await load_credentials(write(tmp_path / "config", kubeconfig(proxy.url)))
+        async with connect(credentials) as client:
+            await client.find(NAMESPACES, None, "default")
+    assert [seen.headers["Authorization"] for seen in proxy.requests] == ["Bearer canary"]
+
+
+@pytest.mark.parametrize(
+    ("host", "cluster", "expected"),
+    [
+        ("api.example.com", {}, "http://127.0.0.1:2"),
+        ("192.0.2.129", {}, "http://127.0.0.1:2"),
+        ("api.example.com", {"proxy-url": "http://127.0.0.1:3"}, "http://127.0.0.1:3"),
+        ("api.example.org", {}, None),
+        ("192.0.2.1", {}, None),
+        ("localhost", {}, None),
+        ("[::1]", {}, None),
+    ],
+)
+async def test_the_proxy_is_the_one_that_kubectl_would_use(tmp_path, monkeypatch, host, cluster, expected):
+    monkeypatch.setenv("https_proxy", "127.0.0.1:2")
+    monkeypatch.setenv("no_proxy", ".example.org, 192.0.2.0/25")
+    path = write(tmp_path / "config", kubeconfig(f"https://{host}:6443", cluster=cluster))
+    assert (await load_credentials(path)).configuration.proxy == expected
+
+
 @pytest.mark.parametrize(
     ("content", "cause"),
     [
@@ -124,8 +153,9 @@ def test_a_guests_kubeconfig_may_hold_only_embedded_credentials_for_an_https_ser
     assert "canary" not in str(raised.value)
 
 
-def test_a_bare_service_name_resolves_in_the_guests_namespace_and_keeps_its_tls_name():
+def test_a_bare_service_name_resolves_in_the_guests_namespace_and_keeps_its_tls_name(monkeypatch):
+    monkeypatch.setenv("https_proxy", "127.0.0.1:2")
     credentials = guest_credentials(kubeconfig("https://kube-apiserver:6443"), "tenant")
     assert credentials.server == "https://kube-apiserver.tenant.svc:6443"
     assert credentials.configuration.tls_server_name == "kube-apiserver"
-    assert credentials.configuration.trust_env is False
+    assert (credentials.configuration.trust_env, credentials.configuration.proxy) == (False, None)

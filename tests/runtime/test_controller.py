@@ -89,6 +89,26 @@ def test_a_hanging_key_holds_up_no_other_and_each_run_has_its_own_log_context():
     assert len({context["reconcile_id"] for _, context in runs}) == 3
 
 
+def test_routine_work_starts_a_few_at_a_time_and_holds_up_neither_itself_nor_a_fresh_change():
+    began = {}
+
+    async def reconcile(key):
+        began[key] = anyio.current_time()
+        await anyio.sleep_forever()
+
+    async def main():
+        async with running(reconcile, workers=32) as controller:
+            for number in range(10):
+                controller.enqueue(ObjectKey("routine", str(number)), initial=True)
+            await anyio.sleep(0.1)
+            controller.enqueue(A)
+            await anyio.sleep(1)
+
+    run_virtually(main)
+    assert began.pop(A) == pytest.approx(0.1)
+    assert list(began.values()) == pytest.approx([0, 0, 0, 0, 0.25, 0.25, 0.25, 0.35, 0.5, 0.5])
+
+
 @settings(derandomize=True, deadline=None, database=None, max_examples=60)
 @given(
     events=st.lists(st.tuples(st.integers(0, 3), st.sampled_from([A, B, C])), min_size=1, max_size=15),
