@@ -25,7 +25,7 @@ workers: 32
 reconcileTimeout: 60s
 maxConcurrentRotations: 20
 sweep:
-  concurrency: 16
+  concurrency: 12
   totalConcurrency: 128
 keyIdPollInterval: 5m
 

@@ -68,7 +68,7 @@ def _address(name: str, default: str, text: str) -> flags.Decorator:
 @_count("--workers", 32, "Reconciles at once, per controller.")
 @_duration("--reconcile-timeout", "60s", "When a reconcile is cancelled and retried.")
 @_count("--max-concurrent-rotations", 20, "Rotations under way at once.")
-@_count("--sweep-concurrency", 16, "Sweep requests at once, per guest.")
+@_count("--sweep-concurrency", 12, "Sweep requests at once, per guest.")
 @_count("--sweep-total-concurrency", 128, "Sweep requests at once, over all guests.")
 @_duration("--key-id-poll-interval", "5m", "How often an idle KMS guest is asked for its key_id.")
 @flag("--azure-kms-image", default="", metavar="IMAGE", help="Azure KMS plugin for hosted control planes.")

@@ -43,7 +43,7 @@ _MIN_POLL, _MAX_POLL = 3.0, 30.0
 @dataclass(frozen=True, slots=True)
 class Limits:
     rotations: int = 20
-    sweep_concurrency: int = 16
+    sweep_concurrency: int = 12
     sweep_total_concurrency: int = 128
     key_id_poll_seconds: float = 300
 

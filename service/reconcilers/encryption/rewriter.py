@@ -63,8 +63,15 @@ class Rewriter:
         if self._own.total_tokens != self._window.size:
             self._own.total_tokens = self._window.size
         # Its own limit first: a guest that hangs then holds few of the slots that all guests share.
-        async with self._own, self._shared:
-            yield next(self._servers)
+        try:
+            self._own.acquire_nowait()  # `acquire` takes a turn of the event loop even when there is room
+        except anyio.WouldBlock:
+            await self._own.acquire()
+        try:
+            async with self._shared:
+                yield next(self._servers)
+        finally:
+            self._own.release()
 
     async def _explain(self, write: Request, key: ObjectKey, error: ApiError | TransportError) -> str | None:
         """A read tells a deleted object from one whose Namespace is gone, which also answers 404 to a
