@@ -1,9 +1,10 @@
 # Every target sets up what it needs. The machine needs only make and Python 3.11 or later.
 PYTHON ?= python3
-PYTEST_ARGS ?= --numprocesses=3 --dist=loadfile
+PYTEST_ARGS ?=
 BENCH_ARGS ?=
 
 BIN := .venv/bin
+PYTEST := $(BIN)/pytest --dist=loadfile --no-loadscope-reorder
 PIP := $(BIN)/python -m pip --disable-pip-version-check install --quiet
 
 .PHONY: demo test test-long lint bench binaries promtool pins
@@ -13,10 +14,10 @@ demo: .venv/.sandbox
 	$(BIN)/planekeeper demo
 
 test: .venv/.dev binaries promtool
-	$(BIN)/pytest $(PYTEST_ARGS)
+	$(PYTEST) --numprocesses=3 $(PYTEST_ARGS)
 
 test-long: .venv/.dev binaries
-	$(BIN)/pytest -m long $(PYTEST_ARGS)
+	$(PYTEST) --numprocesses=5 -m long $(PYTEST_ARGS)
 
 lint: .venv/.dev
 	$(BIN)/ruff check .

@@ -32,12 +32,12 @@ FULL = Sizes(
 QUICK = Sizes(
     rounds=2,
     close_rounds=2,
-    secrets=1_000,
-    many_secrets=5_000,
-    large_secrets=30,
+    secrets=600,
+    many_secrets=3_000,
+    large_secrets=20,
     rotations=1,
     objects=200,
     fleet=100,
-    unrelated=2_000,
-    idle_seconds=2,
+    unrelated=1_000,
+    idle_seconds=1,
 )

@@ -8,6 +8,14 @@ import pytest
 
 from service.sandbox import Guest, Sandbox
 
+SLOW_FIRST = ("soak", "faults", "rotation_e2e", "hostedcontrolplane")
+
+
+def pytest_collection_modifyitems(items: list[pytest.Item]) -> None:
+    """So that no worker is left with a slow file when the others have finished."""
+    rank = {folder: number for number, folder in enumerate(SLOW_FIRST)}
+    items.sort(key=lambda item: rank.get(item.path.parent.name, len(rank)))
+
 
 @pytest.fixture(scope="session")
 async def sandbox(tmp_path_factory: pytest.TempPathFactory) -> AsyncIterator[Sandbox]:
