@@ -2,6 +2,7 @@ import asyncio
 import re
 import secrets
 from collections.abc import AsyncIterator, Awaitable, Callable
+from functools import partial
 from typing import Any
 
 import pytest
@@ -15,6 +16,19 @@ def pytest_collection_modifyitems(items: list[pytest.Item]) -> None:
     """So that no worker is left with a slow file when the others have finished."""
     rank = {folder: number for number, folder in enumerate(SLOW_FIRST)}
     items.sort(key=lambda item: rank.get(item.path.parent.name, len(rank)))
+
+
+def pytest_terminal_summary(terminalreporter: pytest.TerminalReporter) -> None:
+    reports = (*terminalreporter.getreports("passed"), *terminalreporter.getreports("failed"))
+    if figures := [text for each in reports for name, text in each.user_properties if name == "figure"]:
+        terminalreporter.section("figures")
+        terminalreporter.line("\n".join(sorted(figures)))
+
+
+@pytest.fixture
+def report(record_property: Callable[[str, str], None]) -> Callable[[str], None]:
+    """Puts a line in the run's summary. What a worker process prints is never shown."""
+    return partial(record_property, "figure")
 
 
 @pytest.fixture(scope="session")

@@ -51,4 +51,7 @@ class _LibraryHandler(logging.Handler):
 
     def emit(self, record: logging.LogRecord) -> None:
         error = record.exc_info[1] if record.exc_info else None
-        structlog.get_logger().warning(str(record.msg).partition("\n")[0], logger=record.name, exc_info=error)
+        message = str(record.msg).partition("\n")[0]
+        # uvloop says this of a reply that arrives just after its request timed out and closed the socket.
+        if message != "Fatal error on SSL protocol" or not isinstance(error, RuntimeError):
+            structlog.get_logger().warning(message, logger=record.name, exc_info=error)

@@ -16,7 +16,7 @@ def row(name):
     return [name] * len(PHASES)
 
 
-async def rotate_through(rig, names, capsys, **spec):
+async def rotate_through(rig, names, report, **spec):
     """`names` are those of the faults, one for each phase."""
     moments = random.Random(f"{SEED}{names}").sample([Moment.STORED, Moment.DELIVERED, Moment.ATTESTING], 3)
     moments.insert(PHASES.index(Phase.MIGRATING), Moment.SWEEPING)
@@ -45,9 +45,4 @@ async def rotate_through(rig, names, capsys, **spec):
     assert traffic.writes > writes
     await rig.plane.assert_all_under(after["activeKey"])
     assert '"exception"' not in rig.controller.log()
-    with capsys.disabled():
-        print(
-            f"\n{len(checks)} cells, {traffic.reads - reads} reads, {traffic.writes - writes} writes:",
-            end=" ",
-        )
-        print(", ".join(checks))
+    report(f"faults: {traffic.reads - reads} reads, {traffic.writes - writes} writes: {', '.join(checks)}")

@@ -26,12 +26,12 @@ async def rig(sandbox, policy_crd):
         yield rig
 
 
-async def test_nothing_is_lost_to_a_seeded_choice_of_faults(rig, capsys):
+async def test_nothing_is_lost_to_a_seeded_choice_of_faults(rig, report):
     choices = [*QUICK, "kill_controller", "kill_apiserver", "scale_to_zero_and_up"]
-    await rotate_through(rig, random.Random(SEED).sample(choices, len(PHASES)), capsys)
+    await rotate_through(rig, random.Random(SEED).sample(choices, len(PHASES)), report)
 
 
 @pytest.mark.long
 @pytest.mark.parametrize("fault", [*QUICK, "stall_management", "stall_guest"])
-async def test_nothing_is_lost_to_this_fault_in_any_phase(rig, fault, capsys):
-    await rotate_through(rig, row(fault), capsys)
+async def test_nothing_is_lost_to_this_fault_in_any_phase(rig, fault, report):
+    await rotate_through(rig, row(fault), report)

@@ -121,7 +121,7 @@ def peak_rss(controller):
 
 @pytest.mark.long
 async def test_another_guest_rotates_meanwhile_and_the_controller_stays_small(
-    sandbox, make_plane, namespace, capsys
+    sandbox, make_plane, namespace, report
 ):
     """Each misbehaviour lasts until the controller has met it, and the last until the other is done."""
     good = await make_plane()
@@ -147,8 +147,7 @@ async def test_another_guest_rotates_meanwhile_and_the_controller_stays_small(
         rig.reset()
         await rig.plane.assert_all_under((await rig.policy.ready(completed=2, timeout=400))["activeKey"])
         after = peak_rss(rig.controller)
-        with capsys.disabled():
-            print(f"\nthe controller's peak RSS: {before / MIB:.0f} MiB before, {after / MIB:.0f} MiB after")
+        report(f"misbehaving guest: our peak RSS went from {before / MIB:.0f} to {after / MIB:.0f} MiB")
         assert after - before < 128 * MIB
         assert rig.early == []
         assert '"exception"' not in rig.controller.log()

@@ -28,7 +28,7 @@ async def rig(sandbox, policy_crd):
 
 
 @pytest.mark.parametrize("fault", REPLICAS)
-async def test_nothing_is_lost_to_this_fault_in_any_phase(rig, fault, capsys):
+async def test_nothing_is_lost_to_this_fault_in_any_phase(rig, fault, report):
     await rig.guest.scale(REPLICAS[fault])
     await rig.guest.settled()
-    await rotate_through(rig, row(fault), capsys, key=rig.plane.kms(fault.replace("_", "-")))
+    await rotate_through(rig, row(fault), report, key=rig.plane.kms(fault.replace("_", "-")))

@@ -29,10 +29,9 @@ LONG = [
     "bounds", [*QUICK, *(pytest.param(bounds, marks=pytest.mark.long) for bounds in LONG)], ids=str
 )
 @pytest.mark.timeout(3600)
-def test_no_interleaving_breaks_an_invariant_and_every_run_finishes(bounds, capsys):
+def test_no_interleaving_breaks_an_invariant_and_every_run_finishes(bounds, report):
     states = explore(bounds)
-    with capsys.disabled():
-        print(f"\n{bounds}: {states:,} states, no violation")
+    report(f"model: {bounds}: {states:,} states, no violation")
     assert states > 100
 
 

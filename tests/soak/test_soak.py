@@ -69,7 +69,7 @@ async def measure(controller, but_for):
 @pytest.mark.long
 @pytest.mark.timeout(MINUTES * 60 + 900)
 async def test_memory_descriptors_tasks_and_series_stay_flat_under_churn(
-    sandbox, make_plane, start_controller, capsys
+    sandbox, make_plane, start_controller, report
 ):
     plane = await make_plane(secrets=200)
     controller = await start_controller(namespaces=[])
@@ -110,14 +110,13 @@ async def test_memory_descriptors_tasks_and_series_stay_flat_under_churn(
     thirds = samples[:third], samples[third:-third], samples[-third:]
     figures = {name: [median(each[name] for each in part) for part in thirds] for name in ALLOWED_GROWTH}
     reconciles = (await controller.metrics()).value("controller_runtime_reconcile_total")
-    with capsys.disabled():
-        print(
-            f"\nsoak: {MINUTES:g} min, {len(tenants)} tenants, {ROTATIONS} rotations, "
-            f"{reconciles:.0f} reconciles, {traffic.reads} reads, {traffic.writes} writes, "
-            f"{controller.process.cpu_seconds():.0f} s of the controller's CPU"
-        )
-        for name, medians in figures.items():
-            print(f"  {name}: medians by third {medians}, peak {max(each[name] for each in samples)}")
+    report(
+        f"soak: {MINUTES:g} min, {len(tenants)} tenants, {ROTATIONS} rotations, "
+        f"{reconciles:.0f} reconciles, {traffic.reads} reads, {traffic.writes} writes, "
+        f"{controller.process.cpu_seconds():.0f} s of the controller's CPU"
+    )
+    for name, medians in figures.items():
+        report(f"soak: {name}: medians by third {medians}, peak {max(each[name] for each in samples)}")
 
     await eventually(only_the_guest_has_series)
     await plane.assert_all_under((await plane.policy.ready())["activeKey"])
