@@ -9,6 +9,8 @@ from benchmarks.figures import Figures, Row, ratio, spread
 from benchmarks.sizes import Sizes
 from benchmarks.stale import StaleGuest
 
+_BUSY = ("our", "the apiserver's", "etcd's")
+
 
 async def measure(size: Sizes, directory: Path) -> Figures:
     figures: Figures = defaultdict(list)
@@ -22,7 +24,12 @@ async def measure(size: Sizes, directory: Path) -> Figures:
                 await guest.fill(count, length)
                 controller = await rig.start_controller(launcher)  # a new one, for a peak of its own
                 await machine.quiet(controller.process)
+                processes = controller.process, guest.server.process, guest.guest.etcd.process
+                busy = dict(zip(_BUSY, processes, strict=True))
+                before = {whose: process.cpu_seconds() for whose, process in busy.items()}
                 seconds = await guest.sweep()
+                for whose, process in busy.items():
+                    figures[f"{kind} {whose} cpu"].append((process.cpu_seconds() - before[whose]) / count)
                 figures[f"{kind} seconds"].append(seconds)
                 figures[f"{kind} each"].append(seconds / count)
                 figures[f"{kind} memory"].append(machine.peak_mib(controller.process))
@@ -38,6 +45,10 @@ def rows(size: Sizes, figures: Figures) -> list[Row]:
         beside = f"{size.secrets:,} small: {spread(usual, 'MiB')}"
         return Row("… peak memory", spread(ours, "MiB"), beside, f"within +20 MiB: {more:+.1f}", more <= 20)
 
+    def cpu(whose: str) -> Row:
+        many, usual = (spread(figures[f"{kind} {whose} cpu"], "ms") for kind in ("many", "usual"))
+        return Row(f"… {whose} CPU for each", many, f"{size.secrets:,} small: {usual}")
+
     slower = ratio(figures["many each"], figures["usual each"])
     return [
         Row(
@@ -47,6 +58,7 @@ def rows(size: Sizes, figures: Figures) -> list[Row]:
             f"within 1.3 times: {slower:.2f}",
             slower <= 1.3,
         ),
+        *map(cpu, _BUSY),
         memory("many"),
         Row(f"Sweep, {size.large_secrets} Secrets of 900 KiB", spread(figures["large seconds"], "s")),
         memory("large"),
