@@ -87,7 +87,7 @@ podDisruptionBudget:
 resources:
   requests:
     cpu: 100m
-    memory: 128Mi
+    memory: 160Mi
   limits:
     memory: 512Mi
 podSecurityContext:
