@@ -7,19 +7,13 @@ import yaml
 
 from service.api import crd_manifest
 from service.api.meta import MODE_LABEL
-from service.kube.resources import ENCRYPTION_POLICIES, KUBEVIRTS, SECRETS, Resource
+from service.kube.resources import ENCRYPTION_POLICIES, KUBEVIRTS, SECRETS
 from service.sandbox import OWN_CRDS, Sandbox, binaries
 from service.sandbox.network import free_port
 from tests.support.controller import CHART, Launcher, render
 from tests.support.waiting import eventually
+from tests.support.webhooks import WEBHOOKS, on_secret_updates
 
-WEBHOOKS = Resource(
-    "admissionregistration.k8s.io",
-    "v1",
-    "validatingwebhookconfigurations",
-    "ValidatingWebhookConfiguration",
-    namespaced=False,
-)
 SPEC = {
     "apiServer": {"name": "kube-apiserver", "kubeconfig": {"secretName": "admin-kubeconfig"}},
     "key": {"generated": {}},
@@ -31,18 +25,7 @@ OBSERVE_MODE_ONLY = {"planekeeper_premature_config_changes_total"}
 
 def silent_webhook(port):
     """Holds updates of Secrets for as long as the port is open, so that a sweep lasts until it is scraped."""
-    webhook = {
-        "name": "silent.example.com",
-        "clientConfig": {"url": f"https://127.0.0.1:{port}"},
-        "rules": [
-            {"apiGroups": [""], "apiVersions": ["v1"], "resources": ["secrets"], "operations": ["UPDATE"]}
-        ],
-        "failurePolicy": "Ignore",
-        "timeoutSeconds": 30,
-        "sideEffects": "None",
-        "admissionReviewVersions": ["v1"],
-    }
-    return {"metadata": {"name": "silent"}, "webhooks": [webhook]}
+    return on_secret_updates("silent.example.com", port, failurePolicy="Ignore", timeoutSeconds=30)
 
 
 async def start_prometheus(sandbox, target, rules):

@@ -1,35 +1,21 @@
 """The keyring alone is enough to go on from: not the process, the status or the policy."""
 
-from service.kube.resources import ENCRYPTION_POLICIES, Resource
+from service.kube.resources import ENCRYPTION_POLICIES
 from service.rotation.keyring import Phase
 from service.sandbox import MountedConfig
 from service.sandbox.network import free_port
 from tests.rotation_e2e import steps
 from tests.rotation_e2e.steps import THEIR_CONFIG
 from tests.support.rotation import Policy
-
-WEBHOOKS = Resource(
-    "admissionregistration.k8s.io",
-    "v1",
-    "validatingwebhookconfigurations",
-    "ValidatingWebhookConfiguration",
-    False,
-)
+from tests.support.webhooks import WEBHOOKS, on_secret_updates
 
 
 async def test_a_controller_killed_in_each_phase_resumes(make_plane, start_controller):
     plane = await make_plane(config=MountedConfig(THEIR_CONFIG))
     # Each phase is pinned while the controller dies: three by a pod that lingers, the sweep by a webhook.
-    webhook = {
-        "name": "down.example.com",
-        "clientConfig": {"url": f"https://127.0.0.1:{free_port('127.0.0.1')}"},
-        "rules": [
-            {"operations": ["UPDATE"], "apiGroups": [""], "apiVersions": ["v1"], "resources": ["secrets"]}
-        ],
-        "sideEffects": "None",
-        "admissionReviewVersions": ["v1"],
-    }
-    await plane.guest.client.create(WEBHOOKS, None, {"metadata": {"name": "down"}, "webhooks": [webhook]})
+    await plane.guest.client.create(
+        WEBHOOKS, None, on_secret_updates("down.example.com", free_port("127.0.0.1"))
+    )
     (lingering,) = plane.guest.pods()
     lingering.hold()
     controller = await start_controller()
@@ -59,7 +45,7 @@ async def test_a_controller_killed_in_each_phase_resumes(make_plane, start_contr
 
     await kill_in(Phase.MIGRATING, "SweepBlocked")
     assert set(await plane.stored_under()) == {"aescbc:key1"}
-    await plane.guest.client.delete(WEBHOOKS, None, "down")
+    await plane.guest.client.delete(WEBHOOKS, None, "down.example.com")
     controller = await start_controller()
 
     await kill_in(Phase.RETIRING, "PodTerminating", lingering.name)

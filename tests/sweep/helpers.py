@@ -12,11 +12,11 @@ from aiohttp import web
 
 from service.kube.client import JSON_PATCH
 from service.kube.errors import ApiError
-from service.kube.resources import SECRETS, Resource
+from service.kube.resources import SECRETS
 from service.reconcilers.encryption.guest import Guest
 from service.reconcilers.encryption.sweep import Sweep, SweepPlan
 from service.sandbox.pki import encode
-from tests.support import eventually
+from tests.support import eventually, webhooks
 
 
 async def guest_of(kubeconfig):
@@ -76,13 +76,7 @@ class Sweeping:
 async def webhook(client, authority, namespace, review, *, kind="Validating", timeout=10):
     """`review` is given each updated Secret of `namespace`, and returns the fields of the response."""
     name, calls = f"hook-{secrets.token_hex(3)}.example.com", []
-    configurations = Resource(
-        "admissionregistration.k8s.io",
-        "v1",
-        f"{kind.lower()}webhookconfigurations",
-        f"{kind}WebhookConfiguration",
-        namespaced=False,
-    )
+    configurations = webhooks.configurations(kind)
 
     async def handle(request):
         body = await request.json()
@@ -106,23 +100,16 @@ async def webhook(client, authority, namespace, review, *, kind="Validating", ti
     await runner.setup()
     site = web.TCPSite(runner, "127.0.0.1", 0, ssl_context=context)
     await site.start()
-    hook = {
-        "name": name,
-        "admissionReviewVersions": ["v1"],
-        "sideEffects": "None",
-        "timeoutSeconds": timeout,
-        "namespaceSelector": {"matchLabels": {"kubernetes.io/metadata.name": namespace}},
-        "rules": [
-            {"apiGroups": [""], "apiVersions": ["v1"], "operations": ["UPDATE"], "resources": ["secrets"]}
-        ],
-        "clientConfig": {
-            "url": f"https://127.0.0.1:{runner.addresses[0][1]}",
-            "caBundle": encode(authority.certificate),
-        },
-    }
+    hook = webhooks.on_secret_updates(
+        name,
+        runner.addresses[0][1],
+        trusting=encode(authority.certificate),
+        timeoutSeconds=timeout,
+        namespaceSelector={"matchLabels": {"kubernetes.io/metadata.name": namespace}},
+    )
     try:
         await client.create(SECRETS, namespace, {"metadata": {"name": name}})
-        await client.create(configurations, None, {"metadata": {"name": name}, "webhooks": [hook]})
+        await client.create(configurations, None, hook)
         await eventually(in_force)
         await client.delete(SECRETS, namespace, name)
         yield SimpleNamespace(die=runner.cleanup, remove=lambda: client.delete(configurations, None, name))
