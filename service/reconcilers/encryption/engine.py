@@ -42,10 +42,10 @@ _MIN_POLL, _MAX_POLL = 3.0, 30.0
 
 @dataclass(frozen=True, slots=True)
 class Limits:
-    rotations: int = 20
-    sweep_concurrency: int = 12
-    sweep_total_concurrency: int = 128
-    key_id_poll_seconds: float = 300
+    rotations: int
+    sweep_concurrency: int
+    sweep_total_concurrency: int
+    key_id_poll_seconds: float
 
 
 class Shared:
