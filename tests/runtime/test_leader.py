@@ -48,6 +48,7 @@ async def test_a_leader_whose_apiserver_hangs_stops_before_another_takes_over(sa
 
 async def test_of_many_candidates_one_leads_until_it_releases(sandbox, proxy, lease):
     leaders = []
+    timing = LeaseTiming(duration=3600, renew_deadline=1800, retry=2)  # a release gives up after one retry
 
     async def stand(elector):
         await elector.acquire()
@@ -55,7 +56,7 @@ async def test_of_many_candidates_one_leads_until_it_releases(sandbox, proxy, le
 
     async with proxy.connect() as client, anyio.create_task_group() as tasks:
         for _ in range(4):
-            tasks.start_soon(stand, LeaderElector(client, lease, ENDLESS))
+            tasks.start_soon(stand, LeaderElector(client, lease, timing))
         await eventually(lambda: leaders and len(proxy.requests) > 30)
         assert len(leaders) == 1
         await leaders[0].release()
