@@ -25,7 +25,13 @@ def require_extra() -> None:
     help="An empty folder for kubeconfigs, data and logs, kept afterwards.  [default: a temporary one]",
 )
 @click.option("--replicas", type=click.IntRange(1, 9), default=2, show_default=True, help="Guest apiservers.")
-def command(directory: Path | None, replicas: int) -> None:
+@click.option(
+    "--guest-version",
+    "version",
+    metavar="MINOR",
+    help="The guest's Kubernetes version, from 1.29 to 1.34.  [default: 1.34]",
+)
+def command(directory: Path | None, replicas: int, version: str | None) -> None:
     """Run real local control planes to try Planekeeper on, until Ctrl-C."""
     require_extra()
     import tempfile
@@ -36,15 +42,15 @@ def command(directory: Path | None, replicas: int) -> None:
 
     try:
         if directory:
-            anyio.run(_serve_until_signal, directory, replicas)
+            anyio.run(_serve_until_signal, directory, replicas, version)
         else:
             with tempfile.TemporaryDirectory(prefix="planekeeper-") as temporary:
-                anyio.run(_serve_until_signal, Path(temporary), replicas)
+                anyio.run(_serve_until_signal, Path(temporary), replicas, version)
     except SandboxError as error:
         raise click.ClickException(str(error)) from None
 
 
-async def _serve_until_signal(directory: Path, replicas: int) -> None:
+async def _serve_until_signal(directory: Path, replicas: int, version: str | None) -> None:
     import signal
 
     import anyio
@@ -53,12 +59,12 @@ async def _serve_until_signal(directory: Path, replicas: int) -> None:
 
     with anyio.open_signal_receiver(signal.SIGINT, signal.SIGTERM, signal.SIGHUP) as signals:
         async with task_group() as tasks:
-            tasks.start_soon(_serve, directory, replicas)
+            tasks.start_soon(_serve, directory, replicas, version)
             await anext(signals)
     click.echo("Stopped.", err=True)
 
 
-async def _serve(directory: Path, replicas: int) -> None:
+async def _serve(directory: Path, replicas: int, version: str | None) -> None:
     import json
     import shlex
 
@@ -67,11 +73,13 @@ async def _serve(directory: Path, replicas: int) -> None:
     from service.api import crd_manifest
     from service.sandbox import OWN_CRDS, Sandbox, binaries
 
+    version = version or binaries.LATEST
+    await binaries.ensure("kube-apiserver", kubernetes=version)
     kubectl = (await binaries.ensure("kubectl"))["kubectl"]
     click.echo("Starting etcd, a management cluster and a guest control plane...", err=True)
     async with Sandbox.start(directory) as sandbox:
         await sandbox.install_crds([crd_manifest(), *OWN_CRDS])
-        guest = await sandbox.create_guest(NAMESPACE, replicas=replicas, grace=3)
+        guest = await sandbox.create_guest(NAMESPACE, replicas=replicas, grace=3, version=version)
         policy = sandbox.directory / "policy.yaml"
         policy.write_text(_POLICY)
         to_kms = sandbox.directory / "to-kms.json"

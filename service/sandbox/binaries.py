@@ -1,6 +1,6 @@
 """Find the programs the sandbox runs, installing them from conda-forge on first use.
 
-`python -m service.sandbox.binaries` fetches all of them ahead of time.
+`python -m service.sandbox.binaries` fetches all of them ahead of time, but for older versions of Kubernetes.
 """
 
 import fcntl
@@ -18,6 +18,12 @@ from service.sandbox.errors import SandboxError
 
 FOLDER_VARIABLE = "PLANEKEEPER_SANDBOX_BINARIES"
 KUBERNETES_VERSION = "1.34.3"
+# What a guest can run, by minor version.
+RELEASES = {
+    release.rpartition(".")[0]: release
+    for release in ("1.29.4", "1.30.3", "1.31.4", "1.32.3", "1.33.4", KUBERNETES_VERSION)
+}
+LATEST = max(RELEASES)
 
 PACKAGES = {
     "etcd": ("etcd", "3.4.16"),
@@ -30,19 +36,29 @@ PACKAGES = {
 }
 
 
-async def ensure(*names: str) -> dict[str, Path]:
-    """Return the path of each named program."""
+def release_of(version: str) -> str:
+    if version not in RELEASES:
+        raise SandboxError(f"The sandbox has no Kubernetes {version}; it knows {', '.join(RELEASES)}.")
+    return RELEASES[version]
+
+
+async def ensure(*names: str, kubernetes: str = LATEST) -> dict[str, Path]:
+    """Return the path of each named program. `kubernetes` is the minor version of the servers."""
+    packages = {
+        name: (package, release_of(kubernetes) if package == "kubernetes-server" else version)
+        for name, (package, version) in PACKAGES.items()
+    }
     if unknown := [name for name in names if name not in PACKAGES]:
         raise SandboxError(f"The sandbox has no {', '.join(unknown)}; it knows {', '.join(PACKAGES)}.")
     if folder := os.environ.get(FOLDER_VARIABLE):
-        return _from_folder(Path(folder), names)
+        return _from_folder(Path(folder, "" if kubernetes == LATEST else kubernetes), names)
     if (sys.platform, platform.machine()) != ("linux", "x86_64"):
         raise SandboxError(
             f"conda-forge builds kube-apiserver for Linux on x86_64 only, and this is {platform.system()} on "
             f"{platform.machine()}. Run the sandbox in an x86_64 Linux VM. On another Linux, put "
             f"your own builds of {', '.join(names)} in a folder and name it in {FOLDER_VARIABLE}."
         )
-    return {name: await _install(*PACKAGES[name]) / "bin" / name for name in names}
+    return {name: await _install(*packages[name]) / "bin" / name for name in names}
 
 
 def _from_folder(folder: Path, names: Iterable[str]) -> dict[str, Path]:

@@ -12,7 +12,7 @@ def now() -> str:
 
 
 class Container:
-    def __init__(self, spec: Json, *, init: bool) -> None:
+    def __init__(self, spec: Json, *, init: bool, reason: str) -> None:
         self.spec = spec
         self.name: str = spec["name"]
         self.init = init
@@ -22,7 +22,7 @@ class Container:
         self.stay_down = False
         self.starts = 0
         self._id: str | None = None
-        self._state: Json = {"waiting": {"reason": "ContainerCreating"}}
+        self._state: Json = {"waiting": {"reason": reason}}
         self._last_state: Json = {}
 
     @property

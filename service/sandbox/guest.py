@@ -7,13 +7,14 @@ import anyio
 from anyio.abc import TaskStatus
 
 from service.kube import resources
-from service.kube.client import Client, connect
+from service.kube.client import JSON_PATCH, Client, connect
 from service.kube.credentials import load_credentials
 from service.kube.errors import KubeError, NotFound
-from service.sandbox import manifests
+from service.sandbox import binaries, manifests
 from service.sandbox.errors import SandboxError
 from service.sandbox.etcd import Etcd
 from service.sandbox.network import balance
+from service.sandbox.node import Node
 from service.sandbox.pki import Authority, write_private
 from service.sandbox.pod import Pod, Run
 from service.sandbox.processes import START_TIMEOUT
@@ -58,13 +59,14 @@ class Guest:
         self.etcd_prefix = f"/{namespace}/registry"
         self.authority = Authority(f"{namespace}-ca"[-64:])
         self.kubeconfig = sandbox.directory / "guests" / namespace / "kubeconfig"
+        self.nodes: list[Node] = []  # its own, if it asked for any
         self._sandbox = sandbox
         self._servers: dict[Run, Server] = {}
         self._deleted = anyio.Event()
 
     def pods(self) -> list[Pod]:
         """The pods that have or may get processes, oldest first, force-deleted ones included."""
-        return self._sandbox.node.pods(self.namespace)
+        return self._sandbox.scheduler.pods(self.namespace)
 
     def pod(self, name: str) -> Pod:
         for pod in reversed(self.pods()):
@@ -90,6 +92,16 @@ class Guest:
     async def rollout_restart(self) -> None:
         annotations = {"kubectl.kubernetes.io/restartedAt": str(anyio.current_time())}
         await self._patch({"spec": {"template": {"metadata": {"annotations": annotations}}}})
+
+    async def upgrade(self, version: str) -> None:
+        """Change the apiserver's image to this minor version's. Does not wait for the rollout."""
+        await binaries.ensure("kube-apiserver", kubernetes=version)
+        patch = [
+            {"op": "add", "path": "/spec/template/spec/containers/0/image", "value": manifests.image(version)}
+        ]
+        await self._sandbox.client.patch(
+            self.resource, self.namespace, manifests.NAME, patch, kind=JSON_PATCH
+        )
 
     async def delete_pod(self, name: str, *, force: bool = False) -> None:
         pod = self.pod(name)
@@ -138,11 +150,16 @@ class Guest:
         client = self._sandbox.client
         await client.delete(self.resource, self.namespace, manifests.NAME)
         await client.delete(resources.NAMESPACES, None, self.namespace)
+        for node in self.nodes:
+            await node.start_kubelet()
         while pods := self.pods():
             for pod in pods:
                 pod.release()
                 pod.terminate(0)
             await pods[0].exited.wait()
+        for node in self.nodes:
+            self._sandbox.scheduler.nodes.remove(node)
+            await node.delete()
         self._deleted.set()
         if self.etcd is self._sandbox.etcd:
             await self.etcd.replace(f"{self.etcd_prefix}/", {})

@@ -5,11 +5,13 @@ import json
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 IMAGE = "planekeeper.local/sandbox-kms"
 # Without a mount namespace, only the working directory differs from one apiserver to the next.
 PORTABLE_ROOT = "/proc/self/cwd"
+
+Call = Literal["Status", "Encrypt", "Decrypt"]
 
 
 @dataclass(frozen=True)
@@ -51,7 +53,7 @@ def plugin_settings(arguments: Sequence[str], env: Mapping[str, str]) -> PluginS
     return PluginSettings(socket.removeprefix("unix://").removeprefix(PORTABLE_ROOT), named)
 
 
-def policy_key(name: str, *, isolated: bool, image: str = IMAGE) -> dict[str, Any]:
+def policy_key(name: str, *, isolated: bool, image: str = IMAGE, native: bool = False) -> dict[str, Any]:
     """A value for an EncryptionPolicy's `spec.key.kms`."""
     endpoint = f"unix://{'' if isolated else PORTABLE_ROOT}/kms/{name}/kms.sock"
     container = f"kms-{name}"
@@ -64,6 +66,7 @@ def policy_key(name: str, *, isolated: bool, image: str = IMAGE) -> dict[str, An
                 "image": image,
                 "args": [f"--listen={endpoint}", f"--key={name}"],
                 "volumeMounts": [{"name": container, "mountPath": f"/kms/{name}"}],
+                **({"restartPolicy": "Always"} if native else {}),
             }
         ],
         "volumes": [{"name": container, "emptyDir": {}}],
@@ -73,10 +76,22 @@ def policy_key(name: str, *, isolated: bool, image: str = IMAGE) -> dict[str, An
 
 def rotate_in_place(vault: Path, key: str) -> str:
     """Give `key` a new version, which running plugins pick up at once. Returns the new key_id."""
-    vault.mkdir(parents=True, exist_ok=True)
-    path = vault / hashlib.sha256(key.encode()).hexdigest()
+    path = _record(vault, key)
     version = int(path.read_text()) + 1 if path.exists() else 2
-    staged = path.with_suffix(".new")
-    staged.write_text(str(version))
-    staged.replace(path)
+    _replace(path, str(version))
     return f"{key}#{version}"
+
+
+def refuse(vault: Path, key: str, call: Call, message: str | None) -> None:
+    _replace(_record(vault, key).with_suffix(f".{call}"), message or "")
+
+
+def _record(vault: Path, key: str) -> Path:
+    vault.mkdir(parents=True, exist_ok=True)
+    return vault / hashlib.sha256(key.encode()).hexdigest()
+
+
+def _replace(path: Path, text: str) -> None:
+    staged = path.with_suffix(".new")
+    staged.write_text(text)
+    staged.replace(path)

@@ -1,6 +1,8 @@
 """The management cluster: etcd, kube-apiserver, kube-controller-manager and the node agent."""
 
 import os
+import re
+import socket
 from collections.abc import AsyncIterator, Callable, Iterable, Iterator, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from pathlib import Path
@@ -24,13 +26,15 @@ from service.sandbox.node import Node
 from service.sandbox.pki import Authority, write_private
 from service.sandbox.processes import START_TIMEOUT, Process, ProcessGroup
 from service.sandbox.runtime import GO_SETTINGS, Runtime, can_isolate
+from service.sandbox.scheduler import POOL_LABEL, Scheduler
 from service.sandbox.waiting import task_group
 
 OWN_CRDS = sorted((Path(__file__).parent / "crds").glob("*.yaml"))
 SERVICE_ACCOUNTS = resources.Resource("", "v1", "serviceaccounts", "ServiceAccount")
 FALLBACK_VARIABLE = "PLANEKEEPER_SANDBOX_HOST_NETWORK"
 CONTROLLERS = (
-    "deployment,replicaset,statefulset,garbagecollector,namespace,serviceaccount,clusterrole-aggregation"
+    "deployment,replicaset,statefulset,garbagecollector,podgc,"
+    "namespace,serviceaccount,clusterrole-aggregation"
 )
 
 
@@ -39,6 +43,7 @@ class Sandbox:
     etcd: Etcd
     etcd_url: str
     node: Node
+    scheduler: Scheduler
     apiserver: Process
     _tasks: TaskGroup
 
@@ -79,16 +84,19 @@ class Sandbox:
             self.etcd_url = self.etcd.url
             self.client = await stack.enter_async_context(connect(await load_credentials(self.kubeconfig)))
             self._tasks = await stack.enter_async_context(task_group())
-            self.node = Node(self.client, http, runtime, directory, addresses, self._tasks)
+            self.node = Node(self.client, http, runtime, directory, _machine_name())
+            self.scheduler = Scheduler(self.client, addresses, self._tasks)
             await self.start_apiserver()
             await self._start_controller_manager(programs["kube-controller-manager"])
-            await self.node.start()
+            await self.scheduler.add(self.node)
+            await self.scheduler.start()
             yield self
 
     async def start_apiserver(self) -> None:
         flags = manifests.apiserver_flags(self.etcd_url, "/registry", str(self.directory / "pki"), self.port)
+        flags += ["--allow-privileged", "--feature-gates=HostnameOverride=true"]
         self.apiserver = self.processes.spawn(
-            [self._runtime.apiserver, *flags, f"--bind-address={self.address}", "--allow-privileged"],
+            [self._runtime.apiserver, *flags, f"--bind-address={self.address}"],
             self.directory / "logs" / "kube-apiserver.log",
             env={**GO_SETTINGS, "GOGC": "300"},
         )
@@ -105,13 +113,25 @@ class Sandbox:
     async def compact_etcd(self) -> None:
         await self.etcd.compact()
 
-    def kms_key(self, name: str, *, image: str = kms.IMAGE) -> dict[str, Any]:
+    def kms_key(self, name: str, *, image: str = kms.IMAGE, native: bool = False) -> dict[str, Any]:
         """A value for an EncryptionPolicy's `spec.key.kms` that works in this sandbox."""
-        return kms.policy_key(name, isolated=self.isolated, image=image)
+        return kms.policy_key(name, isolated=self.isolated, image=image, native=native)
 
     def rotate_kms_key(self, name: str) -> str:
         """Change a key's key_id in place, as Vault does, and return it. Older versions still decrypt."""
         return kms.rotate_in_place(self._runtime.vault, name)
+
+    def refuse_kms(self, name: str, call: kms.Call, message: str | None) -> None:
+        """Make every plugin fail this call for this key with `message`, from now on. None ends that."""
+        kms.refuse(self._runtime.vault, name, call, message)
+
+    async def add_node(self, guest: Guest, hostname: str | None = None) -> Node:
+        """One more Node for a guest that has its own. `hostname` is its kernel's, by default its name."""
+        name = f"{guest.namespace[-56:].lstrip('-')}-node{len(guest.nodes)}"
+        node = self.node.sibling(name, hostname or name, {POOL_LABEL: guest.namespace})
+        guest.nodes.append(node)
+        await self.scheduler.add(node)
+        return node
 
     async def install_crds(self, sources: Iterable[Path | str]) -> None:
         """Apply the CRDs in these files (a Path) or YAML texts (a str), and wait until they are served."""
@@ -148,11 +168,18 @@ class Sandbox:
         extra_args: Sequence[str] = (),
         edit: Callable[[dict[str, Any]], object] | None = None,
         etcd_flags: Sequence[str] | None = None,
+        version: str = binaries.LATEST,
+        nodes: int | Sequence[str] = 0,
+        host_network: bool = False,
         wait: bool = True,
     ) -> Guest:
-        """Start a guest whose terminating pods serve for `grace` seconds. `etcd_flags` gives it an etcd."""
+        """Start a guest whose terminating pods serve for `grace` seconds. `etcd_flags` gives it an etcd.
+
+        `nodes` gives it Nodes of its own: their number, or their kernels' hostnames.
+        """
         if namespace in self.guests:
             raise SandboxError(f"There is a guest in {namespace} already.")
+        await binaries.ensure("kube-apiserver", kubernetes=version)
         await self.create_namespace(namespace)
         etcd = self.etcd
         if etcd_flags is not None:
@@ -160,6 +187,8 @@ class Sandbox:
             etcd = await Etcd.start(self.processes, self._http, home, next(self._addresses), etcd_flags)
         guest = self.guests[namespace] = Guest(self, namespace, kind, etcd)
         await self._tasks.start(guest.serve)
+        for hostname in [""] * nodes if isinstance(nodes, int) else nodes:
+            await self.add_node(guest, hostname)
         service = f"{manifests.NAME}.{namespace}.svc"
         secrets = {
             manifests.PKI_SECRET: guest.authority.apiserver_files(
@@ -179,9 +208,11 @@ class Sandbox:
             replicas=replicas,
             grace=grace,
             port=self.port,
-            flags=[*flags, *manifests.guest_flags(grace), *extra_args],
+            flags=[*flags, *manifests.guest_flags(grace, version), *extra_args],
             config=config,
-            host_network=not self.isolated,
+            host_network=host_network or not self.isolated,
+            version=version,
+            node_selector={POOL_LABEL: namespace} if nodes else {},
         )
         if edit:
             edit(workload)
@@ -208,6 +239,10 @@ class Sandbox:
             return await self.client.find(SERVICE_ACCOUNTS, "default", "default") is not None
 
         await process.until(working)
+
+
+def _machine_name() -> str:
+    return re.sub("[^a-z0-9.]+", "-", socket.gethostname().lower()).strip("-.")[:63] or "sandbox"
 
 
 def _prepare(directory: Path) -> Path:

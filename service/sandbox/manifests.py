@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from service.sandbox.binaries import KUBERNETES_VERSION
+from service.sandbox.binaries import LATEST, release_of
 from service.sandbox.pki import encode
 
 NAME = "kube-apiserver"
@@ -19,7 +19,6 @@ UNUSED_GROUPS = (
     "batch/v1",
     "certificates.k8s.io/v1",
     "policy/v1",
-    "resource.k8s.io/v1",
     "storage.k8s.io/v1",
     "node.k8s.io/v1",
 )
@@ -62,10 +61,16 @@ def apiserver_flags(etcd_url: str, etcd_prefix: str, pki: str, port: int) -> lis
     ]
 
 
-def guest_flags(grace: float) -> list[str]:
+def image(version: str) -> str:
+    return f"kube-apiserver:v{release_of(version)}"
+
+
+def guest_flags(grace: float, version: str = LATEST) -> list[str]:
+    # An apiserver refuses to turn off a version that it has never heard of.
+    unused = [*UNUSED_GROUPS, "resource.k8s.io/v1"] if version >= "1.34" else UNUSED_GROUPS
     return [
         f"--shutdown-delay-duration={grace:g}s",
-        f"--runtime-config={','.join(f'{group}=false' for group in UNUSED_GROUPS)}",
+        f"--runtime-config={','.join(f'{group}=false' for group in unused)}",
         "--disable-admission-plugins=ServiceAccount,DefaultStorageClass,PersistentVolumeClaimResize,RuntimeClass",
     ]
 
@@ -89,6 +94,8 @@ def workload(
     flags: Sequence[str],
     config: MountedConfig | None,
     host_network: bool,
+    version: str = LATEST,
+    node_selector: Mapping[str, str] | None = None,
 ) -> dict[str, Any]:
     arguments = list(flags)
     volumes = [{"name": "pki", "secret": {"secretName": PKI_SECRET}}]
@@ -101,7 +108,7 @@ def workload(
             arguments.append("--encryption-provider-config-automatic-reload=true")
     container = {
         "name": NAME,
-        "image": f"kube-apiserver:v{KUBERNETES_VERSION}",
+        "image": image(version),
         "command": ["kube-apiserver"],
         "args": arguments,
         "ports": [{"name": "https", "containerPort": port}],
@@ -116,6 +123,8 @@ def workload(
         "containers": [container],
         "volumes": volumes,
     }
+    if node_selector:
+        pod["nodeSelector"] = dict(node_selector)
     spec: dict[str, Any] = {
         "replicas": replicas,
         "selector": {"matchLabels": {"app": NAME}},

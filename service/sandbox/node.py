@@ -1,126 +1,100 @@
-"""The node agent: scheduler and kubelet for the pods that run kube-apiserver. It leaves all others alone."""
+"""One Node and its stand-in kubelet, which runs the pods that the scheduler hands it."""
 
-import re
-import socket
-from collections.abc import Awaitable, Callable, Iterator
+from collections.abc import Awaitable, Callable, Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import TypeVar
 
 import aiohttp
 import anyio
-from anyio.abc import TaskGroup
 
-from service.api.meta import Named, Object
 from service.kube import resources
 from service.kube.client import Client
 from service.kube.errors import ApiError, KubeError
 from service.sandbox.containers import now
 from service.sandbox.pod import Pod
-from service.sandbox.runtime import Runtime, apiserver_arguments
+from service.sandbox.runtime import Runtime
 from service.sandbox.volumes import Json
-from service.watchers.informer import Change, Informer
 
 UNPULLABLE_IMAGE = "planekeeper.local/unpullable"
-
-BINDINGS = resources.Resource("", "v1", "bindings", "Binding")
 
 T = TypeVar("T")
 
 
-class _PodObject(Object, frozen=True):
-    spec: Json
-
-
 class Node:
     def __init__(
-        self,
-        client: Client,
-        http: aiohttp.ClientSession,
-        runtime: Runtime,
-        directory: Path,
-        addresses: Iterator[str],
-        tasks: TaskGroup,
+        self, client: Client, http: aiohttp.ClientSession, runtime: Runtime, directory: Path, name: str
     ) -> None:
-        # A hostNetwork pod's hostname is its node's name.
-        self.name = re.sub("[^a-z0-9.]+", "-", socket.gethostname().lower()).strip("-.")[:63] or "sandbox"
+        self.name = name
+        self.hostname: str | None = None  # the kernel's, which hostNetwork pods get; None is this machine's
+        self.labels = {"kubernetes.io/hostname": name, "kubernetes.io/os": "linux"}
         self.runtime = runtime
         self.directory = directory
         self.unpullable = {UNPULLABLE_IMAGE}
+        self.has_kubelet = True
+        self.deleted = False
+        self.assigned: dict[str, Pod] = {}
         self._client = client
         self._http = http
-        self._addresses = addresses
-        self._tasks = tasks
-        self._pods: dict[str, Pod] = {}
+
+    def sibling(self, name: str, hostname: str, labels: Mapping[str, str]) -> "Node":
+        """Another Node, not yet registered, that pulls from the same registry."""
+        node = Node(self._client, self._http, self.runtime, self.directory, name)
+        node.hostname, node.unpullable = hostname, self.unpullable
+        node.labels |= labels
+        return node
 
     def pods(self, namespace: str) -> list[Pod]:
         """Oldest first, including those that are gone from the API while their processes live on."""
-        return [pod for pod in self._pods.values() if pod.namespace == namespace and not pod.exited.is_set()]
+        return [
+            pod for pod in self.assigned.values() if pod.namespace == namespace and not pod.exited.is_set()
+        ]
 
-    async def start(self) -> None:
-        labels = {"kubernetes.io/hostname": self.name, "kubernetes.io/os": "linux"}
-        ready = {"type": "Ready", "status": "True", "reason": "KubeletReady", "lastTransitionTime": now()}
-        node = {"metadata": {"name": self.name, "labels": labels}, "status": {"conditions": [ready]}}
+    async def register(self) -> None:
+        node = {"metadata": {"name": self.name, "labels": self.labels}, "status": self._status()}
         await self._client.create(resources.NODES, None, node)
-        pods = Informer(self._client, resources.PODS, _PodObject)
-        pods.subscribe(self._pod_changed)
-        secrets = Informer(self._client, resources.SECRETS, Named, metadata_only=True)
-        secrets.subscribe(self._secret_changed)
-        for informer in (pods, secrets):
-            self._tasks.start_soon(informer.run)
-            await informer.synced.wait()
 
-    def _pod_changed(self, change: Change[_PodObject]) -> None:
-        metadata, spec, removed = change.latest.metadata, change.latest.spec, change.new is None
-        # After a relist, a StatefulSet's pod may have been replaced unseen.
-        if change.old and change.old.metadata.uid != metadata.uid:
-            self._pod_changed(Change(change.old, None))
-        pod = self._pods.get(metadata.uid)
-        if pod is None:
-            ours = (
-                spec.get("nodeName", self.name) == self.name and spec["schedulerName"] == "default-scheduler"
-            )
-            if removed or not ours or not any(map(apiserver_arguments, spec["containers"])):
-                return
-            pod = self._pods[metadata.uid] = Pod(self, metadata, spec, next(self._addresses))
-            self._tasks.start_soon(self._run, pod)
-        if removed:
-            pod.terminate(0, removed=True)
-            self._forget(pod)
-        elif metadata.deletion_timestamp:
-            pod.terminate(spec["terminationGracePeriodSeconds"])
+    async def delete(self) -> None:
+        """Delete the Node object. Its processes are left as they are."""
+        self.deleted = True
+        await self._client.delete(resources.NODES, None, self.name)
 
-    def _secret_changed(self, change: Change[Named]) -> None:
-        namespace, name = change.latest.key
-        for pod in self.pods(namespace):
-            if pod.volumes.uses_secret(name):
-                pod.refresh_volumes()
+    async def kill_kubelet(self) -> None:
+        """Its pods keep serving. None is started, stopped, restarted, reported on or given new files."""
+        await self._set_kubelet(False)
 
-    async def _run(self, pod: Pod) -> None:
-        binding = {"metadata": {"name": pod.name, "uid": pod.uid}, "target": {"name": self.name}}
-        if not pod.spec.get("nodeName"):
-            await _persist(lambda: self._client.create(BINDINGS, pod.namespace, binding))
-        await pod.live()
-        self._forget(pod)
+    async def start_kubelet(self) -> None:
+        await self._set_kubelet(True)
 
-    def _forget(self, pod: Pod) -> None:
-        # Any earlier, and a late event would start the pod again.
-        if pod.removed and pod.exited.is_set():
-            self._pods.pop(pod.uid, None)
+    async def _set_kubelet(self, alive: bool) -> None:
+        self.has_kubelet = alive
+        for pod in self.assigned.values():
+            pod.wake()
+        patch = {"status": self._status()}
+        await persist(
+            lambda: self._client.patch(resources.NODES, None, self.name, patch, subresource="status")
+        )
+
+    def _status(self) -> Json:
+        # No node controller runs here. It would write Unknown some 40 s after the kubelet's last word.
+        status, reason = ("True", "KubeletReady") if self.has_kubelet else ("Unknown", "NodeStatusUnknown")
+        return {
+            "conditions": [{"type": "Ready", "status": status, "reason": reason, "lastTransitionTime": now()}]
+        }
 
     async def lookup(self, kind: str, namespace: str, name: str) -> Json | None:
         resource = resources.SECRETS if kind == "secret" else resources.CONFIG_MAPS
-        return await _persist(lambda: self._client.get(resource, namespace, name))
+        return await persist(lambda: self._client.get(resource, namespace, name))
 
     async def report(self, pod: Pod, status: Json) -> None:
         # The uid keeps a late write off a StatefulSet's next pod of the same name.
         patch = {"metadata": {"uid": pod.uid}, "status": status}
-        await _persist(
+        await persist(
             lambda: self._client.patch(resources.PODS, pod.namespace, pod.name, patch, subresource="status")
         )
 
     async def remove(self, pod: Pod) -> None:
-        await _persist(
+        await persist(
             lambda: self._client.delete(
                 resources.PODS, pod.namespace, pod.name, if_uid=pod.uid, grace_seconds=0
             )
@@ -135,7 +109,7 @@ class Node:
         return False
 
 
-async def _persist(call: Callable[[], Awaitable[T]]) -> T | None:
+async def persist(call: Callable[[], Awaitable[T]]) -> T | None:
     """Retry through an outage of the management apiserver. None if the object is gone or was replaced."""
     while True:
         try:

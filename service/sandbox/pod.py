@@ -13,11 +13,11 @@ import anyio
 from anyio.abc import TaskGroup
 
 from service.api.meta import Metadata
-from service.sandbox import kms
+from service.sandbox import binaries, kms
 from service.sandbox.containers import Container, StatusReport
 from service.sandbox.errors import SandboxError
 from service.sandbox.processes import Process
-from service.sandbox.runtime import apiserver_arguments
+from service.sandbox.runtime import apiserver_arguments, version_of
 from service.sandbox.volumes import Json, Missing, Volumes
 from service.sandbox.waiting import Signal
 
@@ -45,9 +45,10 @@ class Pod:
         self.namespace, self.name, self.uid = metadata.namespace, metadata.name, metadata.uid
         self.spec = spec
         self.address = address
+        self._unstarted = "PodInitializing" if spec.get("initContainers") else "ContainerCreating"
         self.containers = [
-            *(Container(spec, init=True) for spec in self.spec.get("initContainers", [])),
-            *(Container(spec, init=False) for spec in self.spec["containers"]),
+            *(Container(each, init=True, reason=self._unstarted) for each in spec.get("initContainers", [])),
+            *(Container(each, init=False, reason=self._unstarted) for each in spec["containers"]),
         ]
         self.apiserver = next(each for each in self.containers if apiserver_arguments(each.spec))
         self.run: Run | None = None
@@ -55,7 +56,7 @@ class Pod:
         self.removed = False
         self.exited = anyio.Event()
         self.logs = node.directory / "logs" / self.namespace / self.name
-        self._node = node
+        self.node = node
         self._scratch = node.directory / "pods" / self.uid
         self.volumes = Volumes(
             self._scratch / "volumes",
@@ -70,6 +71,13 @@ class Pod:
     @property
     def ready(self) -> bool:
         return all(container.ready for container in self.containers)
+
+    @property
+    def hostname(self) -> str | None:
+        """What the kernel tells its processes. None is this machine's."""
+        if self.spec.get("hostNetwork"):
+            return self.node.hostname
+        return self.spec.get("hostnameOverride") or self.spec.get("hostname") or self.name[:63].rstrip("-.")
 
     def hold(self) -> None:
         """Keep the processes serving after the pod is deleted, by force or not. Call it before deleting."""
@@ -110,6 +118,11 @@ class Pod:
     def refresh_volumes(self) -> None:
         self._volumes_changed.notify()
 
+    def wake(self) -> None:
+        """Catch up with what happened while the kubelet was dead."""
+        self._changed.notify()
+        self.refresh_volumes()
+
     def terminate(self, grace: float, *, removed: bool = False) -> None:
         self.terminating, self.removed = True, self.removed or removed
         self._grace = min(self._grace, grace)
@@ -120,10 +133,11 @@ class Pod:
         async with anyio.create_task_group() as tasks:
             tasks.start_soon(self._start, tasks)
             tasks.start_soon(self._keep_reporting)
-            await self._changed.until(
-                lambda: self.terminating and not (self._held and self.apiserver.running)
-            )
+            await self._changed.until(self._may_stop)
             code = await self._shut_down()
+            # Native sidecars end last, with their tasks.
+            if self.run:
+                self.run.process.kill()
             tasks.cancel_scope.cancel()
         for container in self.containers:
             if container.running:
@@ -133,8 +147,13 @@ class Pod:
         self.exited.set()
         shutil.rmtree(self._scratch, ignore_errors=True)
         if not self.removed:
-            await self._node.report(self, self._report.build(finished=True))
-            await self._node.remove(self)
+            await self.node.report(self, self._report.build(finished=True))
+            await self.node.remove(self)
+
+    def _may_stop(self) -> bool:
+        if not self.node.has_kubelet:
+            return self.removed and not self.apiserver.running
+        return self.terminating and not (self._held and self.apiserver.running)
 
     async def _shut_down(self) -> int:
         """Serve through the shutdown delay, then end at once: a real drain can take tens of seconds."""
@@ -143,20 +162,23 @@ class Pod:
         delay = kms.flag(apiserver_arguments(self.apiserver.spec) or [], "--shutdown-delay-duration")
         seconds = _seconds(delay or "0s")
         self.run.exit_at = time.monotonic() + min(seconds, self._grace)
-        self.run.process.terminate()
+        for container in self.containers:
+            if container.process and not container.init:
+                container.process.terminate()
         with anyio.move_on_after(min(seconds, self._grace)):
             await self._changed.until(lambda: self._grace == 0 or not self.apiserver.running)
         self.run.exit_at = 0
         return 0 if seconds <= self._grace else 137
 
     async def _start(self, tasks: TaskGroup) -> None:
+        await self._changed.until(lambda: self.node.has_kubelet)
         while True:
             version = self._volumes_changed.version
             try:
                 await self.volumes.project()
                 break
             except Missing as error:
-                self._wait(self.apiserver, "ContainerCreating", str(error))
+                self._wait(self.apiserver, self._unstarted, str(error))
             with anyio.move_on_after(2):
                 await self._volumes_changed.after(version)
         tasks.start_soon(self._keep_projecting, version)
@@ -173,7 +195,7 @@ class Pod:
     async def _keep_projecting(self, version: int) -> None:
         while True:
             version = await self._volumes_changed.after(version)
-            if not self._frozen:
+            if self.node.has_kubelet and not self._frozen:
                 with suppress(Missing):
                     await self.volumes.project()
 
@@ -182,15 +204,15 @@ class Pod:
         while not self.removed:
             # Changes come in bursts, and each write costs the management apiserver and its watchers.
             await anyio.sleep(0.02)
-            if (status := self._report.build(finished=False)) != reported:
-                await self._node.report(self, status)
+            if self.node.has_kubelet and (status := self._report.build(finished=False)) != reported:
+                await self.node.report(self, status)
                 reported = status
             version = await self._changed.after(version)
 
     async def _supervise(self, container: Container) -> None:
         failures = 0
         while not self.terminating:
-            if container.spec["image"] in self._node.unpullable:
+            if not self._can_pull(container):
                 self._wait(
                     container, "ImagePullBackOff", f'Back-off pulling image "{container.spec["image"]}"'
                 )
@@ -212,21 +234,33 @@ class Pod:
                 container, "CrashLoopBackOff", f"back-off restarting failed container {container.name}"
             )
             await anyio.sleep(min(0.25 * 2**failures, 10))
-            await self._changed.until(lambda: not container.stay_down)
+            await self._changed.until(lambda: self.node.has_kubelet and not container.stay_down)
+
+    def _can_pull(self, container: Container) -> bool:
+        image = container.spec["image"]
+        known = container is not self.apiserver or version_of(image) in binaries.RELEASES
+        return known and image not in self.node.unpullable
 
     async def _run(self, container: Container, env: dict[str, str]) -> None:
-        runtime, log = self._node.runtime, self.logs / f"{container.name}.log"
+        runtime, log = self.node.runtime, self.logs / f"{container.name}.log"
         mounts = self.volumes.mounts(container.spec)
-        container.set_running()
         socket = None
         if container is self.apiserver:
+            programs = await binaries.ensure("kube-apiserver", kubernetes=version_of(container.spec["image"]))
+            container.set_running()
             arguments = [*(apiserver_arguments(container.spec) or []), f"--bind-address={self.address}"]
-            hostname = None if self.spec.get("hostNetwork") else self.spec.get("hostname") or self.name[:63]
             process = runtime.run_apiserver(
-                arguments, env, mounts, hostname=hostname, scratch=self._scratch, log=log
+                programs["kube-apiserver"],
+                arguments,
+                env,
+                mounts,
+                hostname=self.hostname,
+                scratch=self._scratch,
+                log=log,
             )
             self.run = Run(process, self.address, int(kms.flag(arguments, "--secure-port") or 6443))
         else:
+            container.set_running()
             words = [*container.spec.get("command", []), *container.spec.get("args", [])]
             try:
                 settings = kms.plugin_settings(words, env)
@@ -265,7 +299,7 @@ class Pod:
         assert run
         path = container.spec.get("readinessProbe", {}).get("httpGet", {}).get("path", "/readyz")
         while True:
-            ready = await self._node.probe(f"https://{run.address}:{run.port}/{path.lstrip('/')}")
+            ready = await self.node.probe(f"https://{run.address}:{run.port}/{path.lstrip('/')}")
             run.serving = run.serving or ready
             self._set_ready(container, ready)
             slow = run.serving or time.monotonic() - run.process.started > 30

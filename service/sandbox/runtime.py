@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shlex
 import sys
 import tempfile
@@ -11,6 +12,7 @@ from pathlib import Path, PurePosixPath
 
 import anyio
 
+from service.sandbox import binaries
 from service.sandbox.kms import PluginSettings
 from service.sandbox.processes import Process, ProcessGroup
 from service.sandbox.volumes import Json, outside
@@ -38,6 +40,12 @@ def apiserver_arguments(container: Json) -> list[str] | None:
     return words if any(word.startswith("--etcd-servers") for word in words) else None
 
 
+def version_of(image: str) -> str:
+    """The minor version that an apiserver's image tag names, or else the latest."""
+    found = re.search(r":v(1\.\d+)[^/]*$", image)
+    return found[1] if found else binaries.LATEST
+
+
 async def can_isolate(apiserver: Path, directory: Path) -> bool:
     """Whether user namespaces work here. Some systems allow making one and then refuse its mounts."""
     spec = {"program": str(apiserver), "root": str(directory), "hostname": "probe", "mounts": {}}
@@ -53,6 +61,7 @@ class Runtime:
 
     def run_apiserver(
         self,
+        program: Path,
         arguments: Sequence[str],
         env: Mapping[str, str],
         mounts: Mapping[str, str],
@@ -63,7 +72,7 @@ class Runtime:
     ) -> Process:
         root = Path(tempfile.mkdtemp(prefix="root-", dir=scratch))
         if self.isolated:
-            spec = {"program": str(self.apiserver), "root": str(root), "hostname": hostname, "mounts": mounts}
+            spec = {"program": str(program), "root": str(root), "hostname": hostname, "mounts": mounts}
             command = [*_ISOLATE, json.dumps(spec), *arguments]
         else:
             # The config's bytes must not change, so its sockets are reached through the working directory.
@@ -72,7 +81,7 @@ class Runtime:
                 if not link.exists():
                     link.parent.mkdir(parents=True, exist_ok=True)
                     link.symlink_to(mounts[inside])
-            command = [str(self.apiserver), *(_map_path(argument, mounts) for argument in arguments)]
+            command = [str(program), *(_map_path(argument, mounts) for argument in arguments)]
         return self.processes.spawn(command, log, env={**GO_SETTINGS, **env}, cwd=root)
 
     def run_plugin(

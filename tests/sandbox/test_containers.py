@@ -3,7 +3,7 @@ from pathlib import Path
 
 import pytest
 
-from service.sandbox.kms import PluginSettings, plugin_settings, rotate_in_place
+from service.sandbox.kms import PluginSettings, plugin_settings, refuse, rotate_in_place
 from service.sandbox.kms_plugin import Plugin
 from service.sandbox.pki import encode
 from service.sandbox.runtime import apiserver_arguments
@@ -40,6 +40,31 @@ def test_only_the_same_key_decrypts_also_after_a_new_version(tmp_path):
     assert plugin.decrypt({1: ciphertext, 3: key_id}) == [b"seed"]
     with pytest.raises(LookupError):
         Plugin(tmp_path, ["two"]).decrypt({1: ciphertext, 3: key_id})
+
+
+@pytest.mark.parametrize("refused", ["Status", "Encrypt", "Decrypt"])
+def test_one_call_is_refused_for_one_key_in_both_versions(tmp_path, refused):
+    plugin = Plugin(tmp_path, ["one"])
+    ciphertext, key_id = plugin.encrypt({1: b"seed"})
+    (old_ciphertext,) = plugin.encrypt_v1({2: b"seed"})
+    calls = [
+        ("Status", plugin.status, {}),
+        ("Status", plugin.version_v1, {}),
+        ("Encrypt", plugin.encrypt, {1: b"seed"}),
+        ("Encrypt", plugin.encrypt_v1, {2: b"seed"}),
+        ("Decrypt", plugin.decrypt, {1: ciphertext, 3: key_id}),
+        ("Decrypt", plugin.decrypt_v1, {2: old_ciphertext}),
+    ]
+    refuse(tmp_path, "one", refused, "not today")
+    for name, method, request in calls:
+        refuse(tmp_path, "two", name, "another key's trouble")
+        if name == refused:
+            with pytest.raises(PermissionError, match="not today"):
+                method(request)
+        else:
+            assert method(request)
+    refuse(tmp_path, "one", refused, None)
+    assert all(method(request) for _, method, request in calls)
 
 
 @pytest.mark.parametrize(

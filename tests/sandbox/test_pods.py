@@ -3,16 +3,18 @@ import json
 from pathlib import Path
 
 import anyio
+import pytest
 
 from service.kube import resources
+from service.kube.errors import ApiError
 from service.kube.transport import Request
 from service.sandbox import UNPULLABLE_IMAGE, MountedConfig, Sandbox, manifests
 from tests.support import eventually
 
 
-def kms_guest(key):
+def kms_guest(key, api_version="v2"):
     """Options for a guest that encrypts Secrets with this `spec.key.kms` value."""
-    provider = {"kms": {"apiVersion": "v2", "name": key["name"], "endpoint": key["endpoint"]}}
+    provider = {"kms": {"apiVersion": api_version, "name": key["name"], "endpoint": key["endpoint"]}}
     config = {
         "apiVersion": "apiserver.config.k8s.io/v1",
         "kind": "EncryptionConfiguration",
@@ -22,7 +24,10 @@ def kms_guest(key):
     def edit(workload):
         pod = workload["spec"]["template"]["spec"]
         pod["containers"][0]["volumeMounts"] += key["volumeMounts"]
-        pod["containers"] += key["sidecars"]
+        for sidecar in key["sidecars"]:
+            pod.setdefault("initContainers" if "restartPolicy" in sidecar else "containers", []).append(
+                sidecar
+            )
         pod["volumes"] += key["volumes"]
 
     return {"config": MountedConfig(json.dumps(config)), "edit": edit}
@@ -116,18 +121,52 @@ async def test_a_kms_sidecar_encrypts_with_the_config_left_as_it_is(sandbox, mak
     assert b"in-place#2" in (await guest.stored("secrets"))[f"{guest.etcd_prefix}/secrets/kube-system/later"]
 
 
-async def test_a_sidecar_that_cannot_be_pulled_keeps_the_pod_pending(sandbox, make_guest):
-    guest = await make_guest(
-        replicas=1, wait=False, **kms_guest(sandbox.kms_key("x", image=UNPULLABLE_IMAGE))
-    )
+@pytest.mark.parametrize("native", [False, True])
+async def test_only_a_native_sidecar_outlives_sigterm(sandbox, make_guest, native):
+    guest = await make_guest(replicas=1, grace=600, **kms_guest(sandbox.kms_key("x", native=native)))
+    (server,) = guest.servers()
+    (plugin,) = (each for each in server.pod.containers if each is not server.pod.apiserver)
+    await guest.scale(0)
+    await eventually(lambda: server.terminating and not server.pod.apiserver.ready)
+    assert not server.exiting
+    await eventually(lambda: plugin.process.running == native)
+    server.pod.kill()
+    await server.pod.exited.wait()
+    assert not plugin.process.running
+
+
+async def test_a_kms_v1_plugin_refuses_a_call_while_told_to(sandbox, make_guest, namespace):
+    options = kms_guest(sandbox.kms_key(namespace), "v1")
+    guest = await make_guest(replicas=1, extra_args=["--feature-gates=KMSv1=true"], **options)
+    (server,) = guest.servers()
+    sandbox.refuse_kms(namespace, "Encrypt", "the role may not encrypt")
+    with pytest.raises(ApiError, match="HTTP 500"):
+        await write_secret(server.client)
+    sandbox.refuse_kms(namespace, "Encrypt", None)
+    await write_secret(server.client)
+    (value,) = (await guest.stored("secrets")).values()
+    assert value.startswith(f"k8s:enc:kms:v1:{namespace}:".encode())
+
+
+@pytest.mark.parametrize("native", [False, True])
+async def test_a_sidecar_that_cannot_be_pulled_keeps_the_pod_pending(sandbox, make_guest, native):
+    key = sandbox.kms_key("x", image=UNPULLABLE_IMAGE, native=native)
+    guest = await make_guest(replicas=1, wait=False, **kms_guest(key))
     (pod,) = await eventually(guest.pods)
 
     async def reported():
         return "ImagePullBackOff" in json.dumps(await pod_status(sandbox, pod))
 
     await eventually(reported)
-    assert (await pod_status(sandbox, pod))["phase"] == "Pending"
+    status = await pod_status(sandbox, pod)
+    assert status["phase"] == "Pending"
     assert not guest.servers()
+    if native:
+        statuses = status["initContainerStatuses"] + status["containerStatuses"]
+        assert [each["state"]["waiting"]["reason"] for each in statuses] == [
+            "ImagePullBackOff",
+            "PodInitializing",
+        ]
 
 
 async def test_kms_and_a_management_restart_work_without_user_namespaces(tmp_path):
