@@ -37,6 +37,8 @@ class Reason(StrEnum):
     INVALID_KUBECONFIG = "InvalidKubeconfig"
     INVALID_SPEC = "InvalidSpec"
     KEY_NAME_COLLISION = "KeyNameCollision"
+    KEY_NOT_FOUND = "KeyNotFound"
+    KEYRING_LOST = "KeyringLost"
     KEYRING_UNREADABLE = "KeyringUnreadable"
     CONFIG_UNREADABLE = "ConfigUnreadable"
     UNKNOWN_CONFIG = "UnknownConfig"
@@ -47,6 +49,7 @@ class Reason(StrEnum):
     NOT_MOUNTED = "NotMounted"
     SUB_PATH_MOUNT = "SubPathMount"
     ATTESTATION_UNSUPPORTED = "AttestationUnsupported"
+    UNSUPPORTED_VERSION = "UnsupportedVersion"
     WRONG_CLUSTER = "WrongCluster"
     SWEEP_BLOCKED = "SweepBlocked"
 
@@ -66,7 +69,7 @@ class Blocker:
 
 
 class Blocked(Exception):
-    """Nothing may be written until the cause is gone."""
+    """Carries a refusal out of the code that finds it, to where it becomes a `Blocker`."""
 
     def __init__(self, reason: Reason, message: str) -> None:
         super().__init__(message)

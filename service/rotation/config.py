@@ -1,14 +1,17 @@
 """Reads and writes an EncryptionConfiguration."""
 
 import base64
+import functools
 import graphlib
 import hashlib
 import itertools
 import re
 from collections import Counter
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
+import msgspec
 import yaml
 
 from service import documents
@@ -106,27 +109,39 @@ class _Section:
     resources: list[str] = field(default_factory=list)
 
 
-def write(providers: Providers) -> bytes:
-    """Raises `Blocked` if no valid file gives each resource its keys."""
+def write(providers: Providers, *, reloads: bool = False) -> bytes:
+    """Raises `Blocked` if no valid file gives each resource its keys.
+
+    With `reloads` it is for an apiserver that reloads it, which lets no KMS name stand twice.
+    """
     needed = {
         pattern: keys
         for pattern, keys in providers.items()
         if _ids(keys) != (PLAINTEXT.id,) or any(patterns.masks(other, pattern) for other in providers)
-    }
-    sections = _sections(needed or {"secrets": (PLAINTEXT,)})
+    } or {"secrets": (PLAINTEXT,)}
+    try:
+        sections = _sections(needed, stands_once=lambda kms: True)
+    except Blocked:
+        sections = _sections(needed, stands_once=lambda kms: reloads or kms.api_version != "v1")
+    _check_kms_names(sections, reloads)
     document = {
         "apiVersion": "apiserver.config.k8s.io/v1",
         "kind": "EncryptionConfiguration",
         "resources": [{"providers": _providers(s.keys), "resources": s.resources} for s in sections],
     }
-    return yaml.dump(document, Dumper=_Dumper, encoding="utf-8", width=1 << 20)
+    return _dump(msgspec.json.encode(document))
+
+
+@functools.lru_cache(maxsize=16)  # a reconcile renders one config several times, and YAML is slow
+def _dump(document: bytes) -> bytes:
+    return yaml.dump(msgspec.json.decode(document), Dumper=_Dumper, encoding="utf-8", width=1 << 20)
 
 
 def _ids(keys: tuple[Key, ...]) -> tuple[str, ...]:
     return tuple(key.id for key in keys)
 
 
-def _sections(providers: Providers) -> list[_Section]:
+def _sections(providers: Providers, stands_once: Callable[[Kms], bool]) -> list[_Section]:
     """One section for each distinct list of keys, with specific resources before their wildcards.
 
     A KMS name may stand only once. If two lists need one, as when a resource leaves a group, it gets a
@@ -136,9 +151,11 @@ def _sections(providers: Providers) -> list[_Section]:
     cohorts: dict[tuple[tuple[str, ...], int], _Section] = {}
     for pattern in sorted(providers, key=patterns.breadth):
         keys = providers[pattern]
-        breadth = 0 if any(key.kms for key in keys) else patterns.breadth(pattern)
+        breadth = 0 if any(key.kms and stands_once(key.kms) for key in keys) else patterns.breadth(pattern)
         cohorts.setdefault((_ids(keys), breadth), _Section(keys)).resources.append(pattern)
-    uses = Counter(key.id for cohort in cohorts.values() for key in cohort.keys if key.kms)
+    uses = Counter(
+        key.id for cohort in cohorts.values() for key in cohort.keys if key.kms and stands_once(key.kms)
+    )
 
     shared: dict[str, _Section] = {}
     after: dict[_Section, list[_Section]] = {}
@@ -158,15 +175,26 @@ def _sections(providers: Providers) -> list[_Section]:
         if any(patterns.masks(a, b) for a in wider.resources for b in narrower.resources):
             after[wider].append(narrower)
 
-    names = Counter(key.name for section in after for key in section.keys if key.kms)
-    if clash := [name for name, count in names.items() if count > 1]:
-        raise Blocked(
-            Reason.KEY_NAME_COLLISION, f"A KMS v1 and a v2 key are both named {clash[0]}; rename one"
-        )
     try:
         return list(graphlib.TopologicalSorter(after).static_order())
     except graphlib.CycleError:
         raise _not_expressible() from None
+
+
+def _check_kms_names(sections: list[_Section], reloads: bool) -> None:
+    """The apiserver's rule: only a v1 provider may repeat an earlier name, and only without reload."""
+    named: dict[str, Kms] = {}
+    for key in (key for section in sections for key in section.keys):
+        if not key.kms:
+            continue
+        if (first := named.get(key.name)) and (reloads or key.kms.api_version != "v1"):
+            raise Blocked(
+                Reason.KEY_NAME_COLLISION,
+                f"The KMS providers on {first.endpoint} and {key.kms.endpoint} are both named {key.name}, "
+                f"which an apiserver{' that reloads its config' * reloads} refuses. Rename neither, as the "
+                "name is in each stored value: rewrite the objects under one of them, then remove that one",
+            )
+        named[key.name] = key.kms
 
 
 def _not_expressible() -> Blocked:

@@ -11,7 +11,7 @@ from service.api.meta import Model
 from service.rotation import patterns
 from service.rotation.keys import KEY_LENGTHS, PLAINTEXT, Key, KeyRef
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 HISTORY_LIMIT = 5
 ARCHIVE_LIMIT = 10
 
@@ -59,6 +59,7 @@ class Entry(Model, frozen=True):
     read: tuple[str, ...] = ()  # in the config, and may have written
     leaving: tuple[str, ...] = ()  # just dropped; pods that have them may still be serving
     earlier: tuple[str, ...] = ()  # every key that may have written before, newest first
+    promoting: bool = False  # `write` was promoted, and the gate has yet to open on that
 
     @property
     def configured(self) -> tuple[str, ...]:
@@ -86,6 +87,14 @@ class Entry(Model, frozen=True):
         return replace(self, write=key, target=None, read=read, earlier=(self.write, *earlier))
 
 
+class Imported(Model, frozen=True):
+    """Where an export stood, by which the configs that pods may still run can be recognised."""
+
+    serial: int
+    resources: dict[str, Entry]
+    whole: bool = False  # the keyring was lost, so its write keys are the export's and may be out of date
+
+
 class Keyring(Model, frozen=True, kw_only=True):
     version: int
     owner: Owner
@@ -107,6 +116,7 @@ class Keyring(Model, frozen=True, kw_only=True):
     settled: str = ""  # the revision that the gate last opened on
     issued: tuple[str, ...] = ()  # hashes of the configs accounted for since then
     vanished: tuple[Vanished, ...] = ()
+    imported: Imported | None = None  # until the controller has held it against what is running
 
     def providers(self) -> Providers:
         return {
@@ -147,7 +157,10 @@ class Keyring(Model, frozen=True, kw_only=True):
         history = self.history
         if self.rotation:
             history = (replace(self.rotation, state=phase.value), *history[1:])
-        return replace(self, phase=phase, phase_since=now, history=history)
+        resources = self.resources
+        if phase is not Phase.WRITE_PROMOTE:
+            resources = {pattern: replace(entry, promoting=False) for pattern, entry in resources.items()}
+        return replace(self, phase=phase, phase_since=now, history=history, resources=resources)
 
     def closing(self, state: str, now: datetime) -> "Keyring":
         """With the open history entry, if there is one, ended."""
@@ -160,8 +173,17 @@ class Keyring(Model, frozen=True, kw_only=True):
         resources = {pattern: replace(entry, target=None) for pattern, entry in self.resources.items()}
         return replace(self.closing(INTERRUPTED, now), resources=resources).entering(Phase.IDLE, now)
 
+    def promoted(self) -> "Keyring":
+        resources = {}
+        for pattern, entry in self.resources.items():
+            key = entry.target or entry.write
+            counts = key != entry.write or (key == PLAINTEXT.id and self.target != self.active)
+            promoted = entry.writing(key) if counts else replace(entry, target=None)
+            resources[pattern] = replace(promoted, promoting=key != entry.write)
+        return replace(self, resources=resources, trigger=self.pending_trigger, pending_trigger="")
+
     def unpromoted(self, resources: list[str], now: datetime) -> "Keyring":
-        """Takes back a WritePromote that was never delivered, and whose gate is no longer open.
+        """Takes back a WritePromote that no apiserver has loaded.
 
         The key stays among those that may have written: a deposed leader may yet deliver it.
         """
@@ -203,7 +225,14 @@ class _Header(Model, frozen=True):
 
 
 def encode(ring: Keyring) -> bytes:
-    return msgspec.json.encode(ring)
+    """As the oldest version that can hold it: a release drops the fields that it does not know."""
+    kms = [key.kms for key in ring.keys.values() if key.kms]
+    needs_version_2 = (
+        ring.imported
+        or any(entry.promoting for entry in ring.resources.values())
+        or any(each.former_endpoints or each.shares_name for each in kms)
+    )
+    return msgspec.json.encode(replace(ring, version=2 if needs_version_2 else 1))
 
 
 def decode(data: bytes) -> Keyring:
@@ -211,11 +240,12 @@ def decode(data: bytes) -> Keyring:
         raise UnreadableKeyring(f"it is larger than the limit of {documents.MAX_BYTES >> 20} MiB")
     try:
         version = msgspec.json.decode(data, type=_Header).version
-        if version != FORMAT_VERSION:
+        if not 1 <= version <= FORMAT_VERSION:
             raise UnreadableKeyring(
-                f"it has format version {version} but this release knows only {FORMAT_VERSION}"
+                f"it has format version {version} but this release knows only 1 to {FORMAT_VERSION}"
             )
-        ring = msgspec.json.decode(data, type=Keyring)
+        # Version 2 only adds fields, whose defaults say what version 1 meant.
+        ring = replace(msgspec.json.decode(data, type=Keyring), version=FORMAT_VERSION)
     except msgspec.DecodeError as error:
         raise UnreadableKeyring(documents.explain(error)) from None
     except (UnicodeDecodeError, RecursionError):
@@ -232,7 +262,7 @@ def _check(ring: Keyring) -> None:
         if key.kms and not key.kms.plugin.is_named():
             raise UnreadableKeyring("one of its sidecars, volumes or mounts has no name")
     used = {PLAINTEXT.id, ring.active, ring.target}
-    for entry in ring.resources.values():
+    for entry in (*ring.resources.values(), *(ring.imported.resources.values() if ring.imported else ())):
         used |= {entry.write, entry.target, *entry.earlier}
         if not {*entry.read, *entry.leaving} <= set(entry.earlier):
             raise UnreadableKeyring("it lists a read key that is not among the earlier keys")

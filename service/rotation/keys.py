@@ -35,6 +35,8 @@ class Kms(Model, frozen=True):
     api_version: str = "v2"
     cache_size: int | None = None
     plugin: Plugin = Plugin()
+    former_endpoints: tuple[str, ...] = ()  # where the same key was served before a repair
+    shares_name: bool = False  # another v1 key has its name, so its endpoint is part of its identity
 
 
 class KeyRef(Model, frozen=True):
@@ -64,9 +66,8 @@ class Key(Model, frozen=True):
         if self.provider == "identity":
             return "identity"
         version = self.kms.api_version if self.kms else ""
-        return hashlib.sha256(f"{self.provider}:{version}:{self.name}:".encode() + self.secret).hexdigest()[
-            :16
-        ]
+        content = self.kms.endpoint.encode() if self.kms and self.kms.shares_name else self.secret
+        return hashlib.sha256(f"{self.provider}:{version}:{self.name}:".encode() + content).hexdigest()[:16]
 
     @property
     def base(self) -> "Key":

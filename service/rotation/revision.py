@@ -1,6 +1,7 @@
 """A revision: one config, and the KMS plugins that a pod needs to run with it."""
 
 import hashlib
+import re
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 
@@ -11,6 +12,8 @@ from service.rotation import config
 from service.rotation.blockers import Blocked, Reason
 from service.rotation.keyring import Keyring
 from service.rotation.keys import Plugin
+
+_HEADER = "# Written by Planekeeper, serial "
 
 
 @dataclass(frozen=True, slots=True)
@@ -47,7 +50,7 @@ def short(config_hash: str) -> str:
     return config_hash.removeprefix("sha256:")[:14]
 
 
-def for_rollout(ring: Keyring) -> Revision:
+def for_rollout(ring: Keyring, *, reloads: bool = False) -> Revision:
     providers = ring.providers()
     plugins: dict[str, Plugin] = {}
     sockets: dict[str, tuple[Json, ...]] = {}
@@ -63,7 +66,7 @@ def for_rollout(ring: Keyring) -> Revision:
                 f"Two KMS keys with different sidecars would listen on {key.kms.endpoint}; "
                 "give the new key a socket of its own",
             )
-    revision = Revision(config.write(providers), plugins)
+    revision = Revision(config.write(providers, reloads=reloads), plugins)
     revision.plugin()
     return revision
 
@@ -71,8 +74,14 @@ def for_rollout(ring: Keyring) -> Revision:
 def for_reload(ring: Keyring) -> Revision:
     # The serial keeps a config from ever coming round again. Otherwise a pod that still attests the first
     # of A, B, A would pass the gate with B yet to reach it.
-    header = f"# Written by Planekeeper, serial {ring.serial}.\n".encode()
-    return Revision(header + config.write(ring.providers()))
+    header = f"{_HEADER}{ring.serial}.\n".encode()
+    return Revision(header + config.write(ring.providers(), reloads=True))
+
+
+def serial_in(content: bytes) -> int:
+    """Of a config that `for_reload` wrote; 0 for any other."""
+    match = re.match(re.escape(_HEADER).encode() + rb"([0-9]{1,15})\.\n", content)
+    return int(match[1]) if match else 0
 
 
 def _union(items: Iterable[Json], identity: str, noun: str) -> tuple[Json, ...]:

@@ -65,7 +65,13 @@ def named(ring: Keyring, targets: dict[str, Key]) -> dict[str, Key]:
         others = {id_ for p, entry in ring.resources.items() if p not in members for id_ in entry.configured}
         held = (ring.keys[id_] for id_ in configured if ring.keys[id_].base.id == key.id)
         candidates = itertools.chain(held, map(key.alias, itertools.count(1)))
-        alias = next(alias for alias in candidates if alias.id not in others | given)
+        # A v1 key of the same name is another key, and may not stand before this one.
+        v1_names = {k.name for k in ring.keys.values() if k.kms and k.kms.api_version == "v1"}
+        alias = next(
+            alias
+            for alias in candidates
+            if alias.id not in others | given and (alias.id in configured or alias.name not in v1_names)
+        )
         given.add(alias.id)
         named |= dict.fromkeys(members, alias)
     return named

@@ -1,0 +1,110 @@
+"""What can be done with an exported keyring: import it, or make a config of it with no cluster."""
+
+from collections.abc import Iterator
+from contextlib import suppress
+from datetime import datetime
+
+from msgspec.structs import replace
+
+from service.rotation import collisions, config, patterns
+from service.rotation.blockers import Blocked
+from service.rotation.keyring import Entry, Imported, Keyring, Phase
+from service.rotation.keys import PLAINTEXT, Key
+from service.rotation.revision import Renderer, for_rollout
+
+_SERIALS_TRIED = 6  # on either side of the keyring's; a rotation takes three
+
+
+def restore(ring: Keyring | None, backup: Keyring, now: datetime) -> Keyring:
+    """Makes the backup's keys readable until the next sweep. Any of them may have written, its target too.
+
+    No key is removed or altered. Raises `Blocked` if no config could hold the keys of both.
+    """
+    whole = ring is None or (_has_only_begun(ring) and not backup.keys.keys() <= ring.keys.keys())
+    base, other = (backup, ring or backup) if whole or ring is None else (ring, backup)
+    merged = _reading(_reading(base, base, now) if whole else base, other, now)
+    if not whole and (merged.keys, merged.resources) == (base.keys, base.resources):
+        return base
+    collisions.refuse_new_aescbc_namesakes(base, merged)
+    for_rollout(merged)
+    if whole and ring:
+        merged = replace(
+            merged,
+            owner=ring.owner,
+            serial=max(ring.serial, backup.serial),
+            issued=tuple(dict.fromkeys(backup.issued + ring.issued)),
+            vanished=ring.vanished,
+        )
+    whole = whole or bool(base.imported and base.imported.whole)
+    known = all(key in merged.keys for key in backup.keys)
+    imported = Imported(backup.serial, backup.resources if known else {}, whole)
+    return replace(merged, sweep_owed=True, imported=imported)
+
+
+def rescue_config(ring: Keyring) -> bytes:
+    """A config that reads whatever an import of this export would. Raises `Blocked` if there is none."""
+    ring = _reading(ring, ring, ring.phase_since)
+    providers = (ring.promoted() if was_about_to_promote(ring) else ring).providers()
+    return config.write(
+        {pattern: keys if PLAINTEXT in keys else (*keys, PLAINTEXT) for pattern, keys in providers.items()}
+    )
+
+
+def was_about_to_promote(ring: Keyring) -> bool:
+    """Whether every apiserver could read the target, as when an export is made at the hold."""
+    return ring.phase is Phase.READ_ONLY_DEPLOY and len(ring.issued) == 1
+
+
+def neighbours(ring: Keyring, render: Renderer) -> Iterator[tuple[str, Keyring]]:
+    """By its config's hash, each state that this keyring, or an export in it, was just in or would reach.
+
+    A pod may run a config that no Secret holds any more. A hash that matches proves which keys it has.
+    """
+    origins = (
+        [replace(ring, resources=ring.imported.resources, serial=ring.imported.serial)]
+        if ring.imported
+        else []
+    )
+    for origin in (*origins, ring):
+        promoting = [pattern for pattern, entry in origin.resources.items() if entry.promoting]
+        for state in (origin, origin.promoted(), origin.unpromoted(promoting, origin.phase_since)):
+            longest = max((len(entry.earlier) for entry in state.resources.values()), default=0)
+            for each in (state, *(_keeping(state, count) for count in range(longest + 1))):
+                for serial in range(max(1, each.serial - _SERIALS_TRIED), each.serial + _SERIALS_TRIED + 1):
+                    with suppress(Blocked):
+                        numbered = replace(each, serial=serial)
+                        yield render(numbered).config_hash, numbered
+
+
+def _keeping(ring: Keyring, count: int) -> Keyring:
+    resources = {p: replace(entry, read=entry.earlier[:count]) for p, entry in ring.resources.items()}
+    return replace(ring, resources=resources)
+
+
+def _has_only_begun(ring: Keyring) -> bool:
+    """As when the policy was applied to a rebuilt control plane before the import."""
+    return ring.swept_at is None and all(entry.write == PLAINTEXT.id for entry in ring.resources.values())
+
+
+def _reading(ring: Keyring, source: Keyring, now: datetime) -> Keyring:
+    """`ring`, able to read with the keys of `source`."""
+    held = collisions.KmsKeys(ring.keys.values()).identify({"": tuple(source.keys.values())}, ours=True)[""]
+    keys = dict(zip(source.keys, held, strict=True))
+    at_rest = source.phase is Phase.IDLE and not source.sweep_owed
+
+    def is_needed(key: Key, entry: Entry, id_: str) -> bool:
+        # Every KMS plugin in a config must be healthy, so a retired one comes back only with `keepKeys`.
+        if not key.kms or id_ in (entry.write, entry.target):
+            return True
+        return id_ in (*entry.read, *entry.leaving) and not (at_rest and key.id in ring.keys)
+
+    resources = dict(ring.resources)
+    for pattern in dict.fromkeys([*resources, *source.resources]):
+        theirs = source.entry(pattern)
+        ids = dict.fromkeys([*theirs.configured, *theirs.earlier])
+        entry = patterns.lookup(ring.resources, pattern, Entry())
+        entry = entry.reading(*(keys[id_].id for id_ in ids if is_needed(keys[id_], theirs, id_)))
+        archived = (keys[id_].id for id_ in ids if keys[id_].id not in (entry.write, *entry.earlier))
+        resources[pattern] = replace(entry, earlier=(*entry.earlier, *archived))
+    merged = replace(ring.with_keys(list(held), now), resources=resources)
+    return merged if resources == ring.resources else merged.unretired(now)
