@@ -1,6 +1,7 @@
 import asyncio
 import re
 import secrets
+import signal
 from collections.abc import AsyncIterator, Awaitable, Callable
 from functools import partial
 from typing import Any
@@ -10,12 +11,23 @@ import pytest
 from service.sandbox import Guest, Sandbox
 
 SLOW_FIRST = ("soak", "faults", "rotation_e2e", "hostedcontrolplane")
+LONG_TIMEOUT = 720
+
+
+def pytest_configure() -> None:
+    # A script's background job ignores SIGINT and so would our children, leaving a Ctrl-C test to wait for
+    # ever. A handler that does nothing keeps us as deaf, but is not inherited.
+    if signal.getsignal(signal.SIGINT) is signal.SIG_IGN:
+        signal.signal(signal.SIGINT, lambda *_: None)
 
 
 def pytest_collection_modifyitems(items: list[pytest.Item]) -> None:
     """So that no worker is left with a slow file when the others have finished."""
     rank = {folder: number for number, folder in enumerate(SLOW_FIRST)}
     items.sort(key=lambda item: rank.get(item.path.parent.name, len(rank)))
+    for item in items:
+        if item.get_closest_marker("long") and not item.get_closest_marker("timeout"):
+            item.add_marker(pytest.mark.timeout(LONG_TIMEOUT))
 
 
 def pytest_terminal_summary(terminalreporter: pytest.TerminalReporter) -> None:

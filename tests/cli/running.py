@@ -57,7 +57,8 @@ class Cli:
 
 
 async def finished(process, stdin=""):
-    out, err = await process.communicate(stdin.encode())
+    async with asyncio.timeout(300):
+        out, err = await process.communicate(stdin.encode())
     assert b"Traceback" not in err, err.decode()
     return Done(process.returncode, (out or b"").decode(), err.decode())
 

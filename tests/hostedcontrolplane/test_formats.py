@@ -159,81 +159,87 @@ def test_mounts_and_volumes_that_serve_something_else_are_not_claimed():
     assert ("kms-socket" in claimed.volumes, "pod-identity-token" in claimed.volumes) == (True, False)
 
 
-if upstream.DIRECTORY:
-    KEYS, CONFIGS, SIDECARS = map(upstream.vectors, ("keys", "configs", "sidecars"))
+def local_key(given):
+    return aescbc_key(given["secretName"], bytes.fromhex(given["keyHex"]))
 
-    def local_key(given):
-        return aescbc_key(given["secretName"], bytes.fromhex(given["keyHex"]))
 
-    @pytest.mark.parametrize("vector", KEYS["aescbc"] + KEYS["collision"])
-    def test_aescbc_vectors_are_met(vector):
-        made = local_key(vector["input"])
-        found = (made.name, made.fingerprint, source_of(made).key.aescbc.data_hash)
-        assert found == (vector["name"], vector["fingerprint"], vector["dataHash"])
+@pytest.mark.parametrize("vector", upstream.cases("keys", "aescbc", "collision"))
+def test_aescbc_vectors_are_met(vector):
+    made = local_key(vector["input"])
+    found = (made.name, made.fingerprint, source_of(made).key.aescbc.data_hash)
+    assert found == (vector["name"], vector["fingerprint"], vector["dataHash"])
 
-    def test_the_colliding_pair_stalls():
-        first, second = (local_key(vector["input"]) for vector in KEYS["collision"])
-        with pytest.raises(Blocked, match=first.name):
-            wishes.refuse_collisions([second], [first])
 
-    @pytest.mark.parametrize("vector", KEYS["aws"])
-    def test_aws_vectors_are_met(vector):
-        made = key(aws("", activeKey=vector["input"]))
-        assert (made.name, made.fingerprint) == (vector["name"], vector["fingerprint"])
+@upstream.needed
+def test_the_colliding_pair_stalls():
+    first, second = (local_key(vector["input"]) for vector in upstream.cases("keys", "collision"))
+    with pytest.raises(Blocked, match=first.name):
+        wishes.refuse_collisions([second], [first])
 
-    @pytest.mark.parametrize("vector", KEYS["azure"])
-    def test_azure_vectors_are_met(vector):
-        given = vector["input"]
-        named = KeyStatus(
-            "Azure", azure=AzureKey(given["keyVaultName"], given["keyName"], given["keyVersion"])
-        )
-        made = Source(named, managed_hsm=given["keyVaultType"] == "ManagedHSM")
-        assert (made.kms_name, made.fingerprint) == (vector["name"], vector["fingerprint"])
 
-    @pytest.mark.parametrize("vector", KEYS["ibmcloud"])
-    def test_ibm_vectors_are_met(vector):
-        made = key(ibm(**vector["input"]))
-        assert (made.name, made.fingerprint) == (vector["name"], vector["status_fingerprint"])
+@pytest.mark.parametrize("vector", upstream.cases("keys", "aws"))
+def test_aws_vectors_are_met(vector):
+    made = key(aws("", activeKey=vector["input"]))
+    assert (made.name, made.fingerprint) == (vector["name"], vector["fingerprint"])
 
-    @pytest.mark.parametrize("vector", CONFIGS["configs"], ids=lambda v: f"{v['provider']}-{v['case']}")
-    def test_config_vectors_are_met_to_the_byte(vector):
-        given, provider = vector["input"], vector["provider"]
-        if provider == "aescbc":
-            hexes = filter(None, map(given.get, ("writeKeyHex", "readKeyHex")))
-            keys = [aescbc_key("any", bytes.fromhex(each)) for each in hexes]
-        else:
-            named = list(filter(None, map(given.get, ("write", "read"))))
-            specs = {
-                "aws": [aws("", activeKey=each) for each in named],
-                "azure": [
-                    azure("", activeKey=each, keyVaultType=given.get("keyVaultType")) for each in named
-                ],
-                "ibmcloud": [ibm(keyList=given.get("keyList"))],
-            }[provider]
-            keys = [key(spec, version=given["kmsAPIVersion"]) for spec in specs]
-        revision = rendering.render(ring_of(*keys))
-        assert yaml.safe_load(revision.config) == yaml.safe_load(vector["yaml"])
-        assert revision.config_hash == vector["hash"]
 
-    def vault(**more):
-        names = {"keyVaultName": "example-vault", "keyName": "etcd-key"}
-        return [
-            azure("", activeKey=names | {"keyVersion": f"{r}-version"}, **more) for r in ("write", "read")
-        ]
+@pytest.mark.parametrize("vector", upstream.cases("keys", "azure"))
+def test_azure_vectors_are_met(vector):
+    given = vector["input"]
+    named = KeyStatus("Azure", azure=AzureKey(given["keyVaultName"], given["keyName"], given["keyVersion"]))
+    made = Source(named, managed_hsm=given["keyVaultType"] == "ManagedHSM")
+    assert (made.kms_name, made.fingerprint) == (vector["name"], vector["fingerprint"])
 
-    SPECS = {
-        "aws": [aws(f"aws:kms:us-east-1:111122223333:key/{role}") for role in ("write", "read")],
-        "azure-managed-identity": vault(),
-        "azure-workload-identity-managed-hsm": vault(**WORKLOAD_IDENTITY),
-        "ibmcloud-managed": [ibm(1, 2)],
-        "ibmcloud-unmanaged": [ibm(1, 2, **UNMANAGED)],
-    }
 
-    @pytest.mark.parametrize("case", sorted(SIDECARS.keys() - {"source"}))
-    def test_sidecar_vectors_are_met(case):
-        images = Images("AZURE_KMS_IMAGE", "AWS_KMS_IMAGE", "IBM_KMS_IMAGE", "TOKEN_MINTER_IMAGE")
-        plugin = rendering.render(ring_of(*(key(spec, images, **TENANT) for spec in SPECS[case]))).plugin()
-        vector = SIDECARS[case]
-        assert by_name(plugin.sidecars) == by_name(vector["containers"])
-        assert by_name(plugin.volumes) == by_name(vector["volumes"])
-        assert list(plugin.volume_mounts) == vector["apiserverVolumeMounts"]
+@pytest.mark.parametrize("vector", upstream.cases("keys", "ibmcloud"))
+def test_ibm_vectors_are_met(vector):
+    made = key(ibm(**vector["input"]))
+    assert (made.name, made.fingerprint) == (vector["name"], vector["status_fingerprint"])
+
+
+@pytest.mark.parametrize(
+    "vector", upstream.cases("configs", "configs"), ids=lambda v: f"{v.get('provider')}-{v.get('case')}"
+)
+def test_config_vectors_are_met_to_the_byte(vector):
+    given, provider = vector["input"], vector["provider"]
+    if provider == "aescbc":
+        hexes = filter(None, map(given.get, ("writeKeyHex", "readKeyHex")))
+        keys = [aescbc_key("any", bytes.fromhex(each)) for each in hexes]
+    else:
+        named = list(filter(None, map(given.get, ("write", "read"))))
+        specs = {
+            "aws": [aws("", activeKey=each) for each in named],
+            "azure": [azure("", activeKey=each, keyVaultType=given.get("keyVaultType")) for each in named],
+            "ibmcloud": [ibm(keyList=given.get("keyList"))],
+        }[provider]
+        keys = [key(spec, version=given["kmsAPIVersion"]) for spec in specs]
+    revision = rendering.render(ring_of(*keys))
+    assert yaml.safe_load(revision.config) == yaml.safe_load(vector["yaml"])
+    assert revision.config_hash == vector["hash"]
+
+
+def vault(**more):
+    names = {"keyVaultName": "example-vault", "keyName": "etcd-key"}
+    return [azure("", activeKey=names | {"keyVersion": f"{r}-version"}, **more) for r in ("write", "read")]
+
+
+SPECS = {
+    "aws": [aws(f"aws:kms:us-east-1:111122223333:key/{role}") for role in ("write", "read")],
+    "azure-managed-identity": vault(),
+    "azure-workload-identity-managed-hsm": vault(**WORKLOAD_IDENTITY),
+    "ibmcloud-managed": [ibm(1, 2)],
+    "ibmcloud-unmanaged": [ibm(1, 2, **UNMANAGED)],
+}
+
+
+@upstream.needed
+@pytest.mark.parametrize("case", SPECS)
+def test_sidecar_vectors_are_met(case):
+    images = Images("AZURE_KMS_IMAGE", "AWS_KMS_IMAGE", "IBM_KMS_IMAGE", "TOKEN_MINTER_IMAGE")
+    plugin = rendering.render(ring_of(*(key(spec, images, **TENANT) for spec in SPECS[case]))).plugin()
+    vectors = upstream.vectors("sidecars")
+    assert vectors.keys() == {"source", *SPECS}
+    vector = vectors[case]
+    assert by_name(plugin.sidecars) == by_name(vector["containers"])
+    assert by_name(plugin.volumes) == by_name(vector["volumes"])
+    assert list(plugin.volume_mounts) == vector["apiserverVolumeMounts"]

@@ -121,20 +121,14 @@ def test_a_malformed_count_is_named():
         decision(kubevirt({"replicas": "two"}), cluster(1))
 
 
-if VECTORS := upstream.vectors("topology"):
-
-    @pytest.mark.parametrize("case", VECTORS["cases"] + VECTORS["extra"])
-    def test_the_hyperconverged_operator_agrees(case):
-        nodes = case.get("nodeLabels") or cluster(case["controlPlanes"], case["workers"], case["arbiters"])
-        placement, expected, said = case["infraPlacement"], case["infra"], case["signals"]
-        if (
-            placement is not None
-            and said["infrastructureHighlyAvailable"]
-            and not said["controlPlaneNodeExists"]
-        ):
-            # The vectors predate upstream's fix for this case.
-            assert expected == {"nodePlacement": placement, "replicas": 1}
-            expected = {"nodePlacement": placement}
-        before = kubevirt(None if placement is None else {"nodePlacement": placement})
-        assert signals(nodes).by_name() == said
-        assert settled(before, nodes)["spec"].get("infra") == expected
+@pytest.mark.parametrize("case", upstream.cases("topology", "cases", "extra"))
+def test_the_hyperconverged_operator_agrees(case):
+    nodes = case.get("nodeLabels") or cluster(case["controlPlanes"], case["workers"], case["arbiters"])
+    placement, expected, said = case["infraPlacement"], case["infra"], case["signals"]
+    if placement is not None and said["infrastructureHighlyAvailable"] and not said["controlPlaneNodeExists"]:
+        # The vectors predate upstream's fix for this case.
+        assert expected == {"nodePlacement": placement, "replicas": 1}
+        expected = {"nodePlacement": placement}
+    before = kubevirt(None if placement is None else {"nodePlacement": placement})
+    assert signals(nodes).by_name() == said
+    assert settled(before, nodes)["spec"].get("infra") == expected

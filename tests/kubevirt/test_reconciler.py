@@ -91,7 +91,7 @@ async def cluster(request, sandbox, namespace, start_controller):
         await sandbox.client.delete(KUBEVIRTS, namespace, each["metadata"]["name"])
 
 
-@pytest.mark.parametrize("cluster", upstream.CRD_SETS, ids=str, indirect=True)
+@pytest.mark.parametrize("cluster", upstream.CRD_CASES, ids=str, indirect=True)
 async def test_infra_follows_nodes_as_they_come_and_go(cluster):
     await cluster.node("a", "control-plane")
     await cluster.create()

@@ -24,13 +24,14 @@ OPERATOR, NETWORK, KMS = "cluster-network-operator", "managed-azure-network", "m
 CREDENTIALS, TENANT = "azure-credential-information", "tenant-from-the-secret"
 DRIFT, BLOCKED = "planekeeper_azure_drift", "planekeeper_azure_blocked"
 
-CASES = [pytest.param(crds, planes.current(), id=f"example-{crds}") for crds in upstream.CRD_SETS]
-CASES += [pytest.param(upstream.OWN, planes.of_2024(), id="2024-own")]
-if upstream.DIRECTORY:
-    CASES += [
-        pytest.param(upstream.CRD_SETS[-1], upstream.sample("hcp-azure"), id="sample"),
-        pytest.param(upstream.CRD_SETS_2024[-1], upstream.sample("hcp-azure-2024"), id="sample-2024"),
-    ]
+REAL, REAL_2024 = upstream.CRD_SETS[-1], upstream.CRD_SETS_2024[-1]
+CASES = [
+    pytest.param(upstream.OWN, planes.current(), id="example-own"),
+    pytest.param(upstream.OWN, planes.of_2024(), id="2024-own"),
+    pytest.param(REAL, planes.current(), id="example-real", marks=upstream.needed),
+    pytest.param(REAL, upstream.sample("hcp-azure"), id="sample", marks=upstream.needed),
+    pytest.param(REAL_2024, upstream.sample("hcp-azure-2024"), id="sample-2024", marks=upstream.needed),
+]
 
 
 class Tenant:

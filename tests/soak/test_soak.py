@@ -67,7 +67,7 @@ async def measure(controller, but_for):
 
 
 @pytest.mark.long
-@pytest.mark.timeout(MINUTES * 60 + 900)
+@pytest.mark.timeout(MINUTES * 60 + 600)
 async def test_memory_descriptors_tasks_and_series_stay_flat_under_churn(
     sandbox, make_plane, start_controller, report
 ):

@@ -1,8 +1,8 @@
 """Other projects' CRDs, samples and vectors, from the optional folder that PLANEKEEPER_UPSTREAM names.
 
-Without that folder every list here holds only what this repository has, so fewer tests are generated.
+Without that folder, the tests that need it show as skipped.
 
-    @pytest.mark.parametrize("crds", upstream.CRD_SETS, ids=str)
+    @pytest.mark.parametrize("crds", upstream.CRD_CASES, ids=str)
     async def test_something(sandbox, crds):
         await crds.install(sandbox, KUBEVIRTS)
 """
@@ -14,6 +14,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import anyio
+import pytest
 import yaml
 
 from service.kube.errors import NotFound
@@ -23,12 +24,20 @@ from service.sandbox import OWN_CRDS
 
 DIRECTORY = Path(folder) if (folder := os.environ.get("PLANEKEEPER_UPSTREAM")) else None
 
+needed = pytest.mark.skipif(not DIRECTORY, reason="PLANEKEEPER_UPSTREAM names no folder of upstream data")
+
 _TABLE = "application/json;as=Table;g=meta.k8s.io;v=v1"
 
 
 def vectors(name):
     """The content of `vectors/<name>.json`, or None without the data."""
     return json.loads((DIRECTORY / "vectors" / f"{name}.json").read_text()) if DIRECTORY else None
+
+
+def cases(name, *lists):
+    """Parameters from these lists in `vectors/<name>.json`. Without the data, one that is skipped."""
+    found = vectors(name)
+    return [case for each in lists for case in found[each]] if found else [pytest.param({}, marks=needed)]
 
 
 def sample(name):
@@ -67,6 +76,7 @@ CRD_SETS_2024 = [OWN]  # for HostedControlPlanes written against the API of Nove
 if DIRECTORY:
     CRD_SETS.append(CrdSet("real", (DIRECTORY / "crds",)))
     CRD_SETS_2024.append(CrdSet("real-2024", (DIRECTORY / "crds-2024", DIRECTORY / "crds")))
+CRD_CASES = CRD_SETS if DIRECTORY else [OWN, pytest.param("real", marks=needed)]
 
 
 def _load(file):
