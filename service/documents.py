@@ -1,6 +1,6 @@
 """Reads YAML or JSON that someone else wrote, within limits, without ever quoting it in an error."""
 
-import codecs
+import json
 import re
 from typing import Any, TypeVar
 
@@ -29,9 +29,7 @@ class DocumentError(Exception):
 
 def load_all(data: bytes) -> list[Any]:
     """Every document in the text that is not empty."""
-    if len(data) > MAX_BYTES:
-        raise DocumentError(f"it is larger than the limit of {MAX_BYTES >> 20} MiB")
-    text = _decode(data)
+    text = as_text(data)
     if text.lstrip().startswith("{"):
         # Tabs may indent JSON but not YAML, and JSON can hold a raw tab nowhere else.
         text = text.replace("\t", " ")
@@ -76,12 +74,14 @@ def explain(error: msgspec.DecodeError) -> str:
     return complaint[0].lower() + complaint[1:] + where
 
 
-def _decode(data: bytes) -> str:
-    utf16 = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+def as_text(data: bytes) -> str:
+    """YAML tells its encoding as JSON does: by a BOM, or by the zeros around its first character."""
+    if len(data) > MAX_BYTES:
+        raise DocumentError(f"it is larger than the limit of {MAX_BYTES >> 20} MiB")
     try:
-        return data.decode("utf-16" if utf16 else "utf-8-sig")
+        return data.decode(json.detect_encoding(data))
     except UnicodeDecodeError:
-        raise DocumentError("it is not UTF-8 text") from None
+        raise DocumentError("it is not UTF-8 or UTF-16 text") from None
 
 
 def _check_limits(text: str) -> None:

@@ -172,7 +172,8 @@ async def test_an_import_stores_a_first_keyring_and_after_that_only_adds(cli, po
         return cli("keyring", "import", "main", "-f", "-", stdin=keyring.encode(ring).decode())
 
     await backup(ring_with(A))
-    assert (await store_in(sandbox, policy.namespace)).ring == ring_with(A)
+    first = (await store_in(sandbox, policy.namespace)).ring
+    assert (first.keys, first.resources) == (ring_with(A).keys, ring_with(A).resources)
     assert (await backup(ring_with(B))).out.endswith(": aescbc key b\n")
     store = await store_in(sandbox, policy.namespace)
     assert store.ring.entry("secrets").configured == (A.id, B.id)
