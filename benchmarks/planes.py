@@ -12,13 +12,13 @@ import msgspec
 from service.api.meta import MANAGED_BY, Json, timestamp
 from service.api.workloads import Workload
 from service.kube import resources
-from service.reconcilers.encryption.rollout import CONFIG_LABEL, PLUGINS_KEY
-from service.reconcilers.encryption.store import DATA_KEY, KEYRING_LABEL, keyring_name, workload_slug
+from service.reconcilers.encryption.store import DATA_KEY, KEYRING_LABEL, keyring_name
 from service.rotation import keyring, template
 from service.rotation.adoption import NO_CONFIG, FoundConfig
+from service.rotation.delivery.rollout import CONFIG_LABEL, PLUGINS_KEY
 from service.rotation.gate import Verdict
 from service.rotation.intent import Intent
-from service.rotation.keyring import Owner
+from service.rotation.keyring import Owner, workload_slug
 from service.rotation.keys import Generated
 from service.rotation.machine import Observed, Step, decide
 from service.rotation.revision import Revision, for_rollout

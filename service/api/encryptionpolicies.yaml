@@ -234,7 +234,8 @@ spec:
                       sidecars:
                         description: >-
                           Containers to add to the apiserver's pods for as long as this key is in the config.
-                          Two keys in one config need different container names and sockets.
+                          Two keys in one config need different container names and sockets. Each is a native
+                          sidecar, which outlives the apiserver, unless its restartPolicy is "".
                         type: array
                         maxItems: 8
                         x-kubernetes-list-type: map
@@ -298,12 +299,20 @@ spec:
                 minimum: 0
                 maximum: 10
                 default: 1
+              keepKeys:
+                description: >-
+                  Names of keys that stay readable whatever previousKeysLimit says, and never age out of the
+                  keyring.
+                type: array
+                maxItems: 32
+                x-kubernetes-list-type: set
+                items: {type: string, minLength: 1, maxLength: 253}
               paused:
                 description: When true, nothing is written but status.
                 type: boolean
                 default: false
           status:
-            description: A projection of the keyring. Losing it costs nothing.
+            description: A projection of the keyring.
             type: object
             default: {observedGeneration: -1}
             properties:
@@ -358,6 +367,16 @@ spec:
                     approval:
                       description: Listing this token in the planekeeper.io/approve annotation lifts the blocker.
                       type: string
+              vanishedPods:
+                description: Pods that left without being seen to exit, and that wait for approval.
+                type: array
+                items:
+                  type: object
+                  required: [name, uid, node]
+                  properties:
+                    name: {type: string}
+                    uid: {type: string}
+                    node: {type: string}
               history:
                 description: The last five rotations, newest first.
                 type: array

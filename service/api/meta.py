@@ -8,6 +8,7 @@ import msgspec
 
 Json = dict[str, Any]
 
+FIELD_MANAGER = "planekeeper"
 MODE_LABEL = "planekeeper.io/mode"
 MANAGED_BY = {"app.kubernetes.io/managed-by": "planekeeper"}
 
@@ -47,6 +48,7 @@ class FieldManager(Model, frozen=True):
 
 
 class ManagedMetadata(Metadata, frozen=True):
+    creation_timestamp: str = ""
     managed_fields: tuple[FieldManager, ...] = ()
 
     def last_writer(self, other_than: str) -> str:

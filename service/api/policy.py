@@ -74,6 +74,7 @@ class PolicySpec(Model, frozen=True):
     resources: tuple[str, ...] | None = None
     rotation: RotationRules = RotationRules()
     previous_keys_limit: int = 1
+    keep_keys: tuple[str, ...] = ()
     paused: bool = False
 
 
@@ -90,6 +91,14 @@ class BlockerStatus(Model, frozen=True):
     approval: str = ""
 
 
+class Vanished(Model, frozen=True):
+    """A pod that left the API without being seen to exit."""
+
+    name: str
+    uid: str
+    node: str
+
+
 class PolicyStatus(Model, frozen=True):
     observed_generation: int = -1
     phase: str | None = None
@@ -98,6 +107,7 @@ class PolicyStatus(Model, frozen=True):
     previous_keys: tuple[Json, ...] = ()
     progress: Progress | None = None
     blockers: tuple[BlockerStatus, ...] = ()
+    vanished_pods: tuple[Vanished, ...] = ()
     history: tuple[Json, ...] = ()
     conditions: tuple[Condition, ...] = ()
 

@@ -2,6 +2,8 @@
 
 from datetime import datetime
 
+import msgspec
+
 from service.api.meta import Identity, Json, ManagedMetadata, Metadata, Model, Named, Object, Selector
 
 
@@ -13,6 +15,7 @@ class ContainerState(Model, frozen=True):
 
 class ContainerStatus(Model, frozen=True):
     name: str
+    ready: bool = False
     restart_count: int = 0
     state: ContainerState = ContainerState()
 
@@ -20,30 +23,53 @@ class ContainerStatus(Model, frozen=True):
 class PodCondition(Model, frozen=True):
     type: str
     status: str
+    reason: str = ""
 
 
-class PodPhase(Model, frozen=True):
+class PodStatus(Model, frozen=True):
     phase: str = "Pending"
+    reason: str = ""
+    pod_ip: str = msgspec.field(default="", name="podIP")
+    conditions: tuple[PodCondition, ...] = ()
+    init_container_statuses: tuple[ContainerStatus, ...] = ()
+    container_statuses: tuple[ContainerStatus, ...] = ()
 
     @property
     def finished(self) -> bool:
-        """The kubelet has seen every container exit, and will start none again."""
+        """Nothing will be started in it again. What ran in it may still run: see `exited`."""
         return self.phase in ("Succeeded", "Failed")
 
+    @property
+    def exited(self) -> bool:
+        """Its kubelet has seen its containers end.
 
-class PodStatus(PodPhase, frozen=True, rename={"pod_ip": "podIP", "container_statuses": "containerStatuses"}):
-    pod_ip: str = ""
-    conditions: tuple[PodCondition, ...] = ()
-    container_statuses: tuple[ContainerStatus, ...] = ()
+        The phase alone is no proof. The pod garbage collector sets it to Failed when the node is deleted or
+        out of service, and leaves the rest of the status as the kubelet last wrote it.
+        """
+        reasons = {condition.reason for condition in self.conditions}
+        states = [status.state for status in self.container_statuses]
+        if not self.finished or "DeletionByPodGC" in reasons or any(s.running is not None for s in states):
+            return False
+        refused = not states and self.reason not in ("", "NodeLost")  # the kubelet never admitted it
+        ended = bool(states) and all(state.terminated is not None for state in states)
+        return refused or ended or bool(reasons & {"PodCompleted", "PodFailed"})
 
 
 class Placement(Model, frozen=True):
     node_name: str = ""
     host_network: bool = False
     hostname: str = ""
+    hostname_override: str = ""
+
+    @property
+    def fixes_hostname(self) -> bool:
+        return self.host_network or bool(self.hostname or self.hostname_override)
 
     def hostname_of(self, pod_name: str) -> str:
-        return self.node_name if self.host_network else (self.hostname or pod_name)[:63].rstrip("-.")
+        """For a hostNetwork pod this is a guess, as a node's kernel may have another name than its Node."""
+        if self.host_network:
+            return self.node_name
+        return self.hostname_override or (self.hostname or pod_name)[:63].rstrip("-.")
 
 
 class PodSpec(Placement, frozen=True):
@@ -68,7 +94,7 @@ class Pod(Object, frozen=True):
 
     @property
     def ready(self) -> bool:
-        return PodCondition("Ready", "True") in self.status.conditions
+        return any((each.type, each.status) == ("Ready", "True") for each in self.status.conditions)
 
     @property
     def hostname(self) -> str:
@@ -76,7 +102,12 @@ class Pod(Object, frozen=True):
 
     @property
     def restarts(self) -> int:
-        return sum(status.restart_count for status in self.status.container_statuses)
+        return sum(status.restart_count for status in self.containers)
+
+    @property
+    def containers(self) -> tuple[ContainerStatus, ...]:
+        """In the order of their start. Native sidecars are among the init containers."""
+        return self.status.init_container_statuses + self.status.container_statuses
 
     def has_started(self, container: str) -> bool:
         statuses = (status for status in self.status.container_statuses if status.name == container)
@@ -93,12 +124,19 @@ class PodIdentity(Identity, frozen=True):
     labels: dict[str, str] = {}
 
 
+_RUNNING = PodStatus("Running")
+
+
 class PodSummary(Named, frozen=True):
     """What is cached of every pod: enough to tell whose it is and how it ended."""
 
     metadata: PodIdentity
     spec: Placement = Placement()
-    status: PodPhase = PodPhase()
+    status: PodStatus = _RUNNING
+
+    def __post_init__(self) -> None:
+        if not self.status.finished:  # a whole status for each pod of a cluster would be most of our memory
+            msgspec.structs.force_setattr(self, "status", _RUNNING)
 
 
 class TemplateMetadata(Model, frozen=True):
@@ -148,5 +186,4 @@ class Workload(Object, frozen=True):
     @property
     def reuses_hostnames(self) -> bool:
         """Whether a new pod can take the hostname, and so the identity Lease, of an old one."""
-        template = self.spec.template.spec
-        return self.kind == "StatefulSet" or template.host_network or bool(template.hostname)
+        return self.kind == "StatefulSet" or self.spec.template.spec.fixes_hostname

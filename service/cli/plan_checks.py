@@ -1,7 +1,6 @@
 """Asks the controller's own code what it would do with a policy, through a client that cannot write."""
 
 from dataclasses import replace
-from datetime import UTC, datetime
 
 from service.api.policy import EncryptionPolicy
 from service.cli.plan_guest import check_guest
@@ -11,16 +10,20 @@ from service.kube.client import Client, connect
 from service.kube.errors import ApiError, Fenced
 from service.kube.resources import WORKLOADS
 from service.kube.transport import Options
-from service.reconcilers.encryption.gate import Gate
+from service.reconcilers.encryption.cluster import Cluster
 from service.reconcilers.encryption.reader import Reader
-from service.reconcilers.encryption.rollout import Rollout
-from service.reconcilers.encryption.survey import Survey, survey
+from service.reconcilers.encryption.shell import decide
 from service.reconcilers.encryptionpolicy.subject import subject_of
-from service.rotation import template
-from service.rotation.blockers import Blocked, Reason
+from service.rotation.actions import PatchWorkload
+from service.rotation.attestation import Attestation
+from service.rotation.blockers import Blocked, Blocker, Reason
+from service.rotation.delivery import Delivery
 from service.rotation.forecast import Action, Forecast, forecast
-from service.rotation.gate import Departures, Evidence, Verdict
-from service.rotation.machine import Observed
+from service.rotation.gate import Mode, Verdict
+from service.rotation.keyring import Keyring
+from service.rotation.memory import Memory
+from service.rotation.reconcile import Decision
+from service.rotation.snapshot import Replicas, Snapshot
 from service.rotation.stored import StoredKey
 
 # One look cannot tell a ghost from the Lease of a pod that has exited, and the rest are told elsewhere.
@@ -34,54 +37,72 @@ def _refuse_writes() -> None:
 
 async def examine(plan: Plan, policy: EncryptionPolicy, client: Client) -> None:
     """`client` is used for dry runs alone."""
+    subject = subject_of(policy)
+    subject = replace(subject, request=replace(subject.request, paused=False, previewing=True))
+    async with connect(client.transport.credentials, Options(fence=_refuse_writes)) as read_only:
+        cluster = Cluster(Reader(read_only, policy.metadata.namespace))
+        snapshot, decision = await decide(subject, cluster, Memory(), poll_seconds=0)
+    replicas, delivery, intent, seen = snapshot.replicas, snapshot.delivery, snapshot.intent, decision.seen
+    if replicas and delivery:
+        _describe(plan, snapshot, replicas, delivery)
     try:
-        async with connect(client.transport.credentials, Options(fence=_refuse_writes)) as read_only:
-            found = await survey(Reader(read_only, policy.metadata.namespace), subject_of(policy))
-            if found.problem:
-                raise Blocked(found.problem.reason, found.problem.message)
-            _describe(plan, found)
-            verdict = await _ask_the_gate(plan, found, read_only)
-        found.delivery.check(verdict, found.store.ring)
-        ahead = plan.forecast = forecast(
-            found.intent, found.store.ring, _observed(found, verdict), found.delivery.render
-        )
-        await _rehearse(plan, found, ahead, client)
+        if refusal := _refusal(decision):
+            raise Blocked(refusal.reason, refusal.message)
+        assert replicas and delivery and intent and seen and cluster.guest  # noqa: PT018
+        _describe_the_gate(plan, seen.verdict, snapshot.ring)
+        ahead = plan.forecast = forecast(intent, snapshot.ring, seen, delivery.render)
+        await _rehearse(plan, replicas, delivery, ahead, client)
     except Blocked as blocked:
         plan.note("failed", f"{blocked.blocker.reason}: {blocked}")
         return
     if policy.spec.paused:
         plan.note("warning", "spec.paused is true, so none of this starts until it is false")
-    assert found.guest  # or there would have been a problem
-    answered = [pod for pod in found.pods if pod.name in (*verdict.loaded, *verdict.too_old)]
-    server = found.guest.url_of(answered[0]) if answered else found.guest.credentials.server
+    answered = [pod for pod in replicas.pods if pod.name in (*seen.verdict.loaded, *seen.verdict.too_old)]
+    server = cluster.guest.url_of(answered[0]) if answered else cluster.guest.credentials.server
     swept = [p for stage in ahead.stages if stage.action is Action.SWEEP for p in stage.ring.swept_patterns()]
-    await check_guest(plan, found.guest, server, policy.spec, swept or ahead.last.swept_patterns())
+    await check_guest(plan, cluster.guest, server, policy.spec, swept or ahead.last.swept_patterns())
 
 
-def _describe(plan: Plan, found: Survey) -> None:
-    workload, ring = found.workload, found.store.ring
-    plan.replicas, plan.restarts_pods = workload.spec.replicas, found.expected.annotations is not None
-    in_configs = (key.id for config in found.configs for keys in config.providers.values() for key in keys)
+def _refusal(decision: Decision) -> Blocker | None:
+    """What keeps the controller from even trying, as opposed to what its gate would wait for."""
+    if decision.seen is None:
+        return decision.status.blockers[0]
+    gate = decision.seen.verdict.blockers
+    return next((each for each in decision.status.blockers if each.reason.stalls and each not in gate), None)
+
+
+def _describe(plan: Plan, snapshot: Snapshot, replicas: Replicas, delivery: Delivery) -> None:
+    workload, ring, configs = replicas.workload, snapshot.ring, delivery.configs
+    plan.replicas, plan.restarts_pods = workload.spec.replicas, delivery.mode is Mode.ROLLOUT
+    in_configs = (key.id for config in configs for keys in config.providers.values() for key in keys)
     plan.known_keys = frozenset([*in_configs, *(ring.keys if ring else ())])
     plan.note(
         "ok", f"{workload} has {workload.status.ready_replicas} of {counted(plan.replicas, 'replica')} ready"
     )
-    providers = found.configs[0].providers if found.configs else {}
+    delivered = next((config.providers for config in configs if config.hash == delivery.config_hash), {})
     writes = [
-        f"{name} as {StoredKey(keys[0].provider, keys[0].name).label}" for name, keys in providers.items()
+        f"{name} as {StoredKey(keys[0].provider, keys[0].name).label}" for name, keys in delivered.items()
     ]
-    adopted = "" if ring else "; its keys will be adopted"
-    plan.note(
-        "ok",
-        f"The present config writes {', '.join(writes)}{adopted}" if writes else "Nothing is encrypted now",
-    )
+    answers = snapshot.answers.attestations if snapshot.answers else {}
+    broken = {
+        pod: it.unreadable for pod, it in answers.items() if isinstance(it, Attestation) and it.unreadable
+    }
+    if writes:
+        plan.note(
+            "ok",
+            f"The present config writes {', '.join(writes)}{'' if ring else '; its keys will be adopted'}",
+        )
+    elif plan.known_keys - {"identity"}:
+        plan.note(
+            "warning", f"{workload} has no encryption config, but there are keys for it, which it will get"
+        )
+    elif not broken:
+        plan.note("ok", f"{workload} has no encryption config")
+    for pod, why in list(broken.items())[:1]:
+        plan.note("warning", f"{pod} cannot decrypt what is stored: {why}")
 
 
-async def _ask_the_gate(plan: Plan, found: Survey, client: Client) -> Verdict:
-    ring = found.store.ring
-    vanished = tuple(pod for pod in (ring.vanished if ring else ()) if pod.uid not in found.intent.approvals)
-    evidence = Evidence(found.workload, found.pods, found.expected, Departures(untraceable=vanished))
-    verdict = await Gate(client).check(evidence, found.guest, found.container["name"], thorough=True)
+def _describe_the_gate(plan: Plan, verdict: Verdict, ring: Keyring | None) -> None:
     if verdict.unanswered:
         plan.note(
             "warning",
@@ -95,29 +116,18 @@ async def _ask_the_gate(plan: Plan, found: Survey, client: Client) -> Verdict:
         plan.note(
             "failed" if blocker.reason.stalls else "warning", f"The gate is shut now: {blocker.message}"
         )
-    return replace(verdict, unanswered=())  # that we cannot reach a pod says nothing of the controller
 
 
-def _observed(found: Survey, verdict: Verdict) -> Observed:
-    return Observed(
-        now=datetime.now(UTC).replace(microsecond=0),
-        configs=found.configs,
-        carries=found.delivery.carries,
-        verdict=verdict,
-        scaled_to_zero=found.workload.spec.replicas == 0,
-        opaque_pods=found.expected.annotations is None,
-    )
-
-
-async def _rehearse(plan: Plan, found: Survey, ahead: Forecast, client: Client) -> None:
+async def _rehearse(
+    plan: Plan, replicas: Replicas, delivery: Delivery, ahead: Forecast, client: Client
+) -> None:
     """The CRD takes any sidecar. Only the workload's own validation finds a mistake in one."""
     revisions = [stage.revision for stage in ahead.stages if stage.action is Action.DELIVER]
-    for revision in revisions:
-        found.delivery.prepare(revision)
-    if not (revisions and isinstance(found.delivery, Rollout)):
+    revisions.sort(key=lambda revision: len(revision.plugins))
+    rehearsals = [each for revision in revisions for each in delivery.rehearse(revision)]
+    if not (rehearsals and isinstance(fullest := rehearsals[-1], PatchWorkload)):
         return
-    workload, fullest = found.workload, max(revisions, key=lambda revision: len(revision.plugins))
-    patch = template.rollout_patch(workload, found.container, found.delivery.layout, fullest, "planned")
+    workload, patch = replicas.workload, fullest.patch
     # Strictness is tried apart, as the apiserver's complaint then quotes the whole workload.
     for strict in (False, True):
         try:

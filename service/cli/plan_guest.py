@@ -1,6 +1,5 @@
 """The checks that `plan` makes inside the guest: its version, our access, and how much there is to sweep."""
 
-import re
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -15,12 +14,11 @@ from service.kube.errors import ApiError, KubeError
 from service.kube.resources import LEASES, Resource
 from service.reconcilers.encryption.coverage import covered
 from service.reconcilers.encryption.guest import TIMEOUT, Guest
-from service.rotation import attestation, patterns
+from service.rotation import patterns, versions
 
 _REVIEWS = Resource(
     "authorization.k8s.io", "v1", "selfsubjectaccessreviews", "SelfSubjectAccessReview", False
 )
-_KMS_V2_SINCE, _WILDCARDS_SINCE = (1, 29), (1, 27)
 _SHOWN = 5
 
 
@@ -41,7 +39,14 @@ async def check_guest(plan: Plan, guest: Guest, server: str, spec: PolicySpec, s
             if await _check_access(plan, client, found.resources, spec, guest.secret_name):
                 plan.objects = {str(resource): await _count(client, resource) for resource in found.resources}
         except ApiError as error:
-            plan.note("failed", f"The guest refused the kubeconfig in Secret {guest.secret_name}: {error}")
+            if error.code in (401, 403):
+                plan.note(
+                    "failed", f"The guest refused the kubeconfig in Secret {guest.secret_name}: {error}"
+                )
+            elif error.undecryptable:
+                plan.note("warning", f"Objects were not counted, as the guest cannot decrypt one: {error}")
+            else:
+                plan.note("warning", f"The guest failed a request, so not all was checked: {error}")
         except KubeError as error:
             plan.note(
                 "warning",
@@ -51,18 +56,18 @@ async def check_guest(plan: Plan, guest: Guest, server: str, spec: PolicySpec, s
 
 
 def _check_version(plan: Plan, version: str, spec: PolicySpec) -> None:
-    match = re.match(r"v([0-9]+)\.([0-9]+)\.", version)
-    if not match:
+    number, runs = versions.parse(version), f"The guest runs Kubernetes {version}"
+    if number is None:
         plan.note("warning", f"The guest's version cannot be read: {version}")
-        return
-    number, runs = (int(match[1]), int(match[2])), f"The guest runs Kubernetes {version}"
-    if spec.delivery.reload and attestation.predates_attestation(version):
+    elif spec.delivery.reload and number < versions.CONFIG_HASH:
         plan.note("failed", f"{runs}, and Reload delivery needs 1.34")
-    elif number < _WILDCARDS_SINCE and any(map(patterns.is_wildcard, spec.resources or ())):
-        plan.note("failed", f"{runs}, and wildcards need 1.27")
-    elif number < _KMS_V2_SINCE and spec.key.kms:
-        plan.note("warning", f"{runs}, and KMS v2 is stable only from 1.29")
-    elif attestation.predates_attestation(version):
+    elif refusal := versions.refusal(number, kms_v2=bool(spec.key.kms), resources=spec.resources):
+        plan.note("failed", refusal.message)
+    elif number < versions.LOWEST_SUPPORTED:
+        plan.note(
+            "warning", f"{runs}, and the lowest supported is {versions.show(versions.LOWEST_SUPPORTED)}"
+        )
+    elif number < versions.CONFIG_HASH:
         plan.note("warning", f"{runs}; before 1.34 a pod cannot attest its config, so its annotation counts")
     else:
         plan.note("ok", runs)

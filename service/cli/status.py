@@ -21,7 +21,6 @@ from service.kube.client import decode
 from service.kube.errors import ApiError
 from service.kube.resources import WORKLOADS
 from service.reconcilers.encryption.reader import Reader
-from service.reconcilers.encryption.termination import list_pods
 from service.rotation.blockers import Blocked
 
 
@@ -132,6 +131,6 @@ async def _pods(reader: Reader, policy: EncryptionPolicy) -> Sequence[Pod] | str
     spec = policy.spec.api_server
     try:
         workload = await reader.find(WORKLOADS[spec.kind], spec.name, Workload)
-        return await list_pods(reader.client, workload) if workload else ()
+        return await Reader(reader.client, workload.metadata.namespace).pods(workload) if workload else ()
     except (ApiError, Blocked) as error:
         return f"not known: {error}"

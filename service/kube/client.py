@@ -10,7 +10,7 @@ import anyio
 import msgspec
 
 from service import documents
-from service.api.meta import Json, Model, Named
+from service.api.meta import FIELD_MANAGER, Json, Model, Named
 from service.kube.credentials import Credentials
 from service.kube.errors import NotFound, ReplyTooLarge, Throttled, TransportError
 from service.kube.resources import Resource
@@ -18,7 +18,6 @@ from service.kube.transport import JSON, TIMEOUT, Options, Request, Transport
 
 T = TypeVar("T")
 
-FIELD_MANAGER = "planekeeper"
 MERGE_PATCH = "application/merge-patch+json"
 STRATEGIC_PATCH = "application/strategic-merge-patch+json"
 JSON_PATCH = "application/json-patch+json"

@@ -48,6 +48,10 @@ class ApiError(KubeError):
         self.retry_after = retry_after
         super().__init__(f"{request}: {self.cause}")
 
+    @property
+    def undecryptable(self) -> bool:
+        return self.code == 500 and bool(re.search(_UNDECRYPTABLE, self.cause))
+
 
 class NotFound(ApiError):
     pass
@@ -67,6 +71,10 @@ class Throttled(ApiError):
 
 _BY_CODE = {404: NotFound, 409: Conflict, 410: Expired, 429: Throttled}
 
+_UNDECRYPTABLE = (
+    r'unable to transform key "[\w/.:@-]{1,600}"|no matching (?:key|prefix) (?:was )?found'
+    r"|identity transformer tried to read encrypted data|failed to decrypt DEK"
+)
 # A webhook or a validator may quote the object that it refuses. Where that could be Secret data,
 # only these phrases are taken from the server's message.
 _HARMLESS = re.compile(
@@ -76,8 +84,7 @@ _HARMLESS = re.compile(
     r'|User "[\w:@.-]{1,253}" cannot \w+ resource "[\w/]+" in API group "[\w.-]*"'
     r'|cannot get path "/\w+"'
     r'|namespaces "[\w-]{1,63}" not found'
-    r'|unable to transform key "[\w/.:@-]{1,600}"'
-    r"|no matching (?:key|prefix) (?:was )?found|identity transformer tried to read encrypted data"
+    rf"|{_UNDECRYPTABLE}"
     r"|database space exceeded|request is too large|exceeded quota|field is immutable"
     r"|the object has been modified|already exists|because it is being terminated|Unauthorized"
 )

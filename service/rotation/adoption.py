@@ -1,18 +1,23 @@
 """Takes into the keyring whatever a config holds that the keyring does not account for.
 
-This one rule covers an apiserver that was encrypting before we came, a reverted template, a lost keyring
-and a keyring restored from an older backup.
+This covers an apiserver that was encrypting before we came, a reverted or reinstalled workload, and a keyring
+that was lost, rolled back or imported. Every key that is found becomes readable. The keyring's write key
+gives way only to evidence that the keyring is out of date, never to an apiserver that is.
 """
 
-from collections.abc import Sequence
+import dataclasses
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from datetime import datetime
 
 from msgspec.structs import replace
 
-from service.rotation import patterns
+from service import documents
+from service.rotation import collisions, config, patterns, recovery
+from service.rotation.blockers import Blocked, Blocker, Reason
 from service.rotation.keyring import Entry, Keyring, Phase, Providers
-from service.rotation.keys import PLAINTEXT, Key
+from service.rotation.keys import PLAINTEXT, Key, Plugin
+from service.rotation.revision import Renderer, short
 
 
 @dataclass(frozen=True, slots=True)
@@ -20,6 +25,24 @@ class FoundConfig:
     hash: str
     providers: Providers
     in_use: bool = True  # by a pod or the template; otherwise it is only about to be replaced or deleted
+    serial: int = 0  # of the keyring that it was rendered from; 0 if we did not write it
+
+    @classmethod
+    def parse(
+        cls, data: bytes, where: str, plugins: Mapping[str, Plugin], *, in_use: bool = True, serial: int = 0
+    ) -> "FoundConfig":
+        def with_plugin(key: Key) -> Key:
+            plugin = plugins.get(key.name, Plugin())
+            return replace(key, kms=replace(key.kms, plugin=plugin)) if key.kms else key
+
+        try:
+            providers = config.parse(data)
+        except documents.DocumentError as error:
+            raise Blocked(
+                Reason.CONFIG_UNREADABLE, f"The config in {where} cannot be read: {error}"
+            ) from None
+        providers = {pattern: tuple(map(with_plugin, keys)) for pattern, keys in providers.items()}
+        return cls(config.digest(data), providers, in_use, serial)
 
     def keys_of(self, pattern: str) -> list[str]:
         plaintext: tuple[Key, ...] = (PLAINTEXT,)
@@ -29,61 +52,160 @@ class FoundConfig:
 NO_CONFIG = FoundConfig("", {})
 
 
-def adopt(ring: Keyring, configs: Sequence[FoundConfig], now: datetime) -> Keyring:
-    """`configs` starts with the one that new pods get."""
+@dataclass(frozen=True, slots=True)
+class Server:
+    """An apiserver that has started."""
 
-    def safe_write_key(pattern: str) -> str:
-        in_use = [config.keys_of(pattern) for config in configs if config.in_use]
-        return _safe_write_key(ring.entry(pattern), in_use, promoting=ring.phase is Phase.WRITE_PROMOTE)
+    name: str
+    config: str | None  # the `short` hash of what it runs: empty for no config, None if that is not known
+    working: bool = True  # it has been Ready, and has not failed to read what is stored
+    lost: Blocker | None = None  # what to say if its config is nowhere to be found
 
-    behind = any(safe_write_key(pattern) != entry.write for pattern, entry in ring.resources.items())
-    foreign = [config for config in configs if config.hash not in ring.issued or (behind and config.in_use)]
-    if not foreign:
+
+@dataclass(frozen=True, slots=True)
+class Findings:
+    """The configs that exist, with their keys identified, and who runs which."""
+
+    configs: Sequence[FoundConfig]
+    servers: Sequence[Server]
+
+    @classmethod
+    def of(
+        cls,
+        ring: Keyring,
+        configs: Sequence[FoundConfig],
+        servers: Sequence[Server],
+        render: Renderer,
+        *,
+        thorough: bool,
+    ) -> "Findings":
+        """Raises `Blocked` if a server may have a key that is nowhere else.
+
+        With `thorough`, it also works out the content of configs that are gone but accounted for.
+        """
+        configs = list(configs)
+        if NO_CONFIG not in configs and any(server.config == "" for server in servers):
+            configs.append(NO_CONFIG)
+        unknown = {s.config for s in servers if s.config} - {short(found.hash) for found in configs}
+        accounted_for = set(map(short, ring.issued))
+        if unknown - accounted_for or (unknown and thorough):
+            for config_hash, state in recovery.neighbours(ring, render):
+                if short(config_hash) in unknown:
+                    unknown.remove(short(config_hash))
+                    # Where the serial is no part of a config, any fits, and so none may count as newer.
+                    numbered = render(replace(state, serial=0)).config_hash != config_hash
+                    configs.append(
+                        FoundConfig(config_hash, state.providers(), serial=state.serial if numbered else 1)
+                    )
+                if not unknown:
+                    break
+        for server in servers:
+            if server.config in unknown - accounted_for:
+                why = server.lost or Blocker(
+                    Reason.UNKNOWN_CONFIG,
+                    f"{server.name} has loaded a config ({server.config}) that cannot be found; "
+                    "put it back where the pod read it, or import an export that holds its keys",
+                )
+                raise Blocked(why.reason, why.message)
+
+        kms_keys = collisions.KmsKeys(ring.keys.values())
+
+        def identified(found: FoundConfig) -> FoundConfig:
+            ours = found.serial > 0 or found.hash in ring.issued
+            return dataclasses.replace(found, providers=kms_keys.identify(found.providers, ours=ours))
+
+        return cls([identified(found) for found in configs], servers)
+
+    def run_by(self, servers: Sequence[Server]) -> list[FoundConfig]:
+        hashes = {server.config for server in servers}
+        return [found for found in self.configs if short(found.hash) in hashes]
+
+    @property
+    def working(self) -> list[Server]:
+        return [server for server in self.servers if server.working]
+
+    def not_yet_promoted(self, ring: Keyring, *, gate_stands: bool, delivered: bool) -> list[str]:
+        """The resources whose promotion no server has taken up, and that a working one may not be ready for.
+
+        Once a server writes with the new key, one that cannot read it is broken, and is mended instead.
+        """
+        silent = any(server.config is None for server in self.servers)
+        if not self.working or (silent and delivered):
+            return []
+        in_use = [found for found in self.configs if found.in_use]
+        return [
+            pattern
+            for pattern, entry in ring.resources.items()
+            if entry.promoting
+            and all(found.keys_of(pattern)[0] != entry.write for found in self.run_by(self.servers))
+            and not (gate_stands and all(entry.write in found.keys_of(pattern) for found in in_use))
+        ]
+
+
+def adopt(ring: Keyring, found: Findings, now: datetime) -> Keyring:
+    """Raises `Blocked` if no config could read all that is found."""
+    restored = bool(ring.imported and ring.imported.whole)
+    if restored and recovery.was_about_to_promote(ring) and not found.working:
+        # The export was made just before the promotion, which has very likely happened since.
+        ring = ring.promoted().entering(Phase.WRITE_PROMOTE, now)
+    ring = replace(ring, imported=None)
+    foreign = [each for each in found.configs if each.hash not in ring.issued]
+    named = dict.fromkeys([*ring.resources, *(pattern for each in foreign for pattern in each.providers)])
+    writes = {pattern: _write_key(ring, pattern, found, restored=restored) for pattern in named}
+    moved = any(write != ring.entry(pattern).write for pattern, write in writes.items())
+    if not (foreign or moved):
         return ring
-    found = [key for config in foreign for keys in config.providers.values() for key in keys]
-    ring = ring.unretired(now).with_keys(found, now)
+
+    keys = [key for each in found.configs for keys in each.providers.values() for key in keys]
+    before = ring = ring.unretired(now).with_keys(keys, now)
     resources = {}
-    for pattern in dict.fromkeys([*ring.resources, *(p for config in foreign for p in config.providers)]):
-        entry, write = ring.entry(pattern), safe_write_key(pattern)
+    for pattern, write in writes.items():
+        entry = ring.entry(pattern)
+        # The keyring may be older than etcd, so its target may have written. A KMS key that does not work
+        # could then not be backed out of, but it has not written while servers without it work.
+        if entry.target and not (ring.keys[entry.target].kms and found.working):
+            entry = entry.reading(entry.target)
         if write != entry.write:
             entry = entry.writing(write) if ring.issued else Entry(write)
-        resources[pattern] = entry.reading(*(key for config in foreign for key in config.keys_of(pattern)))
-
-    adopted = replace(
-        ring,
-        resources=resources,
-        sweep_owed=True,
-        issued=tuple(dict.fromkeys([*ring.issued, *(config.hash for config in foreign)])),
-    )
-    if any(entry.write != ring.entry(pattern).write for pattern, entry in resources.items()):
-        writes = (adopted.entry(pattern).write for pattern in ("secrets", *resources))
-        active = adopted.keys[next((key for key in writes if key != PLAINTEXT.id), PLAINTEXT.id)].base
-        adopted = replace(adopted.interrupted(now).with_keys([active], now), active=active.id)
-    return adopted
-
-
-def restore(ring: Keyring, backup: Keyring, now: datetime) -> Keyring:
-    """Adds a backup's keys. Those that the keyring has never seen become read keys; nothing is removed."""
-    unknown = [key for id_, key in backup.keys.items() if id_ not in ring.keys]
-    if not unknown:
+        sources = found.configs if moved else foreign
+        resources[pattern] = entry.reading(*(key for each in sources for key in each.keys_of(pattern)))
+    issued = tuple(dict.fromkeys([*ring.issued, *(each.hash for each in foreign)]))
+    ring = replace(ring, resources=resources, sweep_owed=True, issued=issued)
+    collisions.refuse_new_aescbc_namesakes(before, ring)
+    if not moved:
         return ring
-    resources = dict(ring.unretired(now).resources)
-    for pattern in dict.fromkeys([*resources, *backup.resources]):
-        entry, theirs = patterns.lookup(resources, pattern, Entry()), backup.entry(pattern)
-        entry = entry.reading(*(key for key in theirs.configured if key not in ring.keys))
-        archived = (key for key in dict.fromkeys(theirs.earlier) if key not in (*ring.keys, *entry.earlier))
-        resources[pattern] = replace(entry, earlier=(*entry.earlier, *archived))
-    return replace(ring.unretired(now).with_keys(unknown, now), resources=resources, sweep_owed=True)
+    writers = (ring.entry(pattern).write for pattern in ("secrets", *resources))
+    active = ring.keys[next((key for key in writers if key != PLAINTEXT.id), PLAINTEXT.id)].base
+    return replace(ring.interrupted(now).with_keys([active], now), active=active.id)
 
 
-def _safe_write_key(entry: Entry, in_use: list[list[str]], *, promoting: bool) -> str:
-    """The keyring's own write key, unless to deliver it would be a promotion that no gate has allowed."""
-    if not in_use:
-        return entry.write
-    writers = [keys[0] for keys in in_use]
-    readable_by_all = set(in_use[0]).intersection(*in_use)
-    all_known = set(writers) <= {entry.write, *entry.earlier, PLAINTEXT.id}
-    if all_known and (entry.write in writers or (promoting and entry.write in readable_by_all)):
-        return entry.write
-    least_harm = entry.write if entry.write in writers else writers[0]
-    return next((key for key in writers if key in readable_by_all), least_harm)
+def _write_key(ring: Keyring, pattern: str, found: Findings, *, restored: bool) -> str:
+    entry, working = ring.entry(pattern), found.run_by(found.working)
+    ours = [each for each in found.configs if each.serial]
+    # A config that we wrote after this keyring was stored speaks for the keyring that is gone.
+    if later := [each for each in ours if each.serial > ring.serial]:
+        write, unproven = max(later, key=lambda each: (each.in_use, each.serial)).keys_of(pattern)[0], False
+    elif not ring.issued:  # a first contact
+        in_use = [each for each in found.configs if each.in_use]
+        return _most_advanced(working or found.run_by(found.servers) or in_use[:1], pattern) or entry.write
+    else:
+        write, unproven = entry.write, restored
+
+    if any(each.keys_of(pattern)[0] == write for each in found.run_by(found.servers)):
+        return write
+    # A server that works, and writes with a key that never wrote for us, has had a rotation that we missed.
+    past = {PLAINTEXT.id, entry.write, *entry.earlier, *(k for each in later for k in each.keys_of(pattern))}
+    ahead = [
+        each
+        for each in working
+        if each.keys_of(pattern)[0] not in past or (unproven and write not in each.keys_of(pattern))
+    ]
+    return _most_advanced(ahead, pattern) or write
+
+
+def _most_advanced(configs: Sequence[FoundConfig], pattern: str) -> str | None:
+    """The write key of one that reads what they all write. Plaintext comes last, then the order decides."""
+    lists = [each.keys_of(pattern) for each in configs]
+    writers = {keys[0] for keys in lists}
+    best = max(lists, key=lambda keys: (writers <= set(keys), keys[0] != PLAINTEXT.id), default=None)
+    return best[0] if best else None

@@ -6,9 +6,10 @@ from dataclasses import dataclass, field
 
 from prometheus_client.parser import text_string_to_metric_families
 
+from service.rotation import versions
+
 CONFIG_INFO = "apiserver_encryption_config_controller_last_config_info"
 KEY_ID_STATUS = "apiserver_envelope_encryption_key_id_hash_status_last_timestamp_seconds"
-FIRST_VERSION = (1, 34)  # the first to report its config's hash
 
 _WANTED = (CONFIG_INFO.encode() + b"{", KEY_ID_STATUS.encode() + b"{")
 _HASH = re.compile(r"sha256:[0-9a-f]{64}")
@@ -23,7 +24,13 @@ class Attestation:
     config_hash: str = ""  # empty if it runs with no config, or is too old to say
     id_hash: str = ""  # of its identity Lease's name
     key_ids: Mapping[str, str] = field(default_factory=dict)  # by KMS name
-    too_old: bool = False
+    version: versions.Version | None = None  # asked only of one that reports no config
+    unreadable: str = ""  # why it cannot read a stored Secret, if it was asked to and could not
+
+    @property
+    def too_old(self) -> bool:
+        """A version that cannot be read is not known to be old."""
+        return self.version is not None and self.version < versions.CONFIG_HASH
 
 
 def is_wanted(line: bytes) -> bool:
@@ -49,9 +56,3 @@ def parse(lines: Iterable[bytes]) -> Attestation:
     key_ids = {s.labels.get("provider_name", ""): s.labels.get("key_id_hash", "")[:71] for s in statuses}
     loaded = configs[0] if configs else {}
     return Attestation(loaded.get("hash", ""), loaded.get("apiserver_id_hash", ""), key_ids)
-
-
-def predates_attestation(git_version: str) -> bool:
-    """A version that cannot be read is not known to be old."""
-    match = re.match(r"v([0-9]{1,4})\.([0-9]{1,4})\.", git_version)
-    return bool(match and (int(match[1]), int(match[2])) < FIRST_VERSION)

@@ -44,10 +44,15 @@ def forecast(intent: Intent, stored: Keyring | None, seen: Observed, render: Ren
     seen = replace(seen, verdict=replace(seen.verdict, open=False), swept=False, may_start=True)
     step = decide(intent, stored, seen, render)
     stages: list[Stage] = []
+    refusals = {reason for reason in Reason if reason.stalls} - {
+        each.reason for each in seen.verdict.blockers
+    }
     if step.awaits_gate and not (step.deliver or was_open or step.ring.settled == step.revision.name):
         stages.append(Stage(Action.AWAIT, step.ring, step.revision))
 
     for turn in range(_MAX_TURNS):
+        for refusal in (blocker for blocker in step.blockers if blocker.reason in refusals):
+            raise Blocked(refusal.reason, refusal.message)
         if turn and step.settled:
             return Forecast(tuple(stages), step.ring)
         tokens = {blocker.approval for blocker in step.blockers if blocker.reason is Reason.AWAITING_APPROVAL}
@@ -70,6 +75,8 @@ def _after(step: Step, seen: Observed) -> Observed:
         seen,
         configs=[FoundConfig(delivered.config_hash, step.ring.providers())],
         carries=lambda revision: revision == delivered,
+        servers=(),
+        target_version=step.ring.replaces,
         swept=step.sweep,
     )
 

@@ -3,17 +3,21 @@
 `judge` opens it only on evidence for every rule. Evidence that is missing keeps it shut.
 """
 
-import hashlib
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from enum import StrEnum
 
 from service.api.workloads import Pod, Workload
+from service.rotation import ghosts
 from service.rotation.attestation import Attestation
 from service.rotation.blockers import Blocker, Reason
-from service.rotation.keyring import Vanished
+from service.rotation.ghosts import Departures, IdentityLease
 from service.rotation.revision import short
 
-GHOST_SECONDS = 30  # three missed renewals of an identity Lease
+
+class Mode(StrEnum):
+    ROLLOUT = "Rollout"  # a pod's spec names its config, which never changes under it
+    RELOAD = "Reload"  # only the pod itself can say what it has loaded
 
 
 @dataclass(frozen=True, slots=True)
@@ -21,26 +25,10 @@ class Expectation:
     """What a pod on the delivered revision looks like."""
 
     config_hash: str
-    annotations: Mapping[str, str] | None  # None in Reload, where a pod's spec says nothing of its config
+    annotations: Mapping[str, str] = field(default_factory=dict)
     kms_names: frozenset[str] = frozenset()
     attest: bool = True
-
-
-@dataclass(frozen=True, slots=True)
-class IdentityLease:
-    name: str
-    hostname: str
-    quiet_seconds: float  # since we first saw its present renewTime, by our own clock
-
-
-@dataclass(frozen=True, slots=True)
-class Departures:
-    """What the pod watch has seen of the workload's pods that are gone."""
-
-    exited: frozenset[str] = frozenset()  # hostnames
-    just_vanished: tuple[Vanished, ...] = ()  # too recently for a missing Lease to mean anything
-    untraceable: tuple[Vanished, ...] = ()  # their hostname is reused, so no Lease can clear them
-    unseen: tuple[str, ...] = ()  # gone from the list, and the watch has yet to say how
+    mode: Mode = Mode.ROLLOUT
 
 
 @dataclass(frozen=True, slots=True)
@@ -48,7 +36,7 @@ class Evidence:
     workload: Workload
     pods: Sequence[Pod]
     expected: Expectation
-    departures: Departures = Departures()
+    departures: Departures = field(default_factory=Departures)
     # The rest is worth gathering only when `judge_objects` has no objection. A string says why it failed.
     attestations: Mapping[str, Attestation | str] = field(default_factory=dict)
     leases: Sequence[IdentityLease] | str = "they were not asked for"
@@ -78,6 +66,7 @@ def judge(evidence: Evidence) -> Verdict:
     blockers = judge_objects(evidence) or [
         *check_attestations(evidence),
         *check_leases(evidence),
+        *check_cluster(evidence),
         *check_same_pods(evidence),
     ]
     answers = evidence.answers
@@ -133,11 +122,11 @@ def check_pods(evidence: Evidence) -> Iterator[Blocker]:
         if is_outdated(pod, evidence.expected):
             yield Blocker(Reason.POD_OUTDATED, f"{pod.name} is on another revision")
         elif not pod.ready:
-            yield Blocker(Reason.POD_NOT_READY, f"{pod.name} is not ready{_waiting_for(pod)}")
+            yield Blocker(Reason.POD_NOT_READY, f"{pod.name} is not ready{_failing_container(pod)}")
 
 
 def is_outdated(pod: Pod, expected: Expectation) -> bool:
-    return not (expected.annotations or {}).items() <= pod.metadata.annotations.items()
+    return not expected.annotations.items() <= pod.metadata.annotations.items()
 
 
 def check_update_strategy(evidence: Evidence) -> Iterator[Blocker]:
@@ -169,7 +158,7 @@ def check_attestations(evidence: Evidence) -> Iterator[Blocker]:
         if isinstance(answer, str):
             yield _no_answer(pod.name, answer)
         elif answer.too_old:
-            if expected.annotations is None:
+            if expected.mode is Mode.RELOAD:
                 yield Blocker(Reason.ATTESTATION_UNSUPPORTED, f"{pod.name} is older than Kubernetes 1.34")
         elif not answer.config_hash:
             yield Blocker(Reason.CONFIG_NOT_LOADED, f"{pod.name} reports no encryption config")
@@ -191,25 +180,20 @@ def check_leases(evidence: Evidence) -> Iterator[Blocker]:
     if isinstance(evidence.leases, str):
         yield Blocker(Reason.GUEST_UNREACHABLE, f"Cannot list the guest's identity Leases: {evidence.leases}")
         return
-    id_hashes = {pod: answer.id_hash for pod, answer in evidence.answers.items() if answer.id_hash}
-    hostnames = {
-        pod.hostname for pod in evidence.pods if pod.name not in id_hashes
-    } | evidence.departures.exited
-    for lease in evidence.leases:
-        id_hash = f"sha256:{hashlib.sha256(lease.name.encode()).hexdigest()}"
-        accounted_for = id_hash in id_hashes.values() or lease.hostname in hostnames
-        if not accounted_for and lease.quiet_seconds < GHOST_SECONDS:
-            message = (
-                f"{lease.hostname or lease.name} has an identity Lease but no pod, and may still be serving"
+    for lease in ghosts.haunted(evidence.leases, evidence.active, evidence.answers, evidence.departures):
+        message = f"{lease.hostname or lease.name} has an identity Lease but no pod, and may still be serving"
+        yield Blocker(Reason.GHOST_APISERVER, message)
+
+
+def check_cluster(evidence: Evidence) -> Iterator[Blocker]:
+    """Without attestation the sweep goes to the kubeconfig's server, which has to be these pods."""
+    if evidence.expected.attest or isinstance(evidence.leases, str):
+        return
+    for pod in evidence.active:
+        if not any(lease.is_named_after(pod.hostname) for lease in evidence.leases):
+            yield Blocker(
+                Reason.WRONG_CLUSTER, f"The kubeconfig's server has no identity Lease of {pod.name}"
             )
-            yield Blocker(Reason.GHOST_APISERVER, message)
-    if not evidence.expected.attest:
-        named = {lease.hostname for lease in evidence.leases}
-        for pod in evidence.active:
-            if pod.hostname not in named:
-                yield Blocker(
-                    Reason.WRONG_CLUSTER, f"The kubeconfig's server has no identity Lease of {pod.name}"
-                )
 
 
 def check_same_pods(evidence: Evidence) -> Iterator[Blocker]:
@@ -232,8 +216,13 @@ def _no_answer(pod: str, why: object) -> Blocker:
     return Blocker(Reason.ATTESTATION_FAILED, f"{pod} did not say which config it has loaded: {why}")
 
 
-def _waiting_for(pod: Pod) -> str:
-    for status in pod.status.container_statuses:
-        if status.state.waiting and (reason := status.state.waiting.get("reason")):
-            return f": container {status.name} is in {reason}"
+def _failing_container(pod: Pod) -> str:
+    """While a native sidecar cannot start, every container after it only says that it is waiting."""
+    waiting = {each.name: each.state.waiting.get("reason") for each in pod.containers if each.state.waiting}
+    for name, reason in waiting.items():
+        if reason and reason != "PodInitializing":
+            return f": container {name} is in {reason}"
+    for each in pod.containers:
+        if not each.ready and each.name not in waiting:
+            return f": container {each.name} {'has exited' if each.state.terminated else 'is not ready'}"
     return ""

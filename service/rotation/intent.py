@@ -1,9 +1,10 @@
 """What an owner wants of its workload, whichever API it said it in."""
 
 import zlib
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import datetime, timedelta
 
+from service.rotation.blockers import Blocker
 from service.rotation.keyring import Keyring, Owner, Phase
 from service.rotation.keys import Generated, Key
 
@@ -27,7 +28,7 @@ class Schedule:
 @dataclass(frozen=True, slots=True)
 class Intent:
     owner: Owner
-    # A local key with no name stands for any key with its bytes. None asks for repairs and nothing more.
+    # A local key with no name stands for any key with its bytes. None asks for no new key.
     key: Key | Generated | None
     resources: tuple[str, ...] | None = None  # None: what is encrypted already, else secrets
     trigger: str = ""
@@ -35,7 +36,13 @@ class Intent:
     hold_before: frozenset[Phase] = frozenset()
     approvals: frozenset[str] = frozenset()
     previous_keys_limit: int = 1
+    keep_keys: frozenset[str] = frozenset()  # by name
+    # Why there is no `key`. With one, a rotation past ReadOnlyDeploy goes on; with none, it stands still.
+    refusal: Blocker | None = None
 
     # HyperShift's layout: key names are fixed, a config has room for two keys, and plaintext stays readable.
     fixed_layout: bool = False
     backup_keys: tuple[Key, ...] = ()  # readable until the first whole sweep
+
+    def refused(self, why: Blocker) -> "Intent":
+        return replace(self, key=None, refusal=why)

@@ -1,5 +1,6 @@
 """The keyring: everything that is true of one workload's encryption. Status is a projection of it."""
 
+import hashlib
 from datetime import datetime
 from enum import StrEnum
 
@@ -8,6 +9,7 @@ from msgspec.structs import replace
 
 from service import documents
 from service.api.meta import Model
+from service.api.policy import Vanished
 from service.rotation import patterns
 from service.rotation.keys import KEY_LENGTHS, PLAINTEXT, Key, KeyRef
 
@@ -41,14 +43,6 @@ class Rotation(Model, frozen=True):
     state: str  # the phase that it has reached, then Completed or Interrupted
     started_time: datetime
     completion_time: datetime | None = None
-
-
-class Vanished(Model, frozen=True):
-    """A pod that left the API without being seen to exit."""
-
-    name: str
-    uid: str
-    node: str
 
 
 class Entry(Model, frozen=True):
@@ -202,6 +196,16 @@ class Keyring(Model, frozen=True, kw_only=True):
             return self
         resources = {pattern: entry.reading(*entry.leaving) for pattern, entry in self.resources.items()}
         return replace(self, resources=resources).entering(Phase.MIGRATING, now)
+
+
+def workload_slug(kind: str, name: str) -> str:
+    """Names a workload within the 63 characters of a label's value."""
+    slug = f"{kind.lower()}-{name}"
+    return (
+        slug
+        if len(slug) <= 63
+        else f"{slug[:52].rstrip('.-')}-{hashlib.sha256(slug.encode()).hexdigest()[:10]}"
+    )
 
 
 def new_keyring(owner: Owner, trigger: str, now: datetime) -> Keyring:

@@ -1,30 +1,30 @@
 """The state machine: one function from what is wanted, stored and observed to the next step.
 
-    Idle ──► ReadOnlyDeploy ──► WritePromote ──► Migrating ──► Retiring ──► Idle
-      │            │ another key is wanted           ▲  │ nothing to drop     ▲
-      │            └─► Idle (Interrupted)            │  └─────────────────────┤
-      └──────────────── a sweep is all it takes ─────┘
+Idle ──► ReadOnlyDeploy ──► WritePromote ──► Migrating ──► Retiring ──► Idle
+  │            │ another key is wanted           ▲  │ nothing to drop     ▲
+  │            └─► Idle (Interrupted)            │  └─────────────────────┤
+  └──────────────── a sweep is all it takes ─────┘
 
-The caller reads the delivery's target, then the keyring. It stores `Step.ring` and then, if asked, delivers
-`Step.revision`, each only if the object has not changed since that read.
 """
 
 import hashlib
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from datetime import datetime
 
 from msgspec.structs import replace
 
-from service.rotation import retention, targets
-from service.rotation.adoption import NO_CONFIG, FoundConfig, adopt
+from service.api.policy import Vanished
+from service.rotation import adoption, collisions, retention, targets
+from service.rotation.adoption import FoundConfig, Server
 from service.rotation.blockers import Blocked, Blocker, Reason
 from service.rotation.gate import Verdict
 from service.rotation.intent import Intent
-from service.rotation.keyring import COMPLETED, HISTORY_LIMIT, Keyring, Phase, Rotation, Vanished, new_keyring
-from service.rotation.keys import PLAINTEXT, Entropy, Key
-from service.rotation.revision import Renderer, Revision, short
+from service.rotation.keyring import COMPLETED, HISTORY_LIMIT, Keyring, Phase, Rotation, new_keyring
+from service.rotation.keys import PLAINTEXT, Entropy, Generated, Key
+from service.rotation.revision import Renderer, Revision
 
 
 @dataclass(frozen=True, slots=True)
@@ -33,14 +33,14 @@ class Observed:
     configs: Sequence[FoundConfig]  # the delivered one first
     carries: Callable[[Revision], bool]  # whether that is the revision that has been delivered
     verdict: Verdict = field(default_factory=Verdict)  # on the delivered revision; shut if nobody asked
+    servers: Sequence[Server] = ()
     swept: bool = False  # a whole sweep has just ended, and nothing has voided it
     may_start: bool = True  # the limit on rotations at once leaves room
     scaled_to_zero: bool = False
     vanished: tuple[Vanished, ...] = ()
-    # Only attestation can show that a pod runs with no config, as its spec does not name one in any case.
-    opaque_pods: bool = False
     # The resourceVersion of a config Secret that is edited in place. Empty where each config is a new one.
     target_version: str = ""
+    vet: Callable[[Revision], object] = lambda revision: None  # raises `Blocked` if it cannot be delivered
 
 
 @dataclass(frozen=True, slots=True)
@@ -50,6 +50,7 @@ class Step:
     deliver: bool = False
     opened: bool = False  # the gate has opened on a revision for the first time: older ones can go
     sweep: bool = False  # a sweep should be running
+    used_sweep: bool = False
     awaits_gate: bool = False
     blockers: tuple[Blocker, ...] = ()
 
@@ -63,7 +64,7 @@ class Step:
 def decide(
     intent: Intent, stored: Keyring | None, seen: Observed, render: Renderer, entropy: Entropy = os.urandom
 ) -> Step:
-    """Raises `Blocked` where nothing may be written."""
+    """Raises `Blocked` where nothing may be written. A wish that is refused is among the step's blockers."""
     return _Decision(intent, stored, seen, render, entropy).step()
 
 
@@ -75,8 +76,9 @@ class _Decision:
         self.first_contact = stored is None
         self.stored = stored or new_keyring(intent.owner, intent.trigger, seen.now)
         self.ring = replace(self.stored, owner=intent.owner, vanished=seen.vanished)
-        self.blockers: list[Blocker] = []
-        self.sweep = False
+        self.blockers: list[Blocker] = [intent.refusal] if intent.refusal else []
+        self.sweep = self.used_sweep = False
+        self._last_serial = max(self.stored.serial, *(config.serial for config in seen.configs), 0)
         self._reissue = False
         self._render = render
         self._stored_providers = self.stored.providers()
@@ -95,7 +97,7 @@ class _Decision:
         opened = is_open and not self._has_settled_on(revision)
         if opened:
             self.ring = replace(self.ring, settled=revision.name, issued=(self.seen.verdict.config_hash,))
-        if is_open and self.intent.key is not None:
+        if is_open and self._may_advance():
             self._ON_OPEN_GATE[self.ring.phase](self)
             revision = self._revision()
 
@@ -111,69 +113,78 @@ class _Decision:
             )
         elif awaits_gate:
             self.blockers += self.seen.verdict.blockers
-        return Step(self.ring, revision, deliver, opened, self.sweep, awaits_gate, tuple(self.blockers))
+        blockers = tuple(dict.fromkeys(self.blockers))
+        return Step(self.ring, revision, deliver, opened, self.sweep, self.used_sweep, awaits_gate, blockers)
 
     def _revision(self) -> Revision:
         ring = self._numbered()
         return self._stored_revision if ring.serial == self.stored.serial else self._render(ring)
 
     def _numbered(self) -> Keyring:
-        changed = self._reissue or self.ring.providers() != self._stored_providers
-        return replace(self.ring, serial=self.stored.serial + changed)
+        behind = self._last_serial > self.stored.serial
+        changed = behind or self._reissue or self.ring.providers() != self._stored_providers
+        return replace(self.ring, serial=self._last_serial + changed)
 
     def _has_settled_on(self, revision: Revision) -> bool:
         return self.ring.settled == revision.name and len(self.ring.issued) == 1
+
+    def _may_advance(self) -> bool:
+        intent = self.intent
+        return intent.key is not None or bool(
+            intent.refusal and self.ring.phase is not Phase.READ_ONLY_DEPLOY
+        )
+
+    @contextmanager
+    def _unless_refused(self) -> Iterator[None]:
+        """Takes back a change that no deliverable config can express, so that the rest goes on without it."""
+        before = self.ring
+        try:
+            yield
+            if self.ring != before:
+                collisions.refuse_new_aescbc_namesakes(before, self.ring)
+                self.seen.vet(self._revision())
+        except Blocked as refusal:
+            if self.first_contact:
+                raise
+            self.ring = before
+            self.blockers.append(refusal.blocker)
 
     # What applies in any phase.
 
     def _catch_up(self) -> None:
         """Makes the keyring account for everything that is out there."""
-        loaded, configs = self.seen.verdict.loaded, list(self.seen.configs)
-        known = {None, NO_CONFIG.hash, *self.stored.issued, *(config.hash for config in configs)}
-        for pod, config_hash in loaded.items():
-            if config_hash and config_hash not in known:
-                message = f"{pod} has loaded a config ({short(config_hash)}) that cannot be found"
-                raise Blocked(Reason.UNKNOWN_CONFIG, f"{message}; put it back where the pod read it")
-        if self.first_contact:
-            for blocker in self.seen.verdict.unanswered:
-                raise Blocked(blocker.reason, blocker.message)
-        else:
-            if self._stored_revision.config_hash in loaded.values():
-                configs.append(FoundConfig(self._stored_revision.config_hash, self._stored_providers))
-            if self.seen.opaque_pods and NO_CONFIG.hash in loaded.values():
-                configs.append(NO_CONFIG)
-            if not self.seen.carries(self._stored_revision):
-                self._distrust_the_past([config for config in configs if config.in_use])
-        self.ring = adopt(self.ring, configs, self.now)
+        seen, ring = self.seen, self.ring
+        carried = seen.carries(self._stored_revision)
+        found = adoption.Findings.of(ring, seen.configs, seen.servers, self._render, thorough=not carried)
+        self._last_serial = max([self._last_serial, *(config.serial for config in found.configs)])
+        if not (self.first_contact or carried):
+            ring = self._distrusting_the_past(ring, found)
+        self.ring = adoption.adopt(ring, found, self.now)
 
-    def _distrust_the_past(self, in_use: list[FoundConfig]) -> None:
+    def _distrusting_the_past(self, ring: Keyring, found: adoption.Findings) -> Keyring:
         """The stored revision was reverted or never delivered, so an earlier gate or sweep proves nothing."""
-        ring = self.ring.unretired(self.now)
-        if ring.phase is Phase.WRITE_PROMOTE and not self.seen.verdict.open and in_use:
-            waiting = [
-                pattern
-                for pattern, entry in ring.resources.items()
-                if entry.earlier and all(config.keys_of(pattern)[0] != entry.write for config in in_use)
-            ]
-            ring = ring.unpromoted(waiting, self.now) if waiting else ring
+        untouched = self.seen.target_version == ring.replaces
+        # The same bytes must not be delivered a second time: see `for_reload`.
+        self._reissue = not untouched
+        ring = ring.unretired(self.now)
+        gate_stands = self.seen.verdict.open and not ring.imported
+        if waiting := found.not_yet_promoted(ring, gate_stands=gate_stands, delivered=not untouched):
+            ring = ring.unpromoted(waiting, self.now)
         if ring.settled == self._stored_revision.name:
             ring = replace(ring, sweep_owed=True, settled="")
-        self.ring = ring
-        # The same bytes must not be delivered a second time: see `for_reload`.
-        self._reissue = self.seen.target_version != ring.replaces
+        return ring
 
     def _repair(self) -> None:
-        wish = self.intent.key
-        if wish is None:
-            return
-        if isinstance(wish, Key) and wish.name:
-            mended = {
-                id_: replace(key, kms=wish.kms, fingerprint=wish.fingerprint, source=wish.source)
-                for id_, key in self.ring.keys.items()
-                if key.base.id == wish.id
-            }
-            self.ring = replace(self.ring, keys=self.ring.keys | mended)
-        self.ring = retention.retained(self.ring, self.intent, self.now)
+        intent = self.intent
+        if isinstance(intent.key, Key) and intent.key.name:
+            with self._unless_refused():
+                self.ring = targets.mended(self.ring, intent.key, first_contact=self.first_contact)
+        if intent.key is not None or intent.refusal:
+            with self._unless_refused():
+                self.ring = retention.retained(self.ring, intent, self.now)
+        for name in retention.missing(self.ring, intent):
+            message = f"keepKeys names {name}, which the keyring does not hold; import an export that has it"
+            self.blockers.append(Blocker(Reason.KEY_NOT_FOUND, message))
 
     def _target_is_unwanted(self) -> bool:
         if self.intent.key is None:
@@ -188,28 +199,46 @@ class _Decision:
     # Leaving Idle.
 
     def _start(self) -> None:
-        ring, intent = self.ring, self.intent
-        if intent.key is None:
+        intent = self.intent
+        if intent.key is not None:
+            with self._unless_refused():
+                self._start_rotation(intent.key)
+        elif not intent.refusal:
             return
+        ring = self.ring
+        if (
+            ring.phase is Phase.IDLE
+            and (ring.sweep_owed or retention.has_excess(ring, intent))
+            and self._has_slot()
+        ):
+            self._migrate()
+
+    def _start_rotation(self, wish: Key | Generated) -> None:
+        ring, intent = self.ring, self.intent
         due = intent.trigger != ring.trigger or self._is_scheduled()
-        key = targets.wanted_key(ring, intent.key, self.entropy, renew=due)
+        key = targets.wanted_key(ring, wish, self.entropy, renew=due)
         changes = targets.changes(ring, intent, key)
         key_ids = self.seen.verdict.key_ids
         due |= self.seen.verdict.open and bool(key_ids) and bool(ring.swept_at) and key_ids != ring.key_ids
-        if not (changes or due or ring.sweep_owed or retention.has_excess(ring, intent)):
+        if not (changes or due) or not self._has_slot():
             return
-
-        if not self.seen.may_start and self.stored.phase is Phase.IDLE:
-            blocked = Blocked(Reason.AWAITING_SLOT, "The limit on rotations at once has been reached")
-            if self.first_contact:
-                raise blocked
-            self.blockers.append(blocked.blocker)
-        elif changes and not self._needs_room_for(key):
+        if changes and not self._needs_room_for(key):
+            targets.refuse_namesake(ring, key)
             self._deploy_read_only(key, changes)
-        else:
-            if due and not changes:
-                self.ring = replace(self._recorded(key), trigger=intent.trigger)
-            self.ring = replace(self.ring, sweep_owed=True).entering(Phase.MIGRATING, self.now)
+            return
+        if not changes:
+            self.ring = replace(self._recorded(key), trigger=intent.trigger)
+        self._migrate()
+
+    def _has_slot(self) -> bool:
+        if self.seen.may_start or self.stored.phase is not Phase.IDLE:
+            return True
+        blocked = Blocked(Reason.AWAITING_SLOT, "The limit on rotations at once has been reached")
+        # A keyring that is rebuilt from our own configs may owe a repair, which waits for nobody.
+        if self.first_contact and not self._last_serial:
+            raise blocked
+        self.blockers.append(blocked.blocker)
+        return False
 
     def _is_scheduled(self) -> bool:
         schedule = self.intent.schedule
@@ -237,7 +266,7 @@ class _Decision:
         ring = ring.with_keys(list(changes.values()), self.now)
         ring = replace(ring, resources=resources, pending_trigger=self.intent.trigger)
         self.ring = ring.entering(Phase.READ_ONLY_DEPLOY, self.now)
-        self._render(self._promoted())  # a rotation that could not go on is refused before it begins
+        self._render(self.ring.promoted())  # a rotation that could not go on is refused before it begins
 
     # The gate is open on this phase's config.
 
@@ -245,16 +274,7 @@ class _Decision:
         if blocker := self._hold(Phase.WRITE_PROMOTE):
             self.blockers.append(blocker)
         else:
-            self.ring = self._promoted().entering(Phase.WRITE_PROMOTE, self.now)
-
-    def _promoted(self) -> Keyring:
-        ring = self.ring
-        resources = {}
-        for pattern, entry in ring.resources.items():
-            key = entry.target or entry.write
-            counts = key != entry.write or (key == PLAINTEXT.id and ring.target != ring.active)
-            resources[pattern] = entry.writing(key) if counts else replace(entry, target=None)
-        return replace(ring, resources=resources, trigger=ring.pending_trigger, pending_trigger="")
+            self.ring = self.ring.promoted().entering(Phase.WRITE_PROMOTE, self.now)
 
     def _migrate(self) -> None:
         self.ring = replace(self.ring, sweep_owed=True).entering(Phase.MIGRATING, self.now)
@@ -268,6 +288,7 @@ class _Decision:
         if not self.seen.swept:
             self.sweep = True
             return
+        self.used_sweep = True
         ring = replace(
             self.ring, sweep_owed=False, swept_at=self.now, key_ids=dict(self.seen.verdict.key_ids)
         )

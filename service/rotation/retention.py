@@ -10,24 +10,29 @@ from service.rotation.keys import PLAINTEXT
 
 
 def retained(ring: Keyring, intent: Intent, now: datetime) -> Keyring:
-    """Brings archived keys back, up to the limit. Adding a read key is safe in any phase."""
+    """Brings archived keys back, up to the limit and by name. Adding a read key is safe in any phase."""
     backups = list(intent.backup_keys) if ring.swept_at is None else []
     resources = {}
     for pattern, entry in ring.resources.items():
         extra = (key.id for key in backups if key.provider == ring.keys[entry.write].provider)
-        resources[pattern] = entry.reading(*entry.earlier[: intent.previous_keys_limit], *extra)
+        resources[pattern] = entry.reading(*_kept(ring, entry, intent), *extra)
     return replace(ring.with_keys(backups, now), resources=resources)
 
 
+def missing(ring: Keyring, intent: Intent) -> list[str]:
+    """The names in `keepKeys` of which the keyring holds no key."""
+    return sorted(intent.keep_keys - {each.name for key in ring.keys.values() for each in (key, key.base)})
+
+
 def has_excess(ring: Keyring, intent: Intent) -> bool:
-    return any(_excess(entry, intent) for entry in ring.resources.values())
+    return any(_excess(ring, entry, intent) for entry in ring.resources.values())
 
 
 def without_excess(ring: Keyring, intent: Intent) -> Keyring:
     """Only ever straight after a whole sweep."""
     resources = {}
     for pattern, entry in ring.resources.items():
-        leaving = _excess(entry, intent)
+        leaving = _excess(ring, entry, intent)
         resources[pattern] = replace(
             entry, read=tuple(k for k in entry.read if k not in leaving), leaving=leaving
         )
@@ -52,6 +57,14 @@ def archived(ring: Keyring) -> Keyring:
     return replace(ring, resources=resources, keys=keys)
 
 
-def _excess(entry: Entry, intent: Intent) -> tuple[str, ...]:
-    kept = {*entry.earlier[: intent.previous_keys_limit], *([PLAINTEXT.id] if intent.fixed_layout else [])}
+def _kept(ring: Keyring, entry: Entry, intent: Intent) -> tuple[str, ...]:
+    named = [id_ for id_, key in ring.keys.items() if {key.name, key.base.name} & intent.keep_keys]
+    listed = {id_ for each in ring.resources.values() for id_ in (*each.configured, *each.earlier)}
+    # A local key that only the history still names may have written any resource.
+    by_name = (id_ for id_ in named if id_ in entry.earlier or not (id_ in listed or ring.keys[id_].kms))
+    return (*entry.earlier[: intent.previous_keys_limit], *by_name)
+
+
+def _excess(ring: Keyring, entry: Entry, intent: Intent) -> tuple[str, ...]:
+    kept = {*_kept(ring, entry, intent), *([PLAINTEXT.id] if intent.fixed_layout else [])}
     return tuple(key for key in entry.read if key not in kept)

@@ -4,11 +4,13 @@ import itertools
 
 from msgspec.structs import replace
 
-from service.rotation import patterns
+from service.rotation import collisions, patterns
 from service.rotation.blockers import Blocked, Reason
 from service.rotation.intent import Intent
 from service.rotation.keyring import Keyring
 from service.rotation.keys import PLAINTEXT, Entropy, Generated, Key, random_name
+
+_ENDPOINTS_KEPT = 5
 
 
 def wanted_key(ring: Keyring, wish: Key | Generated, entropy: Entropy, *, renew: bool = False) -> Key:
@@ -20,13 +22,35 @@ def wanted_key(ring: Keyring, wish: Key | Generated, entropy: Entropy, *, renew:
         preferred = [ring.keys[ring.target or ring.active], *ring.keys.values()]
         same = (key for key in preferred if (key.provider, key.secret) == (wish.provider, wish.secret))
         return next(same, None) or replace(wish, name=random_name(entropy))
+    return ring.keys.get(wish.id, wish)
+
+
+def refuse_namesake(ring: Keyring, new: Key) -> None:
     for key in (key for keys in ring.providers().values() for key in keys):
-        if key.secret and (key.provider, key.name) == (wish.provider, wish.name) and key.id != wish.id:
+        if key.secret and (key.provider, key.name) == (new.provider, new.name) and key.id != new.id:
             raise Blocked(
                 Reason.KEY_NAME_COLLISION,
-                f"The new key would be named {wish.name}, as another in the config is; use a different key",
+                f"The new key would be named {new.name}, as another in the config is; use a different key",
             )
-    return ring.keys.get(wish.id, wish)
+
+
+def mended(ring: Keyring, wish: Key, *, first_contact: bool) -> Keyring:
+    """With the wanted key's settings, such as its socket and sidecars, on the keyring's copies of it."""
+
+    def mend(key: Key) -> Key:
+        kms = wish.kms
+        if kms and key.kms:
+            if first_contact and kms.endpoint != key.kms.endpoint and not wish.fingerprint:
+                raise collisions.moved_kms_key(key.name, key.kms.endpoint, kms.endpoint)
+            endpoints = dict.fromkeys((key.kms.endpoint, *key.kms.former_endpoints))
+            kms = replace(
+                kms, former_endpoints=tuple(e for e in endpoints if e != kms.endpoint)[:_ENDPOINTS_KEPT]
+            )
+        return replace(key, kms=kms, fingerprint=wish.fingerprint, source=wish.source)
+
+    return replace(
+        ring, keys={id_: mend(key) if key.base.id == wish.id else key for id_, key in ring.keys.items()}
+    )
 
 
 def changes(ring: Keyring, intent: Intent, key: Key) -> dict[str, Key]:

@@ -1,5 +1,6 @@
 """Reads a pod spec for the apiserver's config, and writes a revision into one."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import PurePosixPath
 from typing import Any
@@ -9,6 +10,7 @@ import msgspec
 from service.api.meta import Json, Model
 from service.api.workloads import PodSpec, Workload
 from service.rotation.blockers import Blocked, Reason
+from service.rotation.keys import Plugin
 from service.rotation.revision import Revision
 
 CONFIG_FLAG = "--encryption-provider-config"
@@ -33,6 +35,10 @@ class Layout:
     mount_path: str = "/etc/planekeeper/encryption"
     claimed: Injected = Injected()  # noqa: RUF009  # ours even if someone else put them there
     hash_annotation: str = ""  # a further annotation, to carry the config's hash
+    # These two shape a template as it is written. They are no part of a revision, so that pods get a change
+    # to them with their next one, and an upgrade restarts nothing.
+    native_sidecars: bool = True
+    finish: Callable[[Plugin], Plugin] = lambda plugin: plugin
 
     def annotations(self, revision: Revision) -> dict[str, str]:
         hashed = {self.hash_annotation: revision.config_hash} if self.hash_annotation else {}
@@ -68,6 +74,10 @@ def flag_value(container: Json, flag: str) -> str | None:
         if name.replace("_", "-") == flag:
             value = given if equals else following
     return value
+
+
+def reloads(container: Json) -> bool:
+    return flag_value(container, RELOAD_FLAG) not in (None, "false")
 
 
 def secure_port(container: Json) -> int:
@@ -126,11 +136,16 @@ def rollout_patch(
     workload: Workload, container: Json, layout: Layout, revision: Revision, secret: str
 ) -> Json:
     """One merge patch for the whole revision, so that no pod starts with a mixture."""
-    spec, plugin, ours = workload.spec.template.spec, revision.plugin(), _injected(workload, layout)
+    spec, ours = workload.spec.template.spec, _injected(workload, layout)
+    plugin = layout.finish(revision.plugin())
     volume = {"name": layout.volume, "secret": {"secretName": secret}}
     mount = {"name": layout.volume, "mountPath": layout.mount_path, "readOnly": True}
-    native = [sidecar for sidecar in plugin.sidecars if sidecar.get("restartPolicy") == "Always"]
-    plain = [sidecar for sidecar in plugin.sidecars if sidecar not in native]
+    theirs = {each["name"] for each in spec.containers} - set(ours.containers)
+    sidecars = [
+        _placed(each, layout.native_sidecars and each["name"] not in theirs) for each in plugin.sidecars
+    ]
+    native = [sidecar for sidecar in sidecars if sidecar.get("restartPolicy") == "Always"]
+    plain = [sidecar for sidecar in sidecars if sidecar not in native]
 
     def merge(there: list[Json], wanted: Any, owned: Any, by: str = "name") -> tuple[list[Json], list[str]]:
         return _merge(there, wanted, owned, by, str(workload))
@@ -160,6 +175,12 @@ def rollout_patch(
             }
         },
     }
+
+
+def _placed(sidecar: Json, native: bool) -> Json:
+    """An ordinary container gets SIGTERM with the apiserver, which then serves on with no KMS plugin."""
+    placed = {"restartPolicy": "Always" if native else ""} | sidecar
+    return {field: value for field, value in placed.items() if (field, value) != ("restartPolicy", "")}
 
 
 def _words(container: Json) -> list[str]:

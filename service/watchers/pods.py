@@ -8,21 +8,11 @@ import anyio
 
 from service.api.meta import ObjectKey, Selector
 from service.api.workloads import PodSummary
+from service.rotation.ghosts import Departure, Watched
 from service.watchers.informer import Change, Informer
 
 _REMEMBER_SECONDS = 7200  # an identity Lease outlives its apiserver by an hour
 _REMEMBER_COUNT = 128  # per namespace, of each kind of ending
-
-
-@dataclass(frozen=True, slots=True)
-class Departure:
-    pod: PodSummary
-    at: float
-
-    @property
-    def exited(self) -> bool:
-        """A kubelet reports the final phase before it removes a pod. A force delete skips that."""
-        return self.pod.status.finished
 
 
 @dataclass(slots=True)
@@ -58,33 +48,30 @@ class PodTracker:
         for exited in (True, False):
             self._departures.pop((namespace, exited), None)
 
-    def dismiss(self, namespace: str, uid: str) -> None:
-        """A pod that vanished is known to run no more."""
+    def dismiss(self, namespace: str, uids: frozenset[str]) -> None:
+        """These pods, if they vanished, are known to run no more."""
         record = self._departures.get((namespace, False), deque())
-        for departure in [each for each in record if each.pod.metadata.uid == uid]:
+        for departure in [each for each in record if each.pod.metadata.uid in uids]:
             record.remove(departure)
 
-    def arrivals(self, key: ObjectKey) -> int:
-        return self._followers[key.namespace][key].arrivals
-
-    def cached(self, namespace: str, selector: Selector) -> list[PodSummary]:
-        return [pod for pod in self._pods.in_namespace(namespace) if selector.matches(pod.metadata.labels)]
-
-    def departures(self, namespace: str, selector: Selector) -> list[Departure]:
-        since = anyio.current_time() - _REMEMBER_SECONDS
-        return [
-            departure
-            for exited in (True, False)
-            for departure in self._departures.get((namespace, exited), ())
-            if departure.at > since and selector.matches(departure.pod.metadata.labels)
-        ]
+    def watched(self, key: ObjectKey) -> Watched:
+        """An exit is forgotten with its Lease. A pod that vanished is not: it may run for any time."""
+        follower, since = self._followers[key.namespace][key], anyio.current_time() - _REMEMBER_SECONDS
+        exits = (each for each in self._departures.get((key.namespace, True), ()) if each.at > since)
+        departures = (*exits, *self._departures.get((key.namespace, False), ()))
+        matches = follower.selector.matches
+        return Watched(
+            [pod for pod in self._pods.in_namespace(key.namespace) if matches(pod.metadata.labels)],
+            [departure for departure in departures if matches(departure.pod.metadata.labels)],
+            follower.arrivals,
+        )
 
     def _handle(self, change: Change[PodSummary]) -> None:
         old, new, namespace = change.old, change.new, change.latest.metadata.namespace
         same_pod = bool(old and new and old.metadata.uid == new.metadata.uid)  # a relist can skip a delete
         if old and not same_pod and old.spec.node_name and self._matters(namespace):
             record = self._departures.setdefault(
-                (namespace, old.status.finished), deque(maxlen=_REMEMBER_COUNT)
+                (namespace, old.status.exited), deque(maxlen=_REMEMBER_COUNT)
             )
             record.append(Departure(old, anyio.current_time()))
         for key, follower in self._followers.get(namespace, {}).items():

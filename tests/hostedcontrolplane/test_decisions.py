@@ -7,9 +7,8 @@ import pytest
 from msgspec.structs import replace
 
 from service.api.hypershift import EncryptionStatus, IbmKey, KeyReference, Migration
-from service.reconcilers.encryption.delivery import read_config
-from service.reconcilers.encryption.outcome import Outcome
 from service.reconcilers.hostedcontrolplane.status import merge_patch
+from service.rotation.adoption import FoundConfig
 from service.rotation.blockers import Blocked, Reason
 from service.rotation.hypershift import ibm as key_lists
 from service.rotation.hypershift import names, recovery, status
@@ -17,6 +16,7 @@ from service.rotation.hypershift.sightings import Server, Sighting, left_behind
 from service.rotation.hypershift.sources import aescbc_key, source_of
 from service.rotation.keyring import Entry, Phase, Rotation
 from service.rotation.keys import PLAINTEXT, Key
+from service.rotation.status import Status
 from tests.hostedcontrolplane.planes import (
     CONDITION,
     IMAGES,
@@ -35,7 +35,7 @@ ONE, TWO, THREE = (key(azure(version, keyVaultType="ManagedHSM")) for version in
 
 
 def recovered(keys, plane, sidecars=(), secret_names=None):
-    found = read_config(as_hypershift(*keys)[0], "a test", {})
+    found = FoundConfig.parse(as_hypershift(*keys)[0], "a test", {})
     (config,) = recovery.described(
         [found], None, plane, list(map(source_of, sidecars)), secret_names or {}, IMAGES
     )
@@ -185,7 +185,7 @@ def test_an_adopted_key_is_not_called_active_before_a_sweep():
 
 def test_a_status_patch_keeps_other_conditions_whole_and_is_not_repeated():
     other = {"type": "Available", "status": "True", "aFieldFromTheFuture": 1}
-    outcome = Outcome(ring=ring_of(ONE, swept_at=NOW), settled=True)
+    outcome = Status(ring=ring_of(ONE, swept_at=NOW), settled=True)
     patch = merge_patch(model(azure("1"), status={"conditions": [other]}), outcome, NOW)["status"]
     assert [patch["conditions"][0], patch["conditions"][1]["type"]] == [other, CONDITION]
     patch["secretEncryption"].pop("history")

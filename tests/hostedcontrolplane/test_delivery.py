@@ -1,14 +1,12 @@
-"""When HyperShift's own template may stand, and what the mirror adds. The Secrets come from a stub."""
+"""When HyperShift's own template may stand, and what the mirror adds."""
 
 import msgspec
 import pytest
 
 from service.api.meta import Secret
 from service.api.workloads import Pod, Workload
-from service.reconcilers.encryption.reader import Reader
-from service.reconcilers.hostedcontrolplane.delivery import HostedRollout
-from service.rotation.blockers import Blocked
 from service.rotation.gate import Verdict
+from service.rotation.hypershift.delivery import HostedRollout
 from service.rotation.hypershift.rendering import CONFIG_SECRET, HASH_ANNOTATION, render
 from service.sandbox import MountedConfig, manifests
 from tests.hostedcontrolplane.planes import (
@@ -27,19 +25,7 @@ from tests.hostedcontrolplane.planes import (
 ONE, TWO = key(azure("1")), key(azure("2"))
 
 
-class OnlyTheMirror:
-    def __init__(self, text):
-        body = {"metadata": {"name": CONFIG_SECRET}, "data": {"config.yaml": text}}
-        self.secret = msgspec.convert(body, Secret)
-
-    async def find(self, resource, namespace, name, into):
-        return self.secret if name == CONFIG_SECRET else None
-
-    async def list(self, *_, **__):
-        return []
-
-
-async def found(keys, *, sidecars=None, annotations=None, mounted=True, ring=None, pods=()):
+def found(keys, *, sidecars=None, annotations=None, mounted=True, ring=None, pods=()):
     text, plugin = as_hypershift(*keys)
     mount = MountedConfig(text, CONFIG_SECRET, volume_name=CONFIG_SECRET, mount_path=MOUNT_PATH)
     options = {"kind": "Deployment", "replicas": 1, "grace": 0, "port": 6443, "host_network": False}
@@ -47,15 +33,17 @@ async def found(keys, *, sidecars=None, annotations=None, mounted=True, ring=Non
     template = body["spec"]["template"]
     deploy(template, text, as_hypershift(*sidecars)[1] if sidecars else plugin)
     template["metadata"] |= {} if annotations is None else {"annotations": annotations}
-    workload, client = msgspec.convert(body, Workload), OnlyTheMirror(text)
+    workload = msgspec.convert(body, Workload)
+    mirror = msgspec.convert({"metadata": {"name": CONFIG_SECRET}, "data": {"config.yaml": text}}, Secret)
     container = workload.spec.template.spec.containers[0]
-    delivery = HostedRollout(model(None), IMAGES, Reader(client, "a"), workload, container, client.secret)
-    return delivery, await delivery.find_configs(pods, ring)
+    delivery = HostedRollout(workload, container, pods, {CONFIG_SECRET: mirror}, ring)
+    delivery.describe(model(None), IMAGES, ())
+    return delivery, delivery.configs
 
 
-async def test_hypershifts_template_stands_until_something_changes():
+def test_hypershifts_template_stands_until_something_changes():
     theirs, revision = key(azure("1"), THEIR_IMAGES), render(ring_of(ONE))
-    delivery, _ = await found([theirs], ring=ring_of(ONE, settled=revision.name))
+    delivery, _ = found([theirs], ring=ring_of(ONE, settled=revision.name))
     assert delivery.carries(revision)
     assert not delivery.carries(render(ring_of(ONE, TWO)))
     assert not delivery.carries(render(ring_of(theirs))), "a change of image since the takeover is delivered"
@@ -70,22 +58,21 @@ async def test_hypershifts_template_stands_until_something_changes():
         pytest.param([ONE, TWO], {"annotations": {}}, id="two keys and no hash"),
     ],
 )
-async def test_a_template_that_may_mean_something_else_is_replaced(keys, options):
-    delivery, _ = await found(keys, **options)
+def test_a_template_that_may_mean_something_else_is_replaced(keys, options):
+    delivery, _ = found(keys, **options)
     assert not delivery.carries(render(ring_of(*keys)))
 
 
-async def test_the_keys_of_a_mirror_that_nothing_mounts_are_found_before_it_is_overwritten():
-    _, configs = await found([ONE], mounted=False)
+def test_the_keys_of_a_mirror_that_nothing_mounts_are_found_before_it_is_overwritten():
+    _, configs = found([ONE], mounted=False)
     assert [(each.in_use, each.providers.get("secrets", ())[:1]) for each in configs] == [
         (True, ()),
         (False, (ONE,)),
     ]
 
 
-async def test_a_pod_too_old_to_attest_stalls_if_its_annotation_names_a_lost_config():
+def test_a_pod_too_old_to_attest_stalls_if_its_annotation_names_a_lost_config():
     pod = msgspec.convert({"metadata": {"name": "old", "annotations": {HASH_ANNOTATION: "sha256:0"}}}, Pod)
-    delivery, _ = await found([ONE], pods=[pod])
-    delivery.check(Verdict(), None)
-    with pytest.raises(Blocked, match="old was started on a config"):
-        delivery.check(Verdict(too_old=("old",)), None)
+    delivery, _ = found([ONE], pods=[pod])
+    assert delivery.refusal(Verdict(), None) is None
+    assert "old was started on a config" in delivery.refusal(Verdict(too_old=("old",)), None).blocker.message

@@ -10,13 +10,13 @@ from datetime import UTC, datetime
 import yaml
 
 from service.rotation import config, keyring, patterns
-from service.rotation.adoption import NO_CONFIG, FoundConfig
+from service.rotation.adoption import NO_CONFIG, FoundConfig, Server
 from service.rotation.gate import Verdict
 from service.rotation.intent import Intent
 from service.rotation.keyring import Owner
 from service.rotation.keys import Generated, Key, Kms
 from service.rotation.machine import Observed, decide
-from service.rotation.revision import Revision, for_rollout
+from service.rotation.revision import Revision, for_rollout, short
 
 START = datetime(2026, 1, 1, tzinfo=UTC)
 RESOURCES = ("secrets", "configmaps", "pods", "jobs.batch", "widgets.example.com")
@@ -32,10 +32,13 @@ def local(name, cipher="aescbc"):
 
 
 def assert_an_apiserver_accepts(content):
-    """Its rules: a KMS name stands once, and nothing stands beside or after a wildcard that covers it."""
+    """Its rules: only KMS v1 repeats a name, and nothing stands beside or after a wildcard over it."""
     sections = yaml.load(content, yaml.CSafeLoader)["resources"]
-    names = [each["kms"]["name"] for section in sections for each in section["providers"] if "kms" in each]
-    assert len(names) == len(set(names))
+    providers = [each["kms"] for section in sections for each in section["providers"] if "kms" in each]
+    for number, provider in enumerate(providers):
+        assert provider["apiVersion"] == "v1" or provider["name"] not in [
+            p["name"] for p in providers[:number]
+        ]
     wildcards = []
     for section in sections:
         for resource in section["resources"]:
@@ -73,9 +76,9 @@ class Simulation:
 
     def decide(self, *, gate_open=True, old_pods=(), **seen):
         verdict = Verdict(gate_open, config_hash=self.found.hash, key_ids=self.key_ids if gate_open else {})
-        observed = Observed(
-            self.now, [self.found, *old_pods], lambda it: it == self.revision, verdict, self._swept
-        )
+        configs = [self.found, *old_pods]
+        servers = [Server("pod", short(each.hash)) for each in old_pods or configs]
+        observed = Observed(self.now, configs, lambda it: it == self.revision, verdict, servers, self._swept)
         return decide(self.intent, self.ring, replace(observed, **seen), for_rollout, self._entropy)
 
     def step(self, *, crash_before_delivery=False, **seen):

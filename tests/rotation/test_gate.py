@@ -5,12 +5,14 @@ import msgspec
 import pytest
 
 from service.api.meta import Selector
+from service.api.policy import Vanished
 from service.api.workloads import Pod, Workload
-from service.rotation import attestation
+from service.rotation import attestation, versions
 from service.rotation.attestation import Attestation
-from service.rotation.gate import Departures, Evidence, Expectation, IdentityLease, judge
-from service.rotation.keyring import Vanished
-from service.rotation.witness import Witness
+from service.rotation.gate import Evidence, Expectation, Mode, judge
+from service.rotation.ghosts import Departures, IdentityLease, Watched
+from service.rotation.snapshot import Replicas, SweepReport
+from service.rotation.sweeps import Basis, why_void
 
 HASH = "sha256:" + "a" * 64
 REVISION = {"planekeeper.io/revision": "r2"}
@@ -80,10 +82,19 @@ SHUT = [
     (
         "AttestationUnsupported",
         "b is older",
-        {"expected": replace(ROLLOUT, annotations=None)} | answering(Attestation(too_old=True)),
+        {"expected": replace(ROLLOUT, annotations={}, mode=Mode.RELOAD)}
+        | answering(Attestation(version=(1, 33))),
     ),
     ("GuestUnreachable", "refused", {"leases": "refused"}),
     ("GhostAPIServer", "c has", {"leases": GHOST}),
+    (
+        "GhostAPIServer",
+        "c has",
+        {
+            "leases": [*LEASES, IdentityLease("lease-c", "c", 0, renewed=True)],
+            "departures": Departures(frozenset("c")),
+        },
+    ),
     ("GhostAPIServer", "c was not", {"departures": Departures(just_vanished=(GONE,))}),
     ("PodVanished", "node-1", {"departures": Departures(untraceable=(GONE,))}),
     ("WrongCluster", "of b", {"expected": replace(ROLLOUT, attest=False), "leases": LEASES[:1]}),
@@ -110,7 +121,7 @@ BY_ID = replace(ANSWER, id_hash="sha256:" + hashlib.sha256(b"lease-b").hexdigest
     [
         {},
         listing(A, B, pod("evicted", ready=False, phase="Failed", annotations={})),
-        answering(Attestation(too_old=True)),
+        answering(Attestation(version=(1, 33))),
         answering(replace(ANSWER, key_ids={"vault": "1", "retired": "9"})),
         {"leases": [*LEASES, IdentityLease("lease-c", "c", 30)]},
         {"leases": GHOST, "departures": Departures(exited=frozenset({"c"}))},
@@ -126,24 +137,65 @@ def test_evidence_that_was_never_gathered_does_not_open_the_gate():
     assert not judge(Evidence(workload(), [A, B], replace(ROLLOUT, attest=False))).open
 
 
-def witness(target="1", keyring="1", arrivals=0, **change):
+def basis(target="1", access=b"1", arrivals=0, **change):
     evidence = replace(OPEN, **change)
-    return Witness.of(evidence, judge(evidence), target, keyring, arrivals)
+    replicas = Replicas(evidence.workload, {}, evidence.pods, Watched(arrivals=arrivals))
+    return Basis.of(replicas, target, access, judge(evidence))
 
 
 def test_a_sweep_is_void_if_a_server_may_have_changed_but_not_for_a_moment_of_unreadiness():
     rekeyed = replace(ANSWER, key_ids={"vault": "2"})
     regenerated = msgspec.structs.replace(OPEN.workload.metadata, generation=9)
     for now in (
-        witness(target="2"),
-        witness(keyring="2"),
-        witness(arrivals=1),
-        witness(**listing(A, pod("b", restarts=1))),
-        witness(attestations={"a": rekeyed, "b": rekeyed}),
-        witness(workload=msgspec.structs.replace(OPEN.workload, metadata=regenerated)),
+        basis(target="2"),
+        basis(access=b"2"),
+        basis(arrivals=1),
+        basis(**listing(A, pod("b", restarts=1))),
+        basis(attestations={"a": rekeyed, "b": rekeyed}),
+        basis(workload=msgspec.structs.replace(OPEN.workload, metadata=regenerated)),
     ):
-        assert now.voids(witness())
-    assert not witness(**listing(A, pod("b", ready=False))).voids(witness())
+        assert why_void(basis(), now, SweepReport(), 0)
+    assert not why_void(basis(), basis(access=None, **listing(A, pod("b", ready=False))), SweepReport(0), 60)
+    assert "60 s" in why_void(basis(), basis(), SweepReport(0), 61)
+
+
+def with_containers(init, main):
+    def statuses(states):
+        return [
+            {
+                "name": name,
+                "ready": state is True,
+                "restartCount": 1,
+                "state": STATES.get(state) or {"waiting": {"reason": state}},
+            }
+            for name, state in states.items()
+        ]
+
+    status = {"initContainerStatuses": statuses(init), "containerStatuses": statuses(main)}
+    return msgspec.convert({"metadata": {"name": "b", "annotations": REVISION}, "status": status}, Pod)
+
+
+STATES = {True: {"running": {}}, False: {"running": {}}}
+
+
+@pytest.mark.parametrize(
+    ("init", "main", "named"),
+    [
+        ({"old": True, "new": "ErrImagePull"}, {"kas": "PodInitializing"}, "new is in ErrImagePull"),
+        (
+            {"new": "ImagePullBackOff", "old": "PodInitializing"},
+            {"kas": "PodInitializing"},
+            "new is in Image",
+        ),
+        ({"new": False}, {"kas": "PodInitializing", "old": "PodInitializing"}, "new is not ready"),
+        ({"old": True}, {"kas": False, "new": "CrashLoopBackOff"}, "new is in CrashLoopBackOff"),
+        ({"old": True}, {"kas": False}, "kas is not ready"),
+    ],
+)
+def test_a_blocker_names_the_container_that_is_really_failing(init, main, named):
+    unready = with_containers(init, main)
+    assert f"container {named}" in judge(replace(OPEN, **listing(A, unready))).blockers[0].message
+    assert unready.restarts == len(init) + len(main)
 
 
 def test_the_newest_key_id_of_each_provider_is_the_current_one():
@@ -162,7 +214,7 @@ def test_the_newest_key_id_of_each_provider_is_the_current_one():
     ("version", "old"), [("v1.33.9+k0s", True), ("v1.34.0", False), ("v1.100.0", False), ("", False)]
 )
 def test_only_a_version_that_is_known_to_be_old_excuses_a_pod(version, old):
-    assert attestation.predates_attestation(version) is old
+    assert Attestation(version=versions.parse(version)).too_old is old
 
 
 def test_a_selector_keeps_its_expressions():

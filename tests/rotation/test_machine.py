@@ -5,12 +5,13 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from service.rotation import config
-from service.rotation.adoption import restore
+from service.rotation.adoption import Server
 from service.rotation.blockers import Blocked, Blocker, Reason
 from service.rotation.gate import Verdict
 from service.rotation.intent import Schedule
 from service.rotation.keyring import Phase
 from service.rotation.keys import PLAINTEXT, Generated, Key, Kms, Plugin
+from service.rotation.recovery import restore
 from tests.rotation.simulation import GENERATED, RESOURCES, Simulation, kms, local
 
 IDLE, READ_ONLY, PROMOTE, MIGRATING, RETIRING = Phase
@@ -20,6 +21,12 @@ def on(key, **intent):
     simulation = Simulation().want(key, **intent)
     assert simulation.settle().settled
     return simulation
+
+
+def refusal(simulation):
+    step = simulation.decide()
+    assert (step.ring, step.deliver, step.settled) == (simulation.ring, False, False)
+    return step.blockers[0]
 
 
 def states(simulation):
@@ -198,8 +205,7 @@ def test_one_wildcard_can_leave_a_kms_key_that_another_keeps():
 
 def test_narrowing_a_wildcard_under_kms_is_refused_and_the_way_round_works():
     simulation = on(kms("a"), resources=("*.*",))
-    with pytest.raises(Blocked, match="Rotate to a generated key"):
-        simulation.want(resources=("secrets",)).step()
+    assert "Rotate to a generated key" in refusal(simulation.want(resources=("secrets",))).message
     simulation.want(GENERATED, resources=("*.*",), previous_keys_limit=0).settle()
     simulation.want(resources=("secrets",)).settle()
     simulation.want(kms("a")).settle()
@@ -226,8 +232,7 @@ def test_two_groups_may_have_different_keys_of_one_name():
 
 
 def test_a_new_key_with_the_name_of_another_is_refused():
-    with pytest.raises(Blocked, match="use a different key"):
-        on(local("a")).want(Key("aescbc", "a", b"x" * 32)).step()
+    assert "use a different key" in refusal(on(local("a")).want(Key("aescbc", "a", b"x" * 32))).message
 
 
 @pytest.mark.parametrize("clash", ["sidecar", "socket"])
@@ -236,9 +241,7 @@ def test_two_plugins_that_cannot_share_a_pod_are_refused_before_anything_starts(
         sidecar = {"name": "plugin" if clash == "sidecar" else name, "image": name}
         return Key("kms", name, kms=Kms(f"unix:///{name * (clash != 'socket')}", plugin=Plugin((sidecar,))))
 
-    with pytest.raises(Blocked) as refusal:
-        on(key("a")).want(key("b")).step()
-    assert refusal.value.blocker.reason is Reason.SIDECAR_CONFLICT
+    assert refusal(on(key("a")).want(key("b"))).reason is Reason.SIDECAR_CONFLICT
 
 
 def test_a_revert_is_repaired_at_once_and_forces_a_sweep():
@@ -279,11 +282,9 @@ def test_a_lost_or_older_keyring_loses_no_key(phase, lost):
     assert simulation.stored["secrets"] == {simulation.ring.active}
 
 
-def test_an_unknown_attested_hash_or_a_silent_pod_at_first_contact_stops_everything():
+def test_an_unknown_attested_hash_stops_everything():
     with pytest.raises(Blocked, match="pod-1 has loaded a config"):
-        on(GENERATED).decide(verdict=Verdict(loaded={"pod-1": "sha256:other"}))
-    with pytest.raises(Blocked, match="silent"):
-        Simulation().decide(verdict=Verdict(unanswered=(Blocker(Reason.ATTESTATION_FAILED, "silent"),)))
+        on(GENERATED).decide(servers=[Server("pod-1", "other")])
 
 
 def test_importing_a_backup_only_adds_keys():
@@ -313,9 +314,11 @@ def test_any_sequence_of_wishes_at_any_pace_keeps_the_invariants_and_ends_on_the
             simulation.want(key, resources=resources, previous_keys_limit=limit)
             for _ in range(steps):
                 simulation.step()
-        assert simulation.settle().settled
-    except Blocked as refusal:
-        assert refusal.blocker.reason is Reason.CONFIG_NOT_EXPRESSIBLE  # noqa: PT017
+        blockers = simulation.settle().blockers
+    except Blocked as blocked:
+        blockers = [blocked.blocker]
+    if blockers:
+        assert [each.reason for each in blockers] == [Reason.CONFIG_NOT_EXPRESSIBLE]
         assert any("*" in pattern for _, resources, _, _ in sequence for pattern in resources or ())
         return
     ring = simulation.ring

@@ -24,9 +24,9 @@ def revision(*sidecars, config=b"config"):
     return Revision(config, {"vault": Plugin(sidecars, *socket)} if sidecars else {})
 
 
-def patched(before, wanted):
+def patched(before, wanted, layout=None):
     patch = template.rollout_patch(
-        before, before.spec.template.spec.containers[0], Layout(), wanted, "secret"
+        before, before.spec.template.spec.containers[0], layout or Layout(), wanted, "secret"
     )
     body = {"kind": "Deployment", "metadata": {"name": "kas"} | patch["metadata"], "spec": {"selector": {}}}
     body["spec"] |= patch["spec"]
@@ -41,7 +41,8 @@ def carries(it, wanted):
 def test_one_patch_sets_everything_and_a_later_one_removes_only_what_is_ours():
     first, second = revision({"name": "kms", "image": "a"}), revision(config=b"other")
     with_kms = patched(workload(APISERVER, THEIRS), first)
-    assert [each["name"] for each in with_kms.spec.template.spec.containers] == ["kas", "audit", "kms"]
+    pod = with_kms.spec.template.spec
+    assert [each["name"] for each in pod.containers + pod.init_containers] == ["kas", "audit", "kms"]
     assert (carries(with_kms, first), carries(with_kms, second)) == (True, False)
     assert patched(with_kms, first) == with_kms
 
@@ -52,11 +53,26 @@ def test_one_patch_sets_everything_and_a_later_one_removes_only_what_is_ours():
     assert spec.containers[0]["args"] == ["--v=2", f"{CONFIG_FLAG}=/etc/planekeeper/encryption/config.yaml"]
 
 
-def test_a_native_sidecar_goes_among_the_init_containers():
-    sidecar = {"name": "kms", "image": "a", "restartPolicy": "Always"}
-    after = patched(workload(APISERVER), revision(sidecar))
-    assert after.spec.template.spec.init_containers == [sidecar]
+@pytest.mark.parametrize("policy", [{}, {"restartPolicy": "Always"}])
+def test_a_sidecar_is_native_so_that_it_outlives_the_apiserver(policy):
+    after = patched(workload(APISERVER), revision({"name": "kms", "image": "a"} | policy))
+    assert after.spec.template.spec.init_containers == [
+        {"name": "kms", "image": "a", "restartPolicy": "Always"}
+    ]
     assert patched(after, revision()).spec.template.spec.init_containers == []
+
+
+def test_an_empty_restart_policy_asks_for_an_ordinary_container():
+    after = patched(workload(APISERVER), revision({"name": "kms", "image": "a", "restartPolicy": ""}))
+    assert after.spec.template.spec.containers[1:] == [{"name": "kms", "image": "a"}]
+
+
+def test_an_ordinary_sidecar_of_an_earlier_release_stays_until_the_next_revision():
+    sidecar = {"name": "kms", "image": "a"}
+    released = patched(workload(APISERVER), revision(sidecar), Layout(native_sidecars=False))
+    assert carries(released, revision(sidecar))
+    pod = patched(released, revision(sidecar, config=b"next")).spec.template.spec
+    assert (len(pod.containers), len(pod.init_containers)) == (1, 1)
 
 
 def test_a_container_of_the_users_is_never_replaced_or_removed():

@@ -8,16 +8,15 @@ from tests.support.proxy import Proxy, reply
 
 # Python imports this in the controller's process before anything else, so the product needs no such switch.
 COUNTERS_ALONE = """
-from service.reconcilers.encryption.gate import Gate
-from service.rotation.gate import Verdict, check_counters
+from service.rotation import gate
 
 
-async def check(self, evidence, *args, **options):
-    blockers = tuple(check_counters(evidence))
-    return Verdict(open=not blockers, blockers=blockers, config_hash=evidence.expected.config_hash)
+def judge(evidence):
+    blockers = tuple(gate.check_counters(evidence))
+    return gate.Verdict(open=not blockers, blockers=blockers, config_hash=evidence.expected.config_hash)
 
 
-Gate.check = check
+gate.judge = judge
 """
 
 

@@ -1,5 +1,5 @@
-"""Carries out the rotation protocol for any owner: an EncryptionPolicy or a HostedControlPlane.
+"""The I/O of a rotation, for any owner: an EncryptionPolicy or a HostedControlPlane. It decides nothing.
 
-`survey` reads, `rotation.machine` decides, `engine` writes, and `report` tells. `gate` gathers the evidence
-for the gate's verdict, and `sweep` rewrites the guest's objects in the background.
+`shell` reads a snapshot, hands it to `rotation.reconcile` and has `cluster` perform the actions. `engine`
+ties that to the queue, and `report` tells. `sweep` rewrites the guest's objects in the background.
 """

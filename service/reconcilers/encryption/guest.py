@@ -2,26 +2,31 @@
 
 import hashlib
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 
 import anyio
 
-from service.api.meta import Json, Model, Object
+from service.api.meta import Json, Model, Named, Object
 from service.api.policy import ApiServer
 from service.api.workloads import Pod
-from service.kube.client import Client, decode
+from service.kube.client import METADATA, METADATA_LIST, Client, Page, connect, decode
 from service.kube.credentials import Credentials
-from service.kube.errors import CredentialsError, KubeError, ReplyTooLarge
+from service.kube.errors import ApiError, CredentialsError, KubeError, ReplyTooLarge
 from service.kube.guest_credentials import guest_credentials, server_url
 from service.kube.lines import LineSplitter
-from service.kube.resources import LEASES
+from service.kube.resources import LEASES, SECRETS
 from service.kube.transport import Options, Request
 from service.reconcilers.encryption.reader import Reader
-from service.rotation import attestation, template
+from service.rotation import attestation, template, versions
+from service.rotation.actions import AskPods
 from service.rotation.attestation import Attestation
 from service.rotation.blockers import Blocked, Reason
+from service.rotation.ghosts import IdentityLease
+from service.rotation.snapshot import Answers
 
 TIMEOUT = 10.0
+_READ_TIMEOUT = 3.0
 MAX_REPLY_BYTES = 8 << 20
 _MAX_METRICS_BYTES = 32 << 20
 _MAX_METRICS_LINE = 64 << 10
@@ -41,7 +46,7 @@ class _LeaseSpec(Model, frozen=True):
     renew_time: str = ""
 
 
-class GuestLease(Object, frozen=True):
+class _Lease(Object, frozen=True):
     spec: _LeaseSpec = _LeaseSpec()
 
 
@@ -77,6 +82,35 @@ class Guest:
     def url_of(self, pod: Pod) -> str:
         return server_url(pod.status.pod_ip, self.port)
 
+    async def ask(self, asked: AskPods) -> Answers:
+        """All but `pods_after`, which is the management cluster's to say."""
+        attestations: dict[str, Attestation | str] = dict.fromkeys((pod.name for pod in asked.pods), "")
+        answers = Answers(attestations)
+
+        async def ask_pod(pod: Client, name: str) -> None:
+            answer = await attest(pod)
+            if asked.thorough and isinstance(answer, Attestation):
+                answer = replace(answer, unreadable=await unreadable(pod))
+            attestations[name] = answer
+
+        if not (asked.pods or asked.gate or asked.version):
+            return answers
+        try:
+            async with connect(self.credentials, self.options) as client, anyio.create_task_group() as tasks:
+                for pod in asked.pods:
+                    tasks.start_soon(ask_pod, client.at(self.url_of(pod)), pod.name)
+                if asked.gate:
+                    leases = await identity_leases(
+                        client.at(self.url_of(asked.pods[0])) if asked.pods else client
+                    )
+                    answers = replace(answers, leases=leases, leases_at=anyio.current_time())
+                if asked.version:
+                    with suppress(KubeError):
+                        answers = replace(answers, version=await _version(client, _READ_TIMEOUT))
+        except CredentialsError as error:
+            return Answers(refusal=invalid_kubeconfig(self.secret_name, error).blocker)
+        return answers
+
 
 def invalid_kubeconfig(secret: str, error: CredentialsError) -> Blocked:
     return Blocked(Reason.INVALID_KUBECONFIG, f"The kubeconfig in Secret {secret} cannot be used: {error}")
@@ -87,16 +121,34 @@ async def attest(pod: Client) -> Attestation | str:
     with anyio.move_on_after(TIMEOUT):
         try:
             answer = attestation.parse(await _metrics(pod))
-            if answer.config_hash:
-                return answer
-            version = await pod.fetch("/version", _Version)
-            return replace(answer, too_old=attestation.predates_attestation(version.git_version))
+            return answer if answer.config_hash else replace(answer, version=await _version(pod, TIMEOUT))
         except (KubeError, attestation.UnreadableMetrics) as error:
             return str(error)
     return f"no answer within {TIMEOUT:g} s"
 
 
-async def identity_leases(server: Client) -> list[GuestLease] | str:
+async def unreadable(pod: Client) -> str:
+    """Why the pod cannot decrypt the guest's first Secret. Empty if it can, or if that cannot be told."""
+
+    async def get(path: str, accept: str, **query: str) -> bytes:
+        request = Request("GET", path, query, accept=accept, timeout=_READ_TIMEOUT)
+        return await pod.transport.send(pod.server, request)
+
+    try:
+        page = decode(await get(SECRETS.path(), METADATA_LIST, limit="1"), Page, "secrets")
+        for item in (page.items or ())[:1]:  # the list may have come from its cache; this does not
+            await get(SECRETS.path(*decode(item, Named, "secrets").key), METADATA)
+    except KubeError as error:
+        if isinstance(error, ApiError) and error.undecryptable:
+            return error.cause
+    return ""
+
+
+async def _version(server: Client, timeout: float) -> versions.Version | None:
+    return versions.parse((await server.fetch("/version", _Version, timeout=timeout)).git_version)
+
+
+async def identity_leases(server: Client) -> list[IdentityLease] | str:
     """The Lease of each apiserver that has lately used this cluster's etcd, or why they are not known."""
     with anyio.move_on_after(TIMEOUT):
         try:
@@ -106,15 +158,19 @@ async def identity_leases(server: Client) -> list[GuestLease] | str:
     return f"no answer within {TIMEOUT:g} s"
 
 
-async def _leases(server: Client) -> list[GuestLease]:
-    leases, size = list[GuestLease](), 0
+async def _leases(server: Client) -> list[IdentityLease]:
+    leases, size = list[IdentityLease](), 0
     labels = "apiserver.kubernetes.io/identity=kube-apiserver"
     async for page in server.pages(LEASES, "kube-system", labels=labels):
         for item in page.items or ():
             size += len(item)
             if size > _MAX_LEASES_BYTES or len(leases) == _MAX_LEASES:
                 raise ReplyTooLarge("there are more of them than the limit")
-            leases.append(decode(item, GuestLease, str(LEASES)))
+            lease = decode(item, _Lease, str(LEASES))
+            hostname = lease.metadata.labels.get("kubernetes.io/hostname", "")
+            leases.append(
+                IdentityLease(lease.name[:253], hostname[:63], renew_time=lease.spec.renew_time[:63])
+            )
     return leases
 
 

@@ -1,13 +1,14 @@
 """Uncached reads in the owner's namespace."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import TypeVar
 
-from service.api.meta import Identity, Named, Secret
+from service.api.meta import Secret
+from service.api.workloads import Pod, Workload
 from service.kube.client import Client
-from service.kube.errors import Conflict, Details
-from service.kube.resources import SECRETS, Resource
+from service.kube.errors import KubeError
+from service.kube.resources import PODS, SECRETS, Resource
 from service.rotation.blockers import Blocked, Reason
 
 T = TypeVar("T")
@@ -24,11 +25,15 @@ class Reader:
         self.depend_on(resource, name)
         return await self.client.find(resource, self.namespace, name, into)
 
-    async def confirm(self, resource: Resource, name: str, read: Identity | None) -> None:
-        """Raises `Conflict` unless the object is still as it was read, or still missing."""
-        now = await self.find(resource, name, Named)
-        if (now and now.metadata.resource_version) != (read and read.resource_version):
-            raise Conflict(f"{resource.kind} {name}", 409, "it has changed since it was read", Details(), 0)
+    async def list(self, resource: Resource, into: type[T], labels: str = "") -> Sequence[T]:
+        return await self.client.list(resource, self.namespace, into, labels=labels)
+
+    async def pods(self, workload: Workload) -> Sequence[Pod]:
+        """Terminating ones included. A list that fails is a blocker, never an empty list."""
+        try:
+            return await self.list(PODS, Pod, str(workload.spec.selector))
+        except KubeError as error:
+            raise Blocked(Reason.POD_LIST_FAILED, f"Cannot list the pods of {workload}: {error}") from None
 
     async def secret_value(self, name: str, key: str, holding: str) -> bytes:
         secret = await self.find(SECRETS, name, Secret)

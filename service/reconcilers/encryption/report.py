@@ -1,17 +1,15 @@
-"""Tells of a rotation in conditions, Events and metrics."""
+"""Tells of a rotation in Events and metrics."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
 
 from prometheus_client import Histogram
 
-from service.api.meta import Condition, ObjectKey
+from service.api.meta import ObjectKey
 from service.kube.resources import Resource
-from service.reconcilers.encryption.outcome import Outcome
-from service.reconcilers.encryption.subject import Subject
-from service.rotation.blockers import Reason
-from service.rotation.keyring import COMPLETED, Keyring, Phase, Rotation
+from service.reconcilers.encryption.shell import Subject
+from service.rotation.status import Notice, Status
 from service.runtime.manager import Manager
 from service.runtime.metrics import Family, Sample
 
@@ -32,42 +30,6 @@ SWEEP_REMAINING = Family("planekeeper_sweep_objects_remaining", "Objects of that
 FAILURES = Family("planekeeper_rotation_failures_total", "Times that a rotation stalled or its sweep failed.")
 
 _MAX_EVENTS = 10  # a guest decides how many ghosts it shows, and all guests share the backlog of Events
-_UNDER_WAY = {
-    Phase.READ_ONLY_DEPLOY: "ReadOnlyRolloutInProgress",
-    Phase.WRITE_PROMOTE: "WritePromotionInProgress",
-    Phase.MIGRATING: "ReEncryptionInProgress",
-}
-
-
-def describe(outcome: Outcome) -> str:
-    """One sentence on where things stand."""
-    ring = outcome.ring
-    if blocker := outcome.stall or next(iter(outcome.blockers), None):
-        return blocker.message
-    if progress := outcome.progress:
-        return f"Rewriting {progress.resource}"
-    if ring and outcome.settled:
-        return f"Stored objects are under {ring.keys[ring.active].ref}".replace(
-            "under plaintext", "in plaintext"
-        )
-    return f"Phase {ring.phase}" if ring else "Starting"
-
-
-def up_to_date_condition(outcome: Outcome) -> Condition:
-    """HyperShift's condition, with its reasons."""
-    ring, status = outcome.ring, "False"
-    failing = outcome.stall or any(blocker.reason is Reason.SWEEP_FAILED for blocker in outcome.blockers)
-    # Retiring only drops keys that nothing is stored under any more.
-    retiring = ring and not ring.sweep_owed and ring.phase in (Phase.MIGRATING, Phase.RETIRING)
-    if failing:
-        reason = "ReEncryptionFailed"
-    elif outcome.settled or retiring:
-        status, reason = "True", "ReEncryptionCompleted"
-    elif ring is None or ring.phase is Phase.IDLE or (ring.phase is Phase.MIGRATING and not outcome.progress):
-        reason = "ReEncryptionWaitingForKASConvergence"
-    else:
-        reason = _UNDER_WAY.get(ring.phase, "ReEncryptionWaitingForKASConvergence")
-    return Condition("EtcdDataEncryptionUpToDate", status, reason, describe(outcome))
 
 
 @dataclass(slots=True)
@@ -86,73 +48,46 @@ class Reporter:
     def failures(self, key: ObjectKey) -> int:
         return self._tallies[key].failures
 
-    def report(self, subject: Subject, outcome: Outcome) -> None:
+    def report(self, subject: Subject, status: Status) -> None:
         tally = self._tallies.setdefault(subject.object.key, _Tally())
-        failing = bool(outcome.stall) or any(b.reason is Reason.SWEEP_FAILED for b in outcome.blockers)
-        tally.failures += failing and not tally.failing
-        tally.failing = failing
+        tally.failures += status.failing and not tally.failing
+        tally.failing = status.failing
         now = datetime.now(UTC).timestamp()
-        uids = (pod.metadata.uid for pod in outcome.pods if pod.terminating)
-        tally.terminating_since = {uid: tally.terminating_since.get(uid, now) for uid in uids}
-        self._metrics.set(self._resource.kind, subject.object.key, self._samples(subject, outcome, tally))
-        if not subject.paused:
-            self._announce(subject, outcome)
+        tally.terminating_since = {uid: tally.terminating_since.get(uid, now) for uid in status.terminating}
+        self._metrics.set(self._resource.kind, subject.object.key, self._samples(subject, status, tally))
+        blockers = status.blockers[:_MAX_EVENTS]
+        self.announce(subject, (Notice(each.reason, each.message, each.reason.stalls) for each in blockers))
 
     def forget(self, key: ObjectKey) -> None:
         self._tallies.pop(key, None)
         self._metrics.forget(self._resource.kind, key)
 
-    def _announce(self, subject: Subject, outcome: Outcome) -> None:
-        about, before, ring = (self._resource, subject.object), outcome.before, outcome.ring
-        if ring and ring is not before:
-            if adopted := _adopted(before, ring):
-                self._events.normal(*about, "KeysAdopted", f"Adopted {adopted}")
-            for rotation in _ended(before, ring):
-                self._events.normal(
-                    *about, f"Rotation{rotation.state}", f"From {rotation.from_} to {rotation.to}"
-                )
-                if rotation.state == COMPLETED and rotation.completion_time:
-                    self._durations.observe(
-                        (rotation.completion_time - rotation.started_time).total_seconds()
-                    )
-            if ring.phase is not (before.phase if before else Phase.IDLE):
-                key = ring.keys[ring.target or ring.active].ref
-                self._events.normal(
-                    *about, ring.phase, f"Entered {ring.phase} for {key}, at serial {ring.serial}"
-                )
-        for blocker in outcome.blockers[:_MAX_EVENTS]:
-            emit = self._events.warning if blocker.reason.stalls else self._events.normal
-            emit(*about, blocker.reason, blocker.message)
+    def announce(self, subject: Subject, notices: Iterable[Notice]) -> None:
+        for notice in () if subject.request.paused else notices:
+            emit = self._events.warning if notice.warning else self._events.normal
+            emit(self._resource, subject.object, notice.reason, notice.message)
+            if notice.rotation_seconds is not None:
+                self._durations.observe(notice.rotation_seconds)
 
-    def _samples(self, subject: Subject, outcome: Outcome, tally: _Tally) -> Iterator[Sample]:
+    def _samples(self, subject: Subject, status: Status, tally: _Tally) -> Iterator[Sample]:
         kind = {"kind": self._resource.kind}
-        yield Sample(READY, outcome.settled, kind)
-        yield Sample(STALLED, outcome.stall is not None, kind)
-        yield Sample(PAUSED, subject.paused, kind)
+        yield Sample(READY, status.settled, kind)
+        yield Sample(STALLED, status.stall is not None, kind)
+        yield Sample(PAUSED, subject.request.paused, kind)
         yield Sample(FAILURES, tally.failures, kind)
         yield Sample(TERMINATING, len(tally.terminating_since), kind)
         if tally.terminating_since:
             yield Sample(TERMINATING_SECONDS, min(tally.terminating_since.values()), kind)
-        reasons = [blocker.reason.value for blocker in outcome.blockers]
+        reasons = [blocker.reason.value for blocker in status.blockers]
         for reason in dict.fromkeys(reasons):
             yield Sample(BLOCKERS, reasons.count(reason), kind | {"reason": reason})
-        if ring := outcome.ring:
+        if ring := status.ring:
             yield Sample(PHASE, 1, kind | {"phase": ring.phase.value})
             yield Sample(PHASE_SECONDS, ring.phase_since.timestamp(), kind)
             if (active := ring.keys[ring.active]).created:
                 yield Sample(KEY_AGE, active.created.timestamp(), kind | {"provider": active.provider})
-        if outcome.due:
-            yield Sample(DUE, outcome.due.timestamp(), kind)
-        if progress := outcome.progress:
+        if status.due:
+            yield Sample(DUE, status.due.timestamp(), kind)
+        if progress := status.progress:
             yield Sample(SWEEP_DONE, progress.done, kind)
             yield Sample(SWEEP_REMAINING, progress.total - progress.done, kind)
-
-
-def _adopted(before: Keyring | None, ring: Keyring) -> str:
-    known = {"identity", *(before.keys if before else ())}
-    new = (key for id_, key in ring.keys.items() if id_ not in known and key.base.id != ring.target)
-    return ", ".join(str(key.ref) for key in new)
-
-
-def _ended(before: Keyring | None, ring: Keyring) -> list[Rotation]:
-    return [r for r in ring.history if r.completion_time and r not in (before.history if before else ())]

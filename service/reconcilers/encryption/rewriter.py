@@ -6,8 +6,8 @@ from contextlib import asynccontextmanager
 
 import anyio
 
-from service.api.meta import ObjectKey
-from service.kube.client import FIELD_MANAGER, JSON_PATCH, METADATA, Client, UnexpectedReply
+from service.api.meta import FIELD_MANAGER, ObjectKey
+from service.kube.client import JSON_PATCH, METADATA, Client, UnexpectedReply
 from service.kube.errors import ApiError, Conflict, NotFound, ReplyTooLarge, Throttled, TransportError
 from service.kube.resources import Resource
 from service.kube.transport import TIMEOUT, Request

@@ -2,6 +2,8 @@
 
 from collections.abc import Callable, Hashable
 
+from service.rotation.pacing import Slot
+
 
 class Slots:
     def __init__(self, limit: int) -> None:
@@ -27,6 +29,14 @@ class Slots:
         self._holders.discard(who)
         self._waiting.pop(who, None)
         self._call_next()
+
+    def settle(self, who: Hashable, slot: Slot, wake: Callable[[], None]) -> None:
+        if slot is Slot.WAIT:
+            self.wait(who, wake)
+        elif slot is Slot.HOLD:
+            self.hold(who)
+        else:
+            self.release(who)
 
     def _call_next(self) -> None:
         # One at a time: whatever it then does ends in one of the calls above, which wakes the next.

@@ -1,6 +1,5 @@
 """The Secret that holds a workload's keyring. It has no ownerReference: nothing may ever collect it."""
 
-import hashlib
 from dataclasses import dataclass
 
 from service.api.meta import MANAGED_BY, MODE_LABEL, Object, Secret
@@ -9,20 +8,10 @@ from service.kube.resources import ENCRYPTION_POLICIES, HOSTED_CONTROL_PLANES, S
 from service.reconcilers.encryption.reader import Reader
 from service.rotation import keyring
 from service.rotation.blockers import Blocked, Reason
-from service.rotation.keyring import Keyring, Owner
+from service.rotation.keyring import Keyring, Owner, workload_slug
 
 DATA_KEY = "keyring.json"
 KEYRING_LABEL = "planekeeper.io/keyring"
-
-
-def workload_slug(kind: str, name: str) -> str:
-    """Names a workload within the 63 characters of a label's value."""
-    slug = f"{kind.lower()}-{name}"
-    return (
-        slug
-        if len(slug) <= 63
-        else f"{slug[:52].rstrip('.-')}-{hashlib.sha256(slug.encode()).hexdigest()[:10]}"
-    )
 
 
 def keyring_name(kind: str, name: str) -> str:

@@ -1,39 +1,23 @@
 """Runs sweeps in the background, so that a long one never holds up a worker of the queue."""
 
-import math
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
 
 import anyio
 import structlog
 from anyio.abc import TaskGroup
 
-from service.reconcilers.encryption.guest import Guest
 from service.reconcilers.encryption.sweep import Sweep, SweepPlan
-from service.rotation.witness import Witness
+from service.rotation.snapshot import SweepReport
 
 log = structlog.get_logger()
 
-FRESH_SECONDS = 60  # how long a finished sweep may wait for the gate
-
 
 @dataclass(slots=True)
-class RunningSweep:
-    """It lives in memory alone, so a change of leader voids it."""
-
+class _Running:
     sweep: Sweep
-    witness: Witness
     scope: anyio.CancelScope = field(default_factory=anyio.CancelScope)
-    ended_at: float | None = None
-    whole: bool = False
-
-    @property
-    def fresh(self) -> bool:
-        return self.whole and anyio.current_time() - (self.ended_at or -math.inf) < FRESH_SECONDS
-
-    def is_outdated_by(self, guest: Guest | None) -> bool:
-        """A sweep keeps the credentials that it began with, and would retry expired ones for ever."""
-        return guest is not None and guest.digest != self.sweep.plan.guest.digest
+    whole_at: float | None = None
 
 
 class Sweeper:
@@ -42,25 +26,38 @@ class Sweeper:
         self._shared = anyio.Semaphore(total_concurrency, fast_acquire=True)
         self._on_rewrite = on_rewrite
         self._tasks: TaskGroup | None = None
+        self._running: dict[Hashable, _Running] = {}
 
     async def run(self) -> None:
         async with anyio.create_task_group() as self._tasks:
             await anyio.sleep_forever()
 
-    def start(self, plan: SweepPlan, witness: Witness, on_whole: Callable[[], None]) -> RunningSweep:
+    def start(self, owner: Hashable, plan: SweepPlan, on_whole: Callable[[], None]) -> None:
         assert self._tasks is not None
-        running = RunningSweep(Sweep(plan, self._concurrency, self._shared, self._on_rewrite), witness)
-        self._tasks.start_soon(self._run, running, on_whole, name="sweep")
-        return running
+        self.cancel(owner)
+        self._running[owner] = _Running(Sweep(plan, self._concurrency, self._shared, self._on_rewrite))
+        self._tasks.start_soon(self._run, owner, self._running[owner], on_whole, name="sweep")
 
-    async def _run(self, running: RunningSweep, on_whole: Callable[[], None]) -> None:
+    def cancel(self, owner: Hashable) -> None:
+        if running := self._running.pop(owner, None):
+            running.scope.cancel()
+
+    def report(self, owner: Hashable) -> SweepReport | None:
+        running = self._running.get(owner)
+        return (
+            SweepReport(running.whole_at, running.sweep.blockers, running.sweep.progress) if running else None
+        )
+
+    async def _run(self, owner: Hashable, running: _Running, on_whole: Callable[[], None]) -> None:
         with running.scope:
             log.info("sweep started")
             try:
                 await running.sweep.run()
-                running.whole = True
-                log.info("sweep whole")
-                on_whole()
             except Exception:  # one guest must not end the process; the next reconcile starts another
                 log.exception("sweep crashed")
-            running.ended_at = anyio.current_time()
+                if self._running.get(owner) is running:
+                    del self._running[owner]
+                return
+            running.whole_at = anyio.current_time()
+            log.info("sweep whole")
+            on_whole()

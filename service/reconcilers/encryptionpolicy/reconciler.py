@@ -23,10 +23,9 @@ def register(manager: Manager, shared: Shared) -> None:
         if not policy or policy.metadata.deletion_timestamp:
             engine.forget(key)
             return Result()
-        outcome = await engine.run(subject_of(policy))
-        wanted = status.project(policy, outcome, datetime.now(UTC))
-        if wanted != policy.status:
+        outcome, result = await engine.run(subject_of(policy))
+        if outcome and (wanted := status.project(policy, outcome, datetime.now(UTC))) != policy.status:
             await engine.write_status(policy, status.merge_patch(policy.status, wanted))
-        return outcome.result
+        return result
 
     engine = Engine(manager, shared, "encryptionpolicy", policies, [DEPLOYMENTS, STATEFUL_SETS], reconcile)

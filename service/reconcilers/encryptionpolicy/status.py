@@ -8,19 +8,19 @@ from msgspec.structs import replace
 
 from service.api.meta import Condition, Json, timestamp
 from service.api.policy import BlockerStatus, EncryptionPolicy, PolicyStatus
-from service.reconcilers.encryption.outcome import Outcome
-from service.reconcilers.encryption.report import describe, up_to_date_condition
+from service.rotation.status import Status
 
 _MAX_BLOCKERS = 25
 
 
-def project(policy: EncryptionPolicy, outcome: Outcome, now: datetime) -> PolicyStatus:
+def project(policy: EncryptionPolicy, outcome: Status, now: datetime) -> PolicyStatus:
     old, generation = policy.status, policy.metadata.generation
     since = {(blocker.reason, blocker.message): blocker.since for blocker in old.blockers}
     status = replace(
         old,  # what the keyring last said stands while it cannot be read
         observed_generation=generation,
         progress=outcome.progress,
+        vanished_pods=outcome.vanished,
         blockers=tuple(
             BlockerStatus(
                 b.reason.value, b.message, since.get((b.reason, b.message), timestamp(now)), b.approval
@@ -57,8 +57,8 @@ def merge_patch(old: PolicyStatus, new: PolicyStatus) -> Json:
     return {"status": nulled(_json(old), _json(new))}
 
 
-def _conditions(outcome: Outcome) -> list[Condition]:
-    message, stall, ring = describe(outcome), outcome.stall, outcome.ring
+def _conditions(outcome: Status) -> list[Condition]:
+    message, stall, ring = outcome.message, outcome.stall, outcome.ring
     if outcome.settled:
         reason = "UpToDate"
     elif stall:
@@ -75,7 +75,7 @@ def _conditions(outcome: Outcome) -> list[Condition]:
         condition("Ready", outcome.settled),
         condition("Reconciling", not outcome.settled and not stall),
         condition("Stalled", stall is not None),
-        up_to_date_condition(outcome),
+        outcome.up_to_date,
     ]
 
 

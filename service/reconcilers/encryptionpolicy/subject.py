@@ -1,45 +1,68 @@
 """Translates an EncryptionPolicy for the engine."""
 
-from collections.abc import Sequence
-from functools import partial
+from dataclasses import replace
 
-from service.api.policy import EncryptionPolicy, KeySource
+from service.api.meta import Secret
+from service.api.policy import EncryptionPolicy, KeySource, approvals
 from service.kube.resources import ENCRYPTION_POLICIES
 from service.reconcilers.encryption.reader import Reader
-from service.reconcilers.encryption.reload import Reload
-from service.reconcilers.encryption.rollout import Rollout
-from service.reconcilers.encryption.subject import Subject
-from service.rotation.adoption import FoundConfig
+from service.reconcilers.encryption.shell import Subject, config_secrets
 from service.rotation.blockers import Blocked, Reason
+from service.rotation.delivery import Delivery
+from service.rotation.delivery.reload import Reload
+from service.rotation.delivery.rollout import Rollout
 from service.rotation.intent import Intent, Schedule
 from service.rotation.keyring import Keyring, Owner, Phase
-from service.rotation.keys import PLAINTEXT, Generated, Key, Kms, Plugin, checked_secret
+from service.rotation.keys import PLAINTEXT, Generated, Key, KeyRef, Kms, Plugin, checked_secret
+from service.rotation.snapshot import Replicas, Request
 from service.rotation.template import SecretFile
 
 
 def subject_of(policy: EncryptionPolicy) -> Subject:
-    spec, reload = policy.spec, policy.spec.delivery.reload
+    spec, status, reload = policy.spec, policy.status, policy.spec.delivery.reload
 
-    async def intent(reader: Reader, _ring: Keyring | None, _configs: Sequence[FoundConfig]) -> Intent:
-        rotation = spec.rotation
-        return Intent(
-            Owner(ENCRYPTION_POLICIES.kind, policy.name),
-            await _key(reader, spec.key),
-            resources=spec.resources,
-            trigger=rotation.trigger,
-            schedule=Schedule.parse(rotation.every, str(policy.key)) if rotation.every else None,
-            hold_before=frozenset(map(Phase, rotation.hold_before)),
-            previous_keys_limit=spec.previous_keys_limit,
-        )
+    async def read(
+        reader: Reader, replicas: Replicas, target: Secret | None, _: Keyring | None
+    ) -> tuple[Delivery, Intent]:
+        workload, container = replicas.workload, replicas.container
+        if reload:
+            file = SecretFile(reload.secret_name, reload.data_key)
+            return Reload(workload, container, file, target), await _intent(reader, policy)
+        secrets = await config_secrets(reader, replicas)
+        return Rollout(workload, container, replicas.pods, secrets), await _intent(reader, policy)
 
-    return Subject(
-        ENCRYPTION_POLICIES,
-        policy,
-        spec.api_server,
-        partial(Reload.read, SecretFile(reload.secret_name, reload.data_key)) if reload else Rollout.read,
-        intent,
-        paused=spec.paused,
+    active = status.active_key and KeyRef(
+        *(status.active_key.get(field, "") for field in KeyRef.__struct_fields__)
     )
+    request = Request(
+        policy.metadata.generation,
+        paused=spec.paused,
+        attest=spec.api_server.attestation == "Auto",
+        approvals=approvals(policy),
+        vanished=status.vanished_pods,
+        active_key=active or None,
+    )
+    edited = reload.secret_name if reload else None
+    return Subject(ENCRYPTION_POLICIES, policy, spec.api_server, request, edited, read)
+
+
+async def _intent(reader: Reader, policy: EncryptionPolicy) -> Intent:
+    spec, rotation = policy.spec, policy.spec.rotation
+    intent = Intent(
+        Owner(ENCRYPTION_POLICIES.kind, policy.name),
+        None,
+        resources=spec.resources,
+        trigger=rotation.trigger,
+        schedule=Schedule.parse(rotation.every, str(policy.key)) if rotation.every else None,
+        hold_before=frozenset(map(Phase, rotation.hold_before)),
+        approvals=approvals(policy),
+        previous_keys_limit=spec.previous_keys_limit,
+        keep_keys=frozenset(spec.keep_keys),
+    )
+    try:
+        return replace(intent, key=await _key(reader, spec.key))
+    except Blocked as blocked:
+        return intent.refused(blocked.blocker)
 
 
 async def _key(reader: Reader, source: KeySource) -> Key | Generated:

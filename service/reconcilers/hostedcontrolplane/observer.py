@@ -2,7 +2,7 @@
 
 import random
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import anyio
 
@@ -11,16 +11,17 @@ from service.api.policy import approvals
 from service.api.workloads import Pod, Workload
 from service.kube.client import connect
 from service.kube.resources import DEPLOYMENTS, HOSTED_CONTROL_PLANES
+from service.reconcilers.encryption.cluster import Cluster
 from service.reconcilers.encryption.engine import RESYNC_SECONDS, Engine
-from service.reconcilers.encryption.gate import Gate
 from service.reconcilers.encryption.guest import Guest, identity_leases
 from service.reconcilers.encryption.reader import Reader
 from service.reconcilers.encryption.report import BLOCKERS
-from service.reconcilers.encryption.termination import list_pods
 from service.reconcilers.hostedcontrolplane.subject import API_SERVER
-from service.rotation import config, template
+from service.rotation import config, gate, ghosts, template
+from service.rotation.actions import AskPods
 from service.rotation.blockers import Blocked, Blocker, Reason
-from service.rotation.gate import GHOST_SECONDS, Evidence, Expectation, Verdict
+from service.rotation.gate import Evidence, Expectation, Verdict
+from service.rotation.ghosts import GHOST_SECONDS, Departures, Orphan
 from service.rotation.hypershift.rendering import HASH_ANNOTATION
 from service.rotation.hypershift.sightings import Server, Sighting, left_behind
 from service.rotation.revision import short
@@ -57,7 +58,7 @@ class _Suspicion:
 @dataclass(slots=True)
 class _Record:
     uid: str
-    gate: Gate
+    orphans: tuple[Orphan, ...] = ()
     last: Sighting | None = None
     premature: int = 0
     suspicions: list[_Suspicion] = field(default_factory=list)
@@ -76,7 +77,7 @@ class Observer:
     async def look(self, plane: Object) -> Result:
         record = self._records.get(plane.key)
         if record is None or record.uid != plane.metadata.uid:
-            record = self._records[plane.key] = _Record(plane.metadata.uid, Gate(self._client))
+            record = self._records[plane.key] = _Record(plane.metadata.uid)
         serving = None
         try:
             blockers = await self._look(plane, record)
@@ -98,12 +99,9 @@ class Observer:
         delivered = await _delivered(reader)
         workload = delivered.workload
         self._engine.tracker.follow(plane.key, workload.spec.selector)
-        pods = await list_pods(self._client, workload)
-        guest, problems = None, []
+        pods, cluster, problems = await reader.pods(workload), Cluster(reader), []
         try:
-            guest = await Guest.read(
-                reader, API_SERVER, delivered.container, self._client.transport.options.fence
-            )
+            await cluster.reach(API_SERVER, delivered.container)
         except Blocked as blocked:  # the pods' annotations still tell most of it
             problems.append(blocked.blocker)
 
@@ -111,9 +109,20 @@ class Observer:
         expected = Expectation(
             delivered.config_hash, {HASH_ANNOTATION: delivered.config_hash} if annotated else {}
         )
-        departures = await self._engine.termination.departures(workload, pods, (), approvals(plane))
+        watched = self._engine.tracker.watched(plane.key)
+        departures = Departures.of(workload, pods, watched, anyio.current_time(), approvals=approvals(plane))
         evidence = Evidence(workload, pods, expected, departures)
-        verdict = await record.gate.check(evidence, guest, API_SERVER.container, thorough=True)
+        running = [pod for pod in evidence.active if pod.status.pod_ip and pod.runs(API_SERVER.container)]
+        answers = await cluster.ask(
+            AskPods(running, not gate.judge_objects(evidence), thorough=False), workload
+        )
+        problems += [answers.refusal] if answers.refusal else []
+        leases = answers.leases
+        if not isinstance(leases, str):
+            leases, record.orphans = ghosts.timed(leases, evidence.active, record.orphans, answers.leases_at)
+        verdict = gate.judge(
+            replace(evidence, attestations=answers.attestations, leases=leases, pods_after=answers.pods_after)
+        )
         if (await _delivered(reader)).config_hash != delivered.config_hash:
             return None
 
@@ -122,8 +131,8 @@ class Observer:
         if before and (servers := left_behind(before, record.last)):
             self._raise(plane, record, delivered.config_hash, ", ".join(map(_describe, servers)))
             advanced = False
-        if guest and (advanced or record.suspicions):
-            await self._look_for_ghosts(plane, record, guest, evidence, advanced=advanced)
+        if cluster.guest and not answers.refusal and (advanced or record.suspicions):
+            await self._look_for_ghosts(plane, record, cluster.guest, evidence, advanced=advanced)
         # Pods that run with no config have none to report.
         expected_here = (
             () if delivered.config_hash or any(verdict.loaded.values()) else (Reason.CONFIG_NOT_LOADED,)
@@ -143,16 +152,13 @@ class Observer:
             leases = await identity_leases(client.at(guest.url_of(pod)))
         if isinstance(leases, str):
             return
-        renewals = {
-            lease.metadata.labels.get("kubernetes.io/hostname", "")[:63]: lease.spec.renew_time
-            for lease in leases
-        }
+        renewals = {lease.hostname: lease.renew_time for lease in leases}
         for suspicion in suspicions:
-            if ghosts := [name for name, at in suspicion.renewals.items() if renewals.get(name, at) != at]:
+            if alive := [name for name, at in suspicion.renewals.items() if renewals.get(name, at) != at]:
                 record.suspicions = [each for each in record.suspicions if each is not suspicion]
-                self._raise(plane, record, suspicion.config_hash, f"{ghosts[0]} was running with no pod")
+                self._raise(plane, record, suspicion.config_hash, f"{alive[0]} was running with no pod")
         if advanced:
-            pods = (*evidence.pods, *await list_pods(self._client, evidence.workload))
+            pods = (*evidence.pods, *await Reader(self._client, plane.key.namespace).pods(evidence.workload))
             accounted_for = {pod.hostname for pod in pods} | evidence.departures.exited
             if orphans := {name: at for name, at in renewals.items() if name and name not in accounted_for}:
                 record.suspicions.append(

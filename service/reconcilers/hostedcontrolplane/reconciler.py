@@ -8,13 +8,13 @@ from service.kube.client import UnexpectedReply
 from service.kube.errors import Conflict
 from service.kube.resources import DEPLOYMENTS, HOSTED_CONTROL_PLANES, SECRETS
 from service.reconcilers.encryption.engine import Engine, Shared
-from service.reconcilers.encryption.outcome import Outcome
 from service.reconcilers.encryption.store import keyring_name
 from service.reconcilers.hostedcontrolplane import status
 from service.reconcilers.hostedcontrolplane.observer import Observer
 from service.reconcilers.hostedcontrolplane.subject import API_SERVER, Translation
 from service.rotation.blockers import Reason
 from service.rotation.hypershift.wishes import Images
+from service.rotation.status import Status
 from service.runtime.controller import Result
 from service.runtime.manager import Manager
 
@@ -69,16 +69,18 @@ class _Reconciler:
 
     async def _manage(self, plane: HostedControlPlane) -> Result:
         translation = Translation(plane, self._images)
-        outcome = await self._engine.run(translation.subject)
+        outcome, result = await self._engine.run(translation.subject)
+        if outcome is None:
+            return result
         failures = self._engine.reporter.failures(plane.key)
         self._manager.object_metrics.set(NAME, plane.key, status.samples(outcome, failures))
         await self._write_status(plane, outcome)
-        result, pause = outcome.result, translation.seconds_paused
+        pause = translation.seconds_paused
         if result.requeue_after and 0 < pause < result.requeue_after:
             return replace(result, requeue_after=pause)
         return result
 
-    async def _write_status(self, plane: HostedControlPlane, outcome: Outcome) -> None:
+    async def _write_status(self, plane: HostedControlPlane, outcome: Status) -> None:
         """Many controllers write this status. A whole reconcile is slow enough to lose to them each time."""
         for _ in range(_STATUS_ATTEMPTS - 1):
             with suppress(Conflict):
@@ -89,7 +91,7 @@ class _Reconciler:
             plane = fresh
         return await self._write_once(plane, outcome)
 
-    async def _write_once(self, plane: HostedControlPlane, outcome: Outcome) -> None:
+    async def _write_once(self, plane: HostedControlPlane, outcome: Status) -> None:
         if patch := status.merge_patch(plane, outcome, datetime.now(UTC)):
             await self._engine.write_status(plane, patch)
 

@@ -8,10 +8,9 @@ from msgspec.structs import replace
 
 from service.api.hypershift import EncryptionStatus, HostedControlPlane
 from service.api.meta import Condition, Json
-from service.reconcilers.encryption.outcome import Outcome
-from service.reconcilers.encryption.report import up_to_date_condition
 from service.rotation.hypershift import status
 from service.rotation.keyring import COMPLETED, Phase
+from service.rotation.status import Status
 from service.runtime.metrics import Family, Sample
 
 STATE = Family("hypershift_encryption_migration_state", "1 for the state that the migration is in.")
@@ -21,7 +20,7 @@ FAILURES = Family("hypershift_encryption_migration_failures_total", "Times that 
 _STATES = (Phase.READ_ONLY_DEPLOY, Phase.WRITE_PROMOTE, Phase.MIGRATING)
 
 
-def merge_patch(plane: HostedControlPlane, outcome: Outcome, now: datetime) -> Json | None:
+def merge_patch(plane: HostedControlPlane, outcome: Status, now: datetime) -> Json | None:
     """None if nothing has changed. It replaces the whole list of conditions, so it must be conditional."""
     old, changes = plane.status, Json()
     if outcome.ring:
@@ -33,7 +32,7 @@ def merge_patch(plane: HostedControlPlane, outcome: Outcome, now: datetime) -> J
     return {"status": changes} if changes else None
 
 
-def samples(outcome: Outcome, failures: int) -> Iterator[Sample]:
+def samples(outcome: Status, failures: int) -> Iterator[Sample]:
     ring = outcome.ring
     current = ring.phase if ring and ring.phase in _STATES else "idle"
     for state in ("idle", *_STATES):
@@ -45,8 +44,8 @@ def samples(outcome: Outcome, failures: int) -> Iterator[Sample]:
             break
 
 
-def _conditions(plane: HostedControlPlane, outcome: Outcome, now: datetime) -> tuple[Json, ...]:
-    ours, old = up_to_date_condition(outcome), plane.status.conditions
+def _conditions(plane: HostedControlPlane, outcome: Status, now: datetime) -> tuple[Json, ...]:
+    ours, old = outcome.up_to_date, plane.status.conditions
     if plane.spec.secret_encryption is None and not outcome.settled and not outcome.stall:
         ours = replace(ours, message="spec.secretEncryption is not set, so the rotation stands still")
     earlier = tuple(

@@ -6,17 +6,15 @@ from datetime import UTC, datetime
 from msgspec.structs import replace
 
 from service.api.hypershift import IBM, Aescbc, HostedControlPlane, Kms, Reference
-from service.api.meta import Json, Secret
-from service.api.policy import ApiServer, KubeconfigRef
-from service.api.workloads import Workload
+from service.api.meta import Secret
+from service.api.policy import ApiServer, KubeconfigRef, approvals
 from service.kube.resources import HOSTED_CONTROL_PLANES, SECRETS
 from service.reconcilers.encryption.reader import Reader
-from service.reconcilers.encryption.subject import Subject
-from service.reconcilers.hostedcontrolplane.delivery import AESCBC_DATA_KEY, HostedRollout
+from service.reconcilers.encryption.shell import Subject, config_secrets
 from service.reconcilers.secretproviderclass import identities
-from service.rotation.adoption import FoundConfig
 from service.rotation.blockers import Blocked, Reason
 from service.rotation.hypershift import ibm, wishes
+from service.rotation.hypershift.delivery import AESCBC_DATA_KEY, HostedRollout
 from service.rotation.hypershift.rendering import CONFIG_SECRET
 from service.rotation.hypershift.sidecars import KUBECONFIG_VOLUME
 from service.rotation.hypershift.sources import aescbc_key, kms_key
@@ -24,14 +22,13 @@ from service.rotation.hypershift.wishes import Images
 from service.rotation.intent import Intent
 from service.rotation.keyring import Keyring, Owner
 from service.rotation.keys import Key, checked_secret
+from service.rotation.snapshot import Replicas, Request
 
 API_SERVER = ApiServer("kube-apiserver", KubeconfigRef("service-network-admin-kubeconfig"))
 
 
 class Translation:
     """An instance lasts for one reconcile."""
-
-    _delivery: HostedRollout  # the engine asks for it before the intent
 
     def __init__(self, plane: HostedControlPlane, images: Images) -> None:
         self._plane, self._images = plane, images
@@ -45,31 +42,43 @@ class Translation:
 
     @property
     def subject(self) -> Subject:
-        paused = self.seconds_paused > 0
-        return Subject(HOSTED_CONTROL_PLANES, self._plane, API_SERVER, self._read, self._intent, paused)
+        plane = self._plane
+        request = Request(plane.metadata.generation, self.seconds_paused > 0, approvals=approvals(plane))
+        return Subject(HOSTED_CONTROL_PLANES, plane, API_SERVER, request, CONFIG_SECRET, self._read)
 
-    async def _read(self, reader: Reader, workload: Workload, container: Json) -> HostedRollout:
-        mirror = await reader.find(SECRETS, CONFIG_SECRET, Secret)
-        self._delivery = HostedRollout(self._plane, self._images, reader, workload, container, mirror)
-        return self._delivery
+    async def _read(
+        self, reader: Reader, replicas: Replicas, mirror: Secret | None, ring: Keyring | None
+    ) -> tuple[HostedRollout, Intent]:
+        secrets = await config_secrets(reader, replicas) | ({CONFIG_SECRET: mirror} if mirror else {})
+        delivery = HostedRollout(replicas.workload, replicas.container, replicas.pods, secrets, ring)
+        # Only to name an AES key that is new to us, as this fetches every Secret of the namespace.
+        others = await reader.list(SECRETS, Secret) if delivery.has_unnamed_keys(self._plane) else ()
+        delivery.describe(self._plane, self._images, others)
+        intent = Intent(self._owner, key=None, previous_keys_limit=0, fixed_layout=True)
+        try:
+            return delivery, await self._intent(reader, ring, delivery, intent)
+        except Blocked as blocked:
+            return delivery, intent.refused(blocked.blocker)
 
-    async def _intent(self, reader: Reader, ring: Keyring | None, configs: Sequence[FoundConfig]) -> Intent:
+    async def _intent(
+        self, reader: Reader, ring: Keyring | None, delivery: HostedRollout, still: Intent
+    ) -> Intent:
         if self._invalid:
             raise self._invalid
         spec = self._plane.spec.secret_encryption
         if spec is None:
             if ring is None:
                 raise Blocked(Reason.INVALID_SPEC, "spec.secretEncryption is not set")
-            return Intent(self._owner, key=None, previous_keys_limit=0, fixed_layout=True)
+            return still
 
-        tables = [*([ring.providers()] if ring else []), *(found.providers for found in configs)]
+        tables = [*([ring.providers()] if ring else []), *(found.providers for found in delivery.configs)]
         in_use = [key for table in tables for keys in table.values() for key in keys]
-        # HyperShift sets activeKey after a whole sweep of its own, and ignores backupKey from then on.
-        swept = bool(ring and ring.swept_at) or self._plane.status.secret_encryption.active_key is not None
+        # HyperShift fills an empty status.activeKey from the spec with no sweep, so only our own counts.
+        swept = bool(ring and ring.swept_at)
         if spec.type == "aescbc":
             keys, trigger = await self._aescbc(reader, spec.aescbc, in_use, with_backup=not swept), ""
         elif spec.type == "kms":
-            keys, trigger = await self._kms(reader, spec.kms, ring, in_use, with_backup=not swept)
+            keys, trigger = await self._kms(reader, spec.kms, ring, delivery, in_use, with_backup=not swept)
         else:
             raise Blocked(Reason.INVALID_SPEC, "spec.secretEncryption.type must be kms or aescbc")
         # A retired AES key may share a name with a new one: they differ in the keyring and never meet.
@@ -105,9 +114,16 @@ class Translation:
         )
 
     async def _kms(
-        self, reader: Reader, spec: Kms, ring: Keyring | None, in_use: Sequence[Key], *, with_backup: bool
+        self,
+        reader: Reader,
+        spec: Kms,
+        ring: Keyring | None,
+        delivery: HostedRollout,
+        in_use: Sequence[Key],
+        *,
+        with_backup: bool,
     ) -> tuple[list[Key], str]:
-        wish, delivery = wishes.kms_wish(self._plane, spec, self._images), self._delivery
+        wish = wishes.kms_wish(self._plane, spec, self._images)
         if wish.credentials:
             await reader.secret_value(*wish.credentials, "the KMS plugin's credentials")
         volumes = {volume["name"] for volume in delivery.workload.spec.template.spec.volumes}

@@ -32,7 +32,13 @@ def layout_of(spec: PodSpec, apiserver: Json) -> Layout:
         if not (container["name"] == apiserver["name"] and mount["mountPath"] in mounts)
     }
     claimed = Injected(sidecars.CONTAINERS, tuple(v for v in sidecars.VOLUMES if v not in shared), mounts)
-    return Layout(CONFIG_SECRET, "/etc/kubernetes/secret-encryption", claimed, HASH_ANNOTATION)
+    return Layout(
+        CONFIG_SECRET,
+        "/etc/kubernetes/secret-encryption",
+        claimed,
+        HASH_ANNOTATION,
+        native_sidecars=False,
+    )
 
 
 def render(ring: Keyring) -> Revision:

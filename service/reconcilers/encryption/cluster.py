@@ -1,0 +1,149 @@
+"""The world as one reconcile meets it: the management cluster, the guest, the clock and its own process."""
+
+import os
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import replace
+from datetime import UTC, datetime
+from typing import assert_never
+
+import anyio
+import structlog
+
+from service.api.meta import Json, Named, ObjectKey
+from service.api.policy import ApiServer
+from service.api.workloads import Pod, Workload
+from service.kube.errors import ApiError, Conflict, Details, KubeError, NotFound
+from service.kube.resources import PODS, SECRETS, WORKLOADS, Resource
+from service.reconcilers.encryption.guest import Guest
+from service.reconcilers.encryption.reader import Reader
+from service.reconcilers.encryption.slots import Slots
+from service.reconcilers.encryption.store import KeyringStore, keyring_name
+from service.reconcilers.encryption.sweep import SweepPlan
+from service.reconcilers.encryption.sweeper import Sweeper
+from service.rotation import actions
+from service.rotation.actions import Action, AskPods, Cause, Failure
+from service.rotation.ghosts import Watched
+from service.rotation.snapshot import Answers, Now, SweepReport
+from service.watchers.pods import PodTracker
+
+log = structlog.get_logger()
+
+
+class Cluster:
+    """As anyone sees it who only looks: with no watch, no sweep and no writes."""
+
+    def __init__(self, reader: Reader) -> None:
+        self.reader = reader
+        self.guest: Guest | None = None
+
+    def now(self) -> Now:
+        return Now(datetime.now(UTC).replace(microsecond=0), anyio.current_time())
+
+    def entropy(self, size: int) -> bytes:
+        return os.urandom(size)
+
+    def has_slot(self) -> bool:
+        return True
+
+    async def sweep(self) -> SweepReport | None:
+        return None
+
+    async def pods(self, workload: Workload) -> tuple[Sequence[Pod], Watched]:
+        return await self.reader.pods(workload), Watched()
+
+    async def reach(self, spec: ApiServer, container: Json) -> bytes:
+        """Reads the guest's kubeconfig, and returns a digest of how the guest is reached."""
+        self.guest = await Guest.read(
+            self.reader, spec, container, self.reader.client.transport.options.fence
+        )
+        return self.guest.digest
+
+    async def ask(self, asked: AskPods, workload: Workload) -> Answers:
+        if self.guest is None:
+            return Answers()
+        answers = await self.guest.ask(asked)
+        return replace(answers, pods_after=await self.reader.pods(workload)) if asked.gate else answers
+
+    async def perform(self, action: Action, spec: ApiServer) -> Failure | None:
+        return Failure(Cause.ERROR, "nothing may be written")
+
+
+class ControlledCluster(Cluster):
+    def __init__(
+        self,
+        reader: Reader,
+        owner: tuple[Hashable, ObjectKey],
+        tracker: PodTracker,
+        sweeper: Sweeper,
+        slots: Slots,
+        wake: Callable[[], None],
+    ) -> None:
+        super().__init__(reader)
+        self._owner, self._tracker, self._sweeper, self._slots, self._wake = (
+            owner,
+            tracker,
+            sweeper,
+            slots,
+            wake,
+        )
+
+    def has_slot(self) -> bool:
+        return self._slots.has_room_for(self._owner)
+
+    async def sweep(self) -> SweepReport | None:
+        return self._sweeper.report(self._owner)
+
+    async def pods(self, workload: Workload) -> tuple[Sequence[Pod], Watched]:
+        self._tracker.follow(self._owner[1], workload.spec.selector)
+        return await self.reader.pods(workload), self._tracker.watched(self._owner[1])
+
+    async def perform(self, action: Action, spec: ApiServer) -> Failure | None:
+        try:
+            await self._perform(action, WORKLOADS[spec.kind], spec.name)
+        except KubeError as error:
+            rejected = isinstance(error, ApiError) and error.code in (400, 403, 422)
+            moved = isinstance(error, Conflict | NotFound)
+            return Failure(
+                Cause.CONFLICT if moved else Cause.REJECTED if rejected else Cause.ERROR, str(error)
+            )
+        return None
+
+    async def _perform(self, action: Action, workloads: Resource, workload: str) -> None:
+        client, namespace = self.reader.client, self.reader.namespace
+        match action:
+            case actions.TakeSlot():
+                self._slots.hold(self._owner)
+            case actions.Confirm(kind, name, version):
+                now = await self.reader.find(WORKLOADS.get(kind, SECRETS), name, Named)
+                if (now and now.metadata.resource_version) != version:
+                    raise Conflict(f"{kind} {name}", 409, "it has changed since it was read", Details(), 0)
+            case actions.StoreKeyring(ring, version):
+                name = keyring_name(workloads.kind, workload)
+                await KeyringStore(client, namespace, name, version=version or "").write(ring)
+            case actions.WriteSecret(name, data, None, metadata, immutable):
+                body = {"metadata": {"name": name, **metadata}, "data": data}
+                await client.create(SECRETS, namespace, body | ({"immutable": True} if immutable else {}))
+            case actions.WriteSecret(name, data, version):
+                await client.patch(SECRETS, namespace, name, {"data": data}, if_version=version)
+                log.info("config written", secret=name)
+            case actions.DeleteSecret(name, uid):
+                await client.delete(SECRETS, namespace, name, if_uid=uid)
+            case actions.PatchWorkload(patch, version):
+                dry_run = version is None
+                await client.patch(
+                    workloads, namespace, workload, patch, if_version=version, dry_run=dry_run, strict=True
+                )
+                log.info("revision rehearsed" if dry_run else "revision delivered")
+            case actions.DeletePod(name, version):
+                log.info("deleting an unready pod on a superseded revision", pod=name)
+                await client.delete(PODS, namespace, name, if_version=version)
+            case actions.StartSweep(pods, patterns, delay):
+                assert self.guest  # the gate is open
+                servers = [self.guest.url_of(pod) for pod in pods] or [self.guest.credentials.server]
+                self._sweeper.start(self._owner, SweepPlan(self.guest, servers, patterns, delay), self._wake)
+            case actions.CancelSweep(why):
+                if why:
+                    log.info("sweep void", why=why)
+                self._sweeper.cancel(self._owner)
+            case _:
+                assert_never(action)

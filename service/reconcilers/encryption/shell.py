@@ -1,0 +1,112 @@
+"""One reconcile from end to end: read, decide, ask the pods if that is wanted, decide again, perform."""
+
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass, replace
+
+from service.api.meta import Object, Secret
+from service.api.policy import ApiServer
+from service.api.workloads import Workload
+from service.kube.errors import KubeError
+from service.kube.resources import SECRETS, WORKLOADS, Resource
+from service.reconcilers.encryption.cluster import Cluster
+from service.reconcilers.encryption.reader import Reader
+from service.reconcilers.encryption.store import KeyringStore, still_claims
+from service.rotation import template
+from service.rotation.actions import AskPods
+from service.rotation.blockers import Blocked, Blocker, Reason
+from service.rotation.delivery import Delivery
+from service.rotation.delivery.rollout import CONFIG_LABEL, config_files
+from service.rotation.intent import Intent
+from service.rotation.keyring import Keyring, Owner, workload_slug
+from service.rotation.memory import Memory
+from service.rotation.reconcile import Decision, cut_short, reconcile
+from service.rotation.snapshot import Replicas, Request, Snapshot
+
+
+@dataclass(frozen=True, slots=True)
+class Subject:
+    """What a front end says of one of its objects."""
+
+    resource: Resource
+    object: Object
+    api_server: ApiServer
+    request: Request
+    edited_secret: str | None  # one that the delivery edits in place; it is passed to `read`
+    read: Callable[[Reader, Replicas, Secret | None, Keyring | None], Awaitable[tuple[Delivery, Intent]]]
+
+
+async def run_once(subject: Subject, cluster: Cluster, memory: Memory, poll_seconds: float) -> Decision:
+    snapshot, decision = await decide(subject, cluster, memory, poll_seconds)
+    for done, action in enumerate(decision.actions):
+        if failure := await cluster.perform(action, subject.api_server):
+            return cut_short(snapshot, memory, cluster.now(), decision, done, failure)
+    return decision
+
+
+async def decide(
+    subject: Subject, cluster: Cluster, memory: Memory, poll_seconds: float
+) -> tuple[Snapshot, Decision]:
+    """Writes nothing."""
+    snapshot = await _observe(
+        subject, cluster, Snapshot(subject.request, poll_seconds, await cluster.sweep())
+    )
+    while True:
+        # Nothing is awaited between this look at the slots and the action that takes one.
+        snapshot = replace(snapshot, may_start=cluster.has_slot())
+        result = reconcile(snapshot, memory, cluster.now(), cluster.entropy)
+        if not isinstance(result, AskPods):
+            return snapshot, result
+        assert snapshot.replicas
+        try:
+            snapshot = replace(snapshot, answers=await cluster.ask(result, snapshot.replicas.workload))
+        except Blocked as blocked:
+            snapshot = replace(snapshot, problem=blocked.blocker)
+
+
+async def _observe(subject: Subject, cluster: Cluster, snapshot: Snapshot) -> Snapshot:
+    """No read comes from a cache. The first that fails ends it, and becomes the snapshot's problem."""
+    reader, spec = cluster.reader, subject.api_server
+    try:
+        # What a delivery writes to comes before the keyring. Whoever changes the keyring after our read then
+        # changes that after it too, and our conditional write fails.
+        workload = await reader.find(WORKLOADS[spec.kind], spec.name, Workload)
+        edited = await reader.find(SECRETS, subject.edited_secret, Secret) if subject.edited_secret else None
+        store = await KeyringStore.read(reader, spec.kind, spec.name)
+        owner = store.ring and store.ring.owner
+        ours = owner in (None, Owner(subject.resource.kind, subject.object.name))
+        if owner and not ours and await still_claims(reader, owner, spec.kind, spec.name):
+            raise Blocked(
+                Reason.WORKLOAD_CLAIMED, f"{spec.kind} {spec.name} belongs to {owner.kind} {owner.name}"
+            )
+        snapshot = replace(snapshot, ring=store.ring, ring_version=store.version or None)
+        if workload is None:
+            raise Blocked(Reason.WORKLOAD_NOT_FOUND, f"{spec.kind} {spec.name} does not exist")
+        container = template.find_container(workload.spec.template.spec, spec.container, str(workload))
+        replicas = Replicas(workload, container, *await cluster.pods(workload))
+        snapshot = replace(snapshot, replicas=replicas)
+        delivery, intent = await subject.read(reader, replicas, edited, store.ring)
+        try:
+            snapshot = replace(snapshot, access=await cluster.reach(spec, container))
+        except Blocked as blocked:
+            intent = intent.refused(blocked.blocker)
+        return replace(snapshot, delivery=delivery, intent=intent)
+    except Blocked as blocked:
+        return replace(snapshot, problem=blocked.blocker)
+    except KubeError as error:
+        return replace(snapshot, problem=Blocker(Reason.API_ERROR, str(error)))
+
+
+async def config_secrets(reader: Reader, replicas: Replicas) -> dict[str, Secret]:
+    """What a Rollout needs: our own configs, and any other that the template or a pod names."""
+    workload = replicas.workload
+    named = {
+        file.secret for file in config_files(workload, replicas.container, replicas.pods).values() if file
+    }
+    for name in named:
+        reader.depend_on(SECRETS, name)
+    ours = await reader.list(SECRETS, Secret, f"{CONFIG_LABEL}={workload_slug(workload.kind, workload.name)}")
+    secrets = {secret.name: secret for secret in ours}
+    for name in sorted(named - secrets.keys()):
+        if secret := await reader.find(SECRETS, name, Secret):
+            secrets[name] = secret
+    return secrets

@@ -1,0 +1,97 @@
+"""What a reconcile asks to be done. Actions are performed in order, and the first that fails ends the run.
+
+Each write carries its precondition, so one that is decided on a stale view, or arrives late, changes nothing.
+"""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from enum import Enum, auto
+
+from service.api.meta import Json
+from service.api.workloads import Pod
+from service.rotation.keyring import Keyring
+
+
+@dataclass(frozen=True, slots=True)
+class AskPods:
+    """Comes alone. The reconcile is then run again, with the answers in its snapshot."""
+
+    pods: Sequence[Pod]
+    gate: bool  # also list the guest's identity Leases, and then the pods again
+    thorough: bool  # also have each pod read a Secret
+    version: bool = False  # also get the version of the kubeconfig's server
+
+
+@dataclass(frozen=True, slots=True)
+class TakeSlot:
+    """Among the rotations that may run at once. It comes before any write, so that no other takes it too."""
+
+
+@dataclass(frozen=True, slots=True)
+class Confirm:
+    """Fails unless the object is still as it was read."""
+
+    kind: str
+    name: str
+    version: str | None  # None: it did not exist
+
+
+@dataclass(frozen=True, slots=True)
+class StoreKeyring:
+    ring: Keyring
+    if_version: str | None  # None: create it
+
+
+@dataclass(frozen=True, slots=True)
+class WriteSecret:
+    name: str
+    data: Mapping[str, bytes] = field(repr=False)
+    if_version: str | None = None  # None: create it, with `metadata`
+    metadata: Json = field(default_factory=dict)
+    immutable: bool = False
+
+
+@dataclass(frozen=True, slots=True)
+class DeleteSecret:
+    name: str
+    if_uid: str
+
+
+@dataclass(frozen=True, slots=True)
+class PatchWorkload:
+    patch: Json
+    if_version: str | None  # None: a dry run
+
+
+@dataclass(frozen=True, slots=True)
+class DeletePod:
+    name: str
+    if_version: str
+
+
+@dataclass(frozen=True, slots=True)
+class StartSweep:
+    through: Sequence[Pod]  # none: through the kubeconfig's server
+    patterns: Sequence[str]
+    delay: float = 0  # to outlast the writes that began under the last config
+
+
+@dataclass(frozen=True, slots=True)
+class CancelSweep:
+    why: str = ""  # empty if it is simply not needed any more
+
+
+Write = StoreKeyring | WriteSecret | DeleteSecret | PatchWorkload | DeletePod
+Action = TakeSlot | Confirm | Write | StartSweep | CancelSweep
+
+
+class Cause(Enum):
+    CONFLICT = auto()  # the precondition did not hold
+    REJECTED = auto()  # the apiserver will not have it
+    ERROR = auto()  # it may or may not have taken effect
+
+
+@dataclass(frozen=True, slots=True)
+class Failure:
+    cause: Cause
+    message: str

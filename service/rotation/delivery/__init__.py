@@ -1,0 +1,54 @@
+"""How a revision reaches the apiservers. A `Delivery` is a value, made of what one reconcile has read."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from datetime import datetime
+from typing import Protocol
+
+from service.api.meta import ManagedMetadata
+from service.api.workloads import Pod
+from service.rotation.actions import Action, Confirm
+from service.rotation.adoption import FoundConfig
+from service.rotation.blockers import Blocker
+from service.rotation.gate import Mode, Verdict
+from service.rotation.keyring import Keyring
+from service.rotation.revision import Revision
+
+
+@dataclass(frozen=True, slots=True)
+class Refusal:
+    blocker: Blocker
+    actions: Sequence[Action] = ()  # what helps the user to lift it
+
+
+class Delivery(Protocol):
+    mode: Mode
+    target: ManagedMetadata | None  # of the object that `deliver` writes to. None if there is none yet
+    version: str  # of a target that is edited in place, else empty
+    config_hash: str  # of the delivered config
+    annotations: Mapping[str, str]  # what a pod on the delivered revision carries
+    configs: Sequence[FoundConfig]  # all in use, the delivered one first, and any that `settle` may destroy
+
+    def config_of(self, pod: Pod) -> tuple[str | None, Blocker | None]:
+        """The `short` hash of the config that the pod's spec names, and what to say if that is gone."""
+
+    def render(self, ring: Keyring) -> Revision: ...
+
+    def carries(self, revision: Revision) -> bool: ...
+
+    def refusal(self, verdict: Verdict, ring: Keyring | None) -> Refusal | None:
+        """Why no delivery could reach the pods."""
+
+    def rehearse(self, revision: Revision) -> list[Action]:
+        """A dry run of what `deliver` does to the workload. Raises `Blocked` as that would."""
+
+    def deliver(self, revision: Revision, serial: int, *, settled: bool) -> list[Action]:
+        """`settled` says that the actions of `settle` come first. Raises `Blocked`."""
+
+    def confirm(self) -> Confirm: ...
+
+    def nudge(self, now: datetime) -> list[Action]:
+        """Helps along a delivery that would not finish by itself."""
+
+    def settle(self) -> list[Action]:
+        """The gate has opened on the delivered revision."""

@@ -1,0 +1,170 @@
+"""Rollout delivery: each config is an immutable Secret, and one patch points the pod template at it."""
+
+from collections.abc import Mapping, Sequence
+from datetime import datetime, timedelta
+
+import msgspec
+
+from service.api.meta import MANAGED_BY, Json, ManagedMetadata, Secret
+from service.api.workloads import Pod, Workload
+from service.rotation import template
+from service.rotation.actions import Action, Confirm, DeletePod, DeleteSecret, PatchWorkload, WriteSecret
+from service.rotation.adoption import NO_CONFIG, FoundConfig
+from service.rotation.blockers import Blocked, Blocker, Reason
+from service.rotation.delivery import Refusal
+from service.rotation.gate import Expectation, Mode, Verdict, is_outdated
+from service.rotation.keyring import Keyring, workload_slug
+from service.rotation.keys import Plugin
+from service.rotation.revision import Revision, for_rollout, short
+from service.rotation.template import CONFIG_KEY, REVISION_ANNOTATION, Layout, SecretFile
+
+CONFIG_LABEL = "planekeeper.io/config-of"
+SERIAL_ANNOTATION = "planekeeper.io/serial"  # tells a config that is newer than the keyring from an older one
+PLUGINS_KEY = "plugins.json"  # lets a lost keyring get each KMS key's sidecars back
+_START_UP = timedelta(minutes=2)
+_MISSING = "missing"
+
+
+def config_files(workload: Workload, container: Json, pods: Sequence[Pod]) -> dict[str, SecretFile | None]:
+    """Where each pod reads its config, by name, and under the empty name where new pods will."""
+    if not template.runs_apiserver(container):
+        raise Blocked(
+            Reason.UNSUPPORTED_COMMAND,
+            f"Container {container['name']} of {workload} does not run kube-apiserver itself, "
+            "so a flag cannot be added; use Reload delivery",
+        )
+    return {"": template.config_file(workload.spec.template.spec, container, str(workload))} | {
+        pod.name: template.config_file(pod.spec, each, pod.name)
+        for pod in pods
+        for each in pod.spec.containers
+        if each["name"] == container["name"] and not pod.status.exited
+    }
+
+
+class Rollout:
+    mode = Mode.ROLLOUT
+    version = ""  # the workload's own moves with its status
+    layout = Layout()
+
+    def __init__(
+        self, workload: Workload, container: Json, pods: Sequence[Pod], secrets: Mapping[str, Secret]
+    ) -> None:
+        """`secrets` has those that `config_files` names, and those with our label."""
+        self.workload, self.container, self.pods, self.secrets = workload, container, pods, secrets
+        self.target: ManagedMetadata | None = workload.metadata
+        delivered = workload.spec.template.metadata.annotations
+        names = (REVISION_ANNOTATION, self.layout.hash_annotation)
+        self.annotations: Mapping[str, str] = {name: delivered[name] for name in names if name in delivered}
+        self._slug = workload_slug(workload.kind, workload.name)
+        self._prefix = f"planekeeper-config-{self._slug}-"
+        self._files = config_files(workload, container, pods)
+        self.file = self._files[""]
+
+        # Newest first, which is all that orders the configs of a release that noted no serial.
+        by_age = sorted(secrets.values(), key=lambda secret: secret.metadata.creation_timestamp, reverse=True)
+        self._ours = [secret for secret in by_age if secret.name.startswith(self._prefix)]
+        self._found = {file: self._parse(file, in_use=True) for file in dict.fromkeys(self._files.values())}
+        unused = (file for s in self._ours if (file := SecretFile(s.name, CONFIG_KEY)) not in self._found)
+        found = (*self._found.values(), *(self._parse(file, in_use=False) for file in unused))
+        self.configs: Sequence[FoundConfig] = [each for each in found if each]
+        self.config_hash = each.hash if (each := self._found[self.file]) else _MISSING
+
+    def config_of(self, pod: Pod) -> tuple[str | None, Blocker | None]:
+        file = self._files.get(pod.name)
+        found = self._found.get(file, NO_CONFIG)
+        if found or file is None:
+            return short(found.hash if found else ""), None
+        named = file.secret.removeprefix(self._prefix).partition("-")[0]
+        return (named if file.secret.startswith(self._prefix) else _MISSING), self._lost(pod.name, file)
+
+    def render(self, ring: Keyring) -> Revision:
+        return for_rollout(ring, reloads=template.reloads(self.container))
+
+    def carries(self, revision: Revision) -> bool:
+        return self.config_hash == revision.config_hash and template.carries(
+            self.workload, self.container, self.layout, revision, self._prefix + revision.name
+        )
+
+    def refusal(self, verdict: Verdict, ring: Keyring | None) -> Refusal | None:
+        """With a keyring, a missing config that no pod has loaded is simply replaced."""
+        if ring is None and self.file and not self._found[self.file]:
+            return Refusal(self._lost(str(self.workload), self.file))
+        return None
+
+    def rehearse(self, revision: Revision) -> list[Action]:
+        return [PatchWorkload(self._patch(revision), if_version=None)]
+
+    def deliver(self, revision: Revision, serial: int, *, settled: bool) -> list[Action]:
+        name = self._prefix + revision.name
+        data = {CONFIG_KEY: revision.config, PLUGINS_KEY: revision.encoded_plugins}
+        patch = PatchWorkload(self._patch(revision), self.workload.metadata.resource_version)
+        if (there := self.secrets.get(name)) and not (settled and there in self._superseded()):
+            if there.data != data:
+                raise Blocked(Reason.DELIVERY_REJECTED, f"Secret {name} is not what its name says; delete it")
+            return [patch]
+        metadata = {
+            "labels": MANAGED_BY | {CONFIG_LABEL: self._slug},
+            "annotations": {SERIAL_ANNOTATION: str(serial)},
+        }
+        return [WriteSecret(name, data, metadata=metadata, immutable=True), patch]
+
+    def confirm(self) -> Confirm:
+        return Confirm(self.workload.kind, self.workload.name, self.workload.metadata.resource_version)
+
+    def nudge(self, now: datetime) -> list[Action]:
+        """A StatefulSet waits for an unready pod for ever, even one whose revision has been taken back."""
+        workload, strategy = self.workload, self.workload.spec.update_strategy
+        rolls = strategy.type != "OnDelete" and not strategy.rolling_update.partition
+        observed = workload.status.observed_generation == workload.metadata.generation
+        if workload.kind != "StatefulSet" or not (rolls and observed):
+            return []
+        outdated = (pod for pod in self.pods if is_outdated(pod, Expectation("", self.annotations)))
+        return [
+            DeletePod(pod.name, pod.metadata.resource_version) for pod in outdated if self._is_stuck(pod, now)
+        ]
+
+    def settle(self) -> list[Action]:
+        return [DeleteSecret(secret.name, secret.metadata.uid) for secret in self._superseded()]
+
+    def _superseded(self) -> list[Secret]:
+        return [secret for secret in self._ours if not (self.file and secret.name == self.file.secret)]
+
+    def _patch(self, revision: Revision) -> Json:
+        name = self._prefix + revision.name
+        return template.rollout_patch(self.workload, self.container, self.layout, revision, name)
+
+    def _is_stuck(self, pod: Pod, now: datetime) -> bool:
+        # A StatefulSet may re-create a pod on its old, current revision. That one gets time to start.
+        created, revision = (
+            pod.metadata.creation_timestamp,
+            pod.metadata.labels.get("controller-revision-hash"),
+        )
+        young = created is not None and now - created < _START_UP
+        starting = young and revision == self.workload.status.current_revision
+        return revision is not None and not (pod.ready or pod.terminating or starting)
+
+    def _lost(self, who: str, file: SecretFile) -> Blocker:
+        return Blocker(
+            Reason.CONFIG_UNREADABLE,
+            f"{who} uses key {file.key} of Secret {file.secret} as its config, which does not exist; "
+            "restore it, or import an export that holds its keys",
+        )
+
+    def _parse(self, file: SecretFile | None, *, in_use: bool) -> FoundConfig | None:
+        if file is None:
+            return NO_CONFIG
+        secret = self.secrets.get(file.secret)
+        if secret is None or file.key not in secret.data:
+            return None
+        plugins, serial = {}, 0
+        if secret.name.startswith(self._prefix):
+            noted = secret.metadata.annotations.get(SERIAL_ANNOTATION, "")
+            serial = int(noted) if noted.isdecimal() and len(noted) < 16 else 1
+            try:
+                plugins = msgspec.json.decode(secret.data.get(PLUGINS_KEY, b"{}"), type=dict[str, Plugin])
+            except msgspec.DecodeError:
+                message = f"{PLUGINS_KEY} in Secret {secret.name} is malformed"
+                raise Blocked(Reason.CONFIG_UNREADABLE, message) from None
+        return FoundConfig.parse(
+            secret.data[file.key], f"Secret {secret.name}", plugins, in_use=in_use, serial=serial
+        )

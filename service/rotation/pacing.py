@@ -1,0 +1,59 @@
+"""When an owner is next reconciled, and whether it counts toward the limit on rotations at once."""
+
+from dataclasses import dataclass
+from datetime import datetime, timedelta
+from enum import Enum, auto
+
+from service.rotation.blockers import Reason
+from service.rotation.keyring import Phase
+from service.rotation.memory import Memory
+from service.rotation.snapshot import Now, Request
+from service.rotation.status import Status
+
+PROGRESS_SECONDS = 2.0
+_MIN_POLL, _MAX_POLL = 3.0, 30.0
+_SLOT_TIME = timedelta(minutes=30)  # a phase that takes longer stops counting toward the limit
+
+
+@dataclass(frozen=True, slots=True)
+class Requeue:
+    after: float | None = None  # None: nothing is due before the next resync
+    urgent: bool = False  # it ranks with fresh changes
+    retry: bool = False  # after the rate limiter's delay
+
+
+RETRY = Requeue(retry=True)
+
+
+class Slot(Enum):
+    HOLD = auto()
+    WAIT = auto()
+    RELEASE = auto()
+
+
+def next_run(status: Status, memory: Memory, request: Request, now: Now) -> Requeue:
+    """Watches wake us for what changes in the management cluster. What changes in a guest must be polled."""
+    if status.waits_for(Reason.API_ERROR):
+        return RETRY
+    if memory.sweep and not status.blockers:
+        return Requeue(PROGRESS_SECONDS, urgent=True)
+    if status.waits_for(Reason.AWAITING_SLOT):
+        return Requeue()
+    if not status.settled:
+        return Requeue(min(max((now.clock - memory.waiting_since) / 30, _MIN_POLL), _MAX_POLL))
+    delays = []
+    if status.ring and status.ring.kms_names() and request.attest and not request.paused:
+        delays.append((memory.next_poll or 0) - now.clock)
+    if status.due and status.due > now.wall:
+        delays.append((status.due - now.wall).total_seconds())
+    return Requeue(max(min(delays), 1) if delays else None)
+
+
+def slot(status: Status, now: datetime) -> Slot:
+    """A rotation that waits for a person, or has been stuck for long, leaves its slot to another."""
+    ring = status.ring
+    if status.waits_for(Reason.AWAITING_SLOT):
+        return Slot.WAIT
+    parked = status.stall or status.waits_for(Reason.AWAITING_APPROVAL, Reason.PAUSED, Reason.SCALED_TO_ZERO)
+    under_way = ring and ring.phase is not Phase.IDLE and now - ring.phase_since < _SLOT_TIME
+    return Slot.HOLD if under_way and not parked else Slot.RELEASE

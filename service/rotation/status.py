@@ -1,0 +1,113 @@
+"""What a reconcile has to say, whichever API it is said in."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from datetime import datetime
+
+from service.api.meta import Condition
+from service.api.policy import Progress, Vanished
+from service.rotation.blockers import Blocker, Reason
+from service.rotation.keyring import COMPLETED, Keyring, Phase, Rotation
+from service.rotation.keys import PLAINTEXT
+
+_UNDER_WAY = {
+    Phase.READ_ONLY_DEPLOY: "ReadOnlyRolloutInProgress",
+    Phase.WRITE_PROMOTE: "WritePromotionInProgress",
+    Phase.MIGRATING: "ReEncryptionInProgress",
+}
+_WAITING = "ReEncryptionWaitingForKASConvergence"
+
+
+@dataclass(frozen=True, slots=True)
+class Notice:
+    """Becomes an Event."""
+
+    reason: str
+    message: str
+    warning: bool = False
+    rotation_seconds: float | None = None  # of the rotation whose completion it tells of
+
+
+@dataclass(frozen=True, slots=True)
+class Status:
+    ring: Keyring | None = None  # as stored now; None if there is none, or it could not be read
+    settled: bool = False  # the wanted key is active, swept, and the gate has opened on the final config
+    blockers: Sequence[Blocker] = ()
+    progress: Progress | None = None
+    due: datetime | None = None  # the next scheduled rotation
+    vanished: tuple[Vanished, ...] = ()
+    terminating: tuple[str, ...] = ()  # pods' uids
+    notices: Sequence[Notice] = ()
+
+    @property
+    def stall(self) -> Blocker | None:
+        return next((blocker for blocker in self.blockers if blocker.reason.stalls), None)
+
+    @property
+    def failing(self) -> bool:
+        return bool(self.stall) or self.waits_for(Reason.SWEEP_FAILED)
+
+    def waits_for(self, *reasons: Reason) -> bool:
+        return any(blocker.reason in reasons for blocker in self.blockers)
+
+    @property
+    def message(self) -> str:
+        """One sentence on where things stand."""
+        ring = self.ring
+        if blocker := self.stall or next(iter(self.blockers), None):
+            return blocker.message
+        if self.progress:
+            return f"Rewriting {self.progress.resource}"
+        if ring and self.settled:
+            key = ring.keys[ring.active]
+            return f"Stored objects are {'in' if key.id == PLAINTEXT.id else 'under'} {key.ref}"
+        return f"Phase {ring.phase}" if ring else "Starting"
+
+    @property
+    def up_to_date(self) -> Condition:
+        """HyperShift's condition, with its reasons."""
+        ring, status = self.ring, "False"
+        # Retiring only drops keys that nothing is stored under any more.
+        retiring = ring and not ring.sweep_owed and ring.phase in (Phase.MIGRATING, Phase.RETIRING)
+        if self.failing:
+            reason = "ReEncryptionFailed"
+        elif self.settled or retiring:
+            status, reason = "True", "ReEncryptionCompleted"
+        elif ring is None or (ring.phase is Phase.MIGRATING and not self.progress):
+            reason = _WAITING
+        else:
+            reason = _UNDER_WAY.get(ring.phase, _WAITING)
+        return Condition("EtcdDataEncryptionUpToDate", status, reason, self.message)
+
+
+@dataclass(frozen=True, slots=True)
+class Announced:
+    """The keyring as Events last told of it. They follow from this, so a failed run loses none."""
+
+    phase: Phase = Phase.IDLE
+    history: tuple[Rotation, ...] = ()
+    keys: frozenset[str] = frozenset({PLAINTEXT.id})
+
+    @classmethod
+    def of(cls, ring: Keyring | None) -> "Announced":
+        return cls(ring.phase, ring.history, frozenset(ring.keys)) if ring else cls()
+
+    def news(self, ring: Keyring) -> Iterator[Notice]:
+        adopted = [
+            key for id_, key in ring.keys.items() if id_ not in self.keys and key.base.id != ring.target
+        ]
+        if adopted:
+            yield Notice("KeysAdopted", f"Adopted {', '.join(str(key.ref) for key in adopted)}")
+        # An import brings a history with it, of which only what was open here is news.
+        newest = self.history[0].started_time if self.history else None
+        for each in ring.history:
+            if each.completion_time and each not in self.history and newest and each.started_time >= newest:
+                seconds = (each.completion_time - each.started_time).total_seconds()
+                yield Notice(
+                    f"Rotation{each.state}",
+                    f"From {each.from_} to {each.to}",
+                    rotation_seconds=seconds if each.state == COMPLETED else None,
+                )
+        if ring.phase is not self.phase:
+            key = ring.keys[ring.target or ring.active].ref
+            yield Notice(ring.phase, f"Entered {ring.phase} for {key}, at serial {ring.serial}")
