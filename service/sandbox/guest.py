@@ -17,7 +17,7 @@ from service.sandbox.network import balance
 from service.sandbox.node import Node
 from service.sandbox.pki import Authority, write_private
 from service.sandbox.pod import Pod, Run
-from service.sandbox.processes import START_TIMEOUT
+from service.sandbox.processes import START_TIMEOUT, Process
 from service.sandbox.waiting import task_group
 
 if TYPE_CHECKING:
@@ -62,6 +62,7 @@ class Guest:
         self.nodes: list[Node] = []  # its own, if it asked for any
         self._sandbox = sandbox
         self._servers: dict[Run, Server] = {}
+        self._controller_managers: list[Process] = []
         self._deleted = anyio.Event()
 
     def pods(self) -> list[Pod]:
@@ -102,6 +103,22 @@ class Guest:
         await self._sandbox.client.patch(
             self.resource, self.namespace, manifests.NAME, patch, kind=JSON_PATCH
         )
+
+    async def start_controller_manager(self, version: str = binaries.LATEST) -> Process:
+        """Collect garbage and delete namespaces in the guest, until it is deleted."""
+        programs = await binaries.ensure("kube-controller-manager", kubernetes=version)
+        process = self._sandbox.processes.spawn(
+            [
+                programs["kube-controller-manager"],
+                f"--kubeconfig={self.kubeconfig}",
+                "--controllers=garbagecollector,namespace",
+                "--secure-port=0",
+                "--leader-elect=false",
+            ],
+            self._sandbox.directory / "logs" / self.namespace / "kube-controller-manager.log",
+        )
+        self._controller_managers.append(process)
+        return process
 
     async def delete_pod(self, name: str, *, force: bool = False) -> None:
         pod = self.pod(name)
@@ -147,6 +164,8 @@ class Guest:
         """End its processes and drop its data. The namespace goes in the background."""
         if self._sandbox.guests.pop(self.namespace, None) is None:
             return
+        for process in self._controller_managers:
+            await process.stop()
         client = self._sandbox.client
         await client.delete(self.resource, self.namespace, manifests.NAME)
         await client.delete(resources.NAMESPACES, None, self.namespace)
