@@ -33,10 +33,26 @@ VOLUMES = (
 
 _TOKENS = "/var/run/secrets/openshift/serviceaccount"
 _SOCKETS: Json = {"name": SOCKET_VOLUME, "emptyDir": {}}
+_TMP: Json = {"name": "tmp-dir", "emptyDir": {}}  # HyperShift's own, where it wrote the template
 
 
 def plugin(source: Source, rank: int) -> Plugin:
     return {AWS: _aws, AZURE: _azure, IBM: _ibm}[source.provider](source, rank)
+
+
+def with_read_only_root(plugin: Plugin) -> Plugin:
+    """What HyperShift does to every container when it writes a template.
+
+    Apply it at that point too. In a revision it would change the name, and an upgrade would restart pods.
+    """
+    containers, needs_tmp = [], False
+    for sidecar in plugin.sidecars:
+        mounts = sidecar.get("volumeMounts", [])
+        if all(mount["mountPath"] != "/tmp" for mount in mounts):
+            mounts, needs_tmp = [*mounts, _mount(_TMP["name"], "/tmp")], True
+        context = sidecar.get("securityContext", {}) | {"readOnlyRootFilesystem": True}
+        containers.append(sidecar | {"securityContext": context, "volumeMounts": mounts})
+    return Plugin(tuple(containers), plugin.volumes + (_TMP,) * needs_tmp, plugin.volume_mounts)
 
 
 def _aws(source: Source, rank: int) -> Plugin:

@@ -1,0 +1,30 @@
+import pytest
+
+from service.rotation.hypershift import rendering, sidecars
+from tests.hostedcontrolplane.planes import aws, azure, ibm, key, ring_of
+
+
+@pytest.mark.parametrize("spec", [azure("1"), aws("1"), ibm(1)])
+def test_every_sidecar_gets_a_read_only_root_and_one_tmp(spec):
+    plugin = rendering.render(ring_of(key(spec))).plugin()
+    confined = sidecars.with_read_only_root(plugin)
+    volumes = {volume["name"] for volume in confined.volumes}
+    assert [each["name"] for each in confined.sidecars] == [each["name"] for each in plugin.sidecars]
+    for sidecar in confined.sidecars:
+        assert sidecar["securityContext"] == {"readOnlyRootFilesystem": True}
+        (tmp,) = (mount for mount in sidecar["volumeMounts"] if mount["mountPath"] == "/tmp")
+        assert tmp["name"] in volumes
+    assert confined.volume_mounts == plugin.volume_mounts
+
+
+@pytest.mark.parametrize(
+    ("spec", "name"),
+    [
+        (azure("1"), "39c5cb1f67884a-2dcbf2"),
+        (aws("1"), "4dfea473bc43ae-e755e4"),
+        (ibm(1), "59d40321b4f870-1a76f6"),
+    ],
+)
+def test_a_revision_keeps_the_name_that_release_0_1_0_gave_it(spec, name):
+    """Another name would restart every hosted apiserver on an upgrade."""
+    assert rendering.render(ring_of(key(spec))).name == name
