@@ -3,6 +3,7 @@
 import shutil
 import signal
 import tempfile
+from importlib.util import find_spec
 from pathlib import Path
 
 import anyio
@@ -12,8 +13,6 @@ from service.cli import flags
 from service.cli.exits import Exit, Failure, finish
 from service.cli.sandbox import require_extra
 from service.cli.terminal import Terminal
-from service.sandbox.errors import SandboxError
-from service.sandbox.waiting import task_group
 
 
 @click.command("demo")
@@ -26,11 +25,18 @@ def command(timeout: float) -> None:
     It starts etcd and kube-apiservers as local processes, turns encryption on, then rotates to a KMS key.
     It exits with 1 if a read fails or a Secret is left under another key, and then keeps its logs.
     """
+    # The image leaves the sandbox out, so nothing above may import it.
+    if find_spec("service.sandbox") is None:
+        raise click.ClickException(
+            "The demo needs the sandbox, which the container image leaves out. In a checkout, run: make demo"
+        )
     require_extra()
     finish(lambda: _until_signal(timeout))
 
 
 async def _until_signal(timeout: float) -> Exit:
+    from service.sandbox.waiting import task_group
+
     with anyio.open_signal_receiver(signal.SIGINT, signal.SIGTERM, signal.SIGHUP) as signals:
         async with task_group() as tasks:
 
@@ -46,7 +52,7 @@ async def _until_signal(timeout: float) -> Exit:
 
 
 async def _in_a_temporary_folder(timeout: float) -> None:
-    from service.sandbox import binaries
+    from service.sandbox import SandboxError, binaries
 
     try:
         # Before the live display and the clock start: a download has a progress bar of its own.
@@ -77,6 +83,8 @@ def _keep_logs(directory: Path) -> Path:
 
 
 def _cause(error: BaseException) -> str:
+    from service.sandbox import SandboxError
+
     if isinstance(error, BaseExceptionGroup):
         return "\n".join(dict.fromkeys(map(_cause, error.exceptions)))
     return str(error) if isinstance(error, SandboxError) else f"{type(error).__name__}: {error}"
