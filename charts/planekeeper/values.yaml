@@ -90,6 +90,7 @@ resources:
     memory: 160Mi
   limits:
     memory: 512Mi
+# Except on OpenShift, runAsUser and runAsGroup are 65532 unless you set runAsUser here.
 podSecurityContext:
   runAsNonRoot: true
   seccompProfile:

@@ -1,11 +1,13 @@
 import json
 import re
 
+import anyio
 import pytest
 import yaml
 from click.testing import CliRunner
 
 from service.cli import crds, run
+from service.sandbox import binaries
 from tests.support.controller import CHART, ROOT, render
 
 EVERY_FLAG = {
@@ -126,3 +128,32 @@ async def test_the_dashboard_arrives_unchanged():
     (config_map,) = of_kind(await render({"dashboard": {"enabled": True}}), "ConfigMap")
     source = (CHART / "files" / "dashboard.json").read_text()
     assert json.loads(config_map["data"]["planekeeper.json"]) == json.loads(source)
+
+
+@pytest.mark.parametrize(
+    ("given", "ids"),
+    [({}, (65532, 65532)), ({"runAsGroup": 0}, (65532, 0)), ({"runAsUser": 7}, (7, None))],
+)
+async def test_the_pods_get_the_images_ids_unless_others_are_given(given, ids):
+    (deployment,) = of_kind(await render({"podSecurityContext": given}), "Deployment")
+    context = deployment["spec"]["template"]["spec"]["securityContext"]
+    assert (context["runAsUser"], context.get("runAsGroup")) == ids
+    assert context["runAsNonRoot"]
+
+
+async def test_openshift_is_left_to_assign_the_ids():
+    helm = (await binaries.ensure("helm"))["helm"]
+    done = await anyio.run_process([helm, "template", CHART, "--api-versions=security.openshift.io/v1"])
+    (deployment,) = of_kind(filter(None, yaml.safe_load_all(done.stdout)), "Deployment")
+    assert set(deployment["spec"]["template"]["spec"]["securityContext"]) == {
+        "runAsNonRoot",
+        "seccompProfile",
+    }
+
+
+async def test_a_slow_start_gets_longer_than_the_liveness_probe_gives():
+    rendered = await container({})
+    startup, liveness = rendered["startupProbe"], rendered["livenessProbe"]
+    assert startup["httpGet"] == liveness["httpGet"]
+    patience = [probe["periodSeconds"] * probe["failureThreshold"] for probe in (startup, liveness)]
+    assert patience[0] > patience[1]

@@ -45,3 +45,13 @@ labels:
 {{ .repository }}{{ if .digest }}@{{ .digest }}{{ else }}:{{ .tag | default $.Chart.AppVersion }}{{ end }}
 {{- end }}
 {{- end }}
+
+{{/* OpenShift assigns the ids itself, and a value of the user's always wins. */}}
+{{- define "planekeeper.podSecurityContext" -}}
+{{- $context := deepCopy (.Values.podSecurityContext | default dict) -}}
+{{- if not (or (.Capabilities.APIVersions.Has "security.openshift.io/v1") (hasKey $context "runAsUser")) -}}
+{{- $_ := set $context "runAsUser" 65532 -}}
+{{- if not (hasKey $context "runAsGroup") }}{{ $_ = set $context "runAsGroup" 65532 }}{{ end -}}
+{{- end -}}
+{{ toYaml $context }}
+{{- end }}

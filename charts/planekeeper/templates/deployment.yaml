@@ -31,7 +31,7 @@ spec:
       enableServiceLinks: false
       terminationGracePeriodSeconds: 30
       securityContext:
-        {{- toYaml .Values.podSecurityContext | nindent 8 }}
+        {{- include "planekeeper.podSecurityContext" . | nindent 8 }}
       {{- range $field := list "imagePullSecrets" "priorityClassName" "nodeSelector" "tolerations" "affinity" }}
       {{- with get $.Values $field }}
       {{- dict $field . | toYaml | nindent 6 }}
@@ -108,6 +108,12 @@ spec:
         ports:
         - {name: metrics, containerPort: {{ .Values.ports.metrics }}}
         - {name: health, containerPort: {{ .Values.ports.health }}}
+        {{- /* A start on a starved node may outlast the liveness probe's 80 s. */}}
+        startupProbe:
+          httpGet: {path: /healthz, port: health}
+          periodSeconds: 2
+          timeoutSeconds: 5
+          failureThreshold: 150
         livenessProbe:
           httpGet: {path: /healthz, port: health}
           periodSeconds: 20
