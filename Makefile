@@ -5,9 +5,12 @@ BENCH_ARGS ?=
 
 BIN := .venv/bin
 PYTEST := $(BIN)/pytest --dist=loadfile --no-loadscope-reorder
+NODES := $(BIN)/python -m service.sandbox.realnodes
+# What `helm upgrade` starts from.
+OLD_RELEASE := 0a6194e
 PIP := $(BIN)/python -m pip --disable-pip-version-check install --quiet
 
-.PHONY: demo test test-long lint bench binaries promtool pins
+.PHONY: demo test test-long test-node test-node-short lint bench binaries promtool pins
 
 demo: .venv/.sandbox
 	@$(BIN)/python -m service.sandbox.binaries etcd kube-apiserver kube-controller-manager >/dev/null
@@ -18,6 +21,14 @@ test: .venv/.dev binaries promtool
 
 test-long: .venv/.dev binaries
 	$(PYTEST) --numprocesses=5 -m long $(PYTEST_ARGS)
+
+# These two need root, and Debian or Ubuntu. The scenarios mostly wait, so many run at once.
+test-node: .venv/.dev
+	$(NODES) --release=$(OLD_RELEASE) $(BIN)/pytest --dist=loadgroup --no-loadscope-reorder --numprocesses=7 \
+		-m '' $(or $(PYTEST_ARGS),tests/node)
+
+test-node-short: .venv/.dev
+	$(NODES) $(BIN)/pytest -m node tests/node/test_install.py
 
 lint: .venv/.dev
 	$(BIN)/ruff check .

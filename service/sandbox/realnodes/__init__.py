@@ -1,0 +1,1 @@
+"""Clusters of real nodes (kubelet, containerd, kube-proxy) in namespaces of an unprivileged user."""
