@@ -89,14 +89,11 @@ class Findings:
         unknown = {s.config for s in servers if s.config} - {short(found.hash) for found in configs}
         accounted_for = set(map(short, ring.issued))
         if unknown - accounted_for or (unknown and thorough):
-            for config_hash, state in recovery.neighbours(ring, render):
+            ours = [(found.serial, found.providers) for found in configs if found.serial]
+            for config_hash, state in recovery.neighbours(ring, ours, render):
                 if short(config_hash) in unknown:
                     unknown.remove(short(config_hash))
-                    # Where the serial is no part of a config, any fits, and so none may count as newer.
-                    numbered = render(replace(state, serial=0)).config_hash != config_hash
-                    configs.append(
-                        FoundConfig(config_hash, state.providers(), serial=state.serial if numbered else 1)
-                    )
+                    configs.append(FoundConfig(config_hash, state.providers(), serial=state.serial))
                 if not unknown:
                     break
         for server in servers:

@@ -68,6 +68,11 @@ def digest(config: bytes) -> str:
 
 def parse(config: bytes) -> Providers:
     """Raises `DocumentError`. A resource listed twice gets both lists, as it does in the apiserver."""
+    return dict(_parse(config))
+
+
+@functools.lru_cache(maxsize=16)  # each poll of a rotation reads the same few again
+def _parse(config: bytes) -> Providers:
     providers: Providers = {}
     for group in documents.load(config, _Configuration).resources:
         keys = tuple(key for provider in group.providers for key in _keys(provider))

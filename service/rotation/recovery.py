@@ -1,6 +1,6 @@
 """What can be done with an exported keyring: import it, or make a config of it with no cluster."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from datetime import datetime
 
@@ -8,7 +8,7 @@ from msgspec.structs import replace
 
 from service.rotation import collisions, config, patterns
 from service.rotation.blockers import Blocked
-from service.rotation.keyring import Entry, Imported, Keyring, Phase
+from service.rotation.keyring import Entry, Imported, Keyring, Phase, Providers
 from service.rotation.keys import PLAINTEXT, Key
 from service.rotation.revision import Renderer, for_rollout
 
@@ -55,25 +55,43 @@ def was_about_to_promote(ring: Keyring) -> bool:
     return ring.phase is Phase.READ_ONLY_DEPLOY and len(ring.issued) == 1
 
 
-def neighbours(ring: Keyring, render: Renderer) -> Iterator[tuple[str, Keyring]]:
-    """By its config's hash, each state that this keyring, or an export in it, was just in or would reach.
+def neighbours(
+    ring: Keyring, found: Iterable[tuple[int, Providers]], render: Renderer
+) -> Iterator[tuple[str, Keyring]]:
+    """By its config's hash, each state just before or after the keyring, an export in it, or a found config.
 
     A pod may run a config that no Secret holds any more. A hash that matches proves which keys it has.
     """
-    origins = (
-        [replace(ring, resources=ring.imported.resources, serial=ring.imported.serial)]
-        if ring.imported
-        else []
-    )
-    for origin in (*origins, ring):
+    origins = [ring, *(_as_deployed(ring, serial, providers) for serial, providers in found)]
+    if ring.imported:
+        origins.insert(0, replace(ring, resources=ring.imported.resources, serial=ring.imported.serial))
+    for origin in origins:
         promoting = [pattern for pattern, entry in origin.resources.items() if entry.promoting]
         for state in (origin, origin.promoted(), origin.unpromoted(promoting, origin.phase_since)):
             longest = max((len(entry.earlier) for entry in state.resources.values()), default=0)
             for each in (state, *(_keeping(state, count) for count in range(longest + 1))):
-                for serial in range(max(1, each.serial - _SERIALS_TRIED), each.serial + _SERIALS_TRIED + 1):
-                    with suppress(Blocked):
-                        numbered = replace(each, serial=serial)
-                        yield render(numbered).config_hash, numbered
+                with suppress(Blocked):
+                    yield from _numbered(each, render)
+
+
+def _numbered(ring: Keyring, render: Renderer) -> Iterator[tuple[str, Keyring]]:
+    # Where the serial is no part of a config, any would fit, and so none may count as a later one.
+    first = replace(ring, serial=1)
+    yield (config_hash := render(first).config_hash), first
+    if render(replace(ring, serial=2)).config_hash != config_hash:
+        for serial in range(max(2, ring.serial - _SERIALS_TRIED), ring.serial + _SERIALS_TRIED + 1):
+            yield render(numbered := replace(ring, serial=serial)).config_hash, numbered
+
+
+def _as_deployed(ring: Keyring, serial: int, providers: Providers) -> Keyring:
+    """The keyring that would have this config in ReadOnlyDeploy."""
+    resources = {}
+    for pattern, (write, *others) in providers.items():
+        target = next((key.id for key in reversed(others) if key != PLAINTEXT), None)
+        read = tuple(key.id for key in others if key.id != target)
+        resources[pattern] = Entry(write.id, target, read, earlier=read)
+    keys = [key for keys in providers.values() for key in keys]
+    return replace(ring.with_keys(keys, ring.phase_since), resources=resources, serial=serial)
 
 
 def _keeping(ring: Keyring, count: int) -> Keyring:

@@ -62,7 +62,7 @@ class Answers:
 
     attestations: Mapping[str, Attestation | str] = field(default_factory=dict)
     leases: Sequence[IdentityLease] | str = "they were not asked for"
-    leases_at: float = 0
+    leases_at: float = 0.0
     pods_after: Sequence[Pod] | None = None
     version: Version | None = None
     refusal: Blocker | None = None  # the kubeconfig turned out to be unusable

@@ -115,20 +115,19 @@ def mounts_of(spec: PodSpec, container: Json, file: SecretFile) -> list[Json]:
     ]
 
 
-def carries(workload: Workload, container: Json, layout: Layout, revision: Revision, secret: str) -> bool:
-    """Items are compared by name alone, since the apiserver fills in defaults and rewrites quantities."""
+def carries(workload: Workload, container: Json, layout: Layout, revision: Revision) -> bool:
+    """All but the config itself.
+
+    Items are compared by name alone, since the apiserver fills in defaults and rewrites quantities.
+    """
     template, plugin = workload.spec.template, revision.plugin()
     present = (
         (plugin.sidecars, template.spec.containers + template.spec.init_containers, "name"),
         (plugin.volumes, template.spec.volumes, "name"),
         (plugin.volume_mounts, container.get("volumeMounts", []), "mountPath"),
     )
-    return (
-        layout.annotations(revision).items() <= template.metadata.annotations.items()
-        and config_file(template.spec, container, str(workload)) == SecretFile(secret, CONFIG_KEY)
-        and all(
-            {item[by] for item in wanted} <= {item[by] for item in there} for wanted, there, by in present
-        )
+    return layout.annotations(revision).items() <= template.metadata.annotations.items() and all(
+        {item[by] for item in wanted} <= {item[by] for item in there} for wanted, there, by in present
     )
 
 

@@ -35,7 +35,7 @@ def patched(before, wanted, layout=None):
 
 
 def carries(it, wanted):
-    return template.carries(it, it.spec.template.spec.containers[0], Layout(), wanted, "secret")
+    return template.carries(it, it.spec.template.spec.containers[0], Layout(), wanted)
 
 
 def test_one_patch_sets_everything_and_a_later_one_removes_only_what_is_ours():

@@ -81,8 +81,10 @@ class Rollout:
         return for_rollout(ring, reloads=template.reloads(self.container))
 
     def carries(self, revision: Revision) -> bool:
-        return self.config_hash == revision.config_hash and template.carries(
-            self.workload, self.container, self.layout, revision, self._prefix + revision.name
+        return (
+            self.config_hash == revision.config_hash
+            and self.file == SecretFile(self._prefix + revision.name, CONFIG_KEY)
+            and template.carries(self.workload, self.container, self.layout, revision)
         )
 
     def refusal(self, verdict: Verdict, ring: Keyring | None) -> Refusal | None:

@@ -1,0 +1,233 @@
+"""What the management cluster and the guest answer, given a state of the model.
+
+`reply` gives a hashable summary of an answer, and a function that builds the real objects from it.
+"""
+
+import functools
+import json
+from functools import partial
+
+import msgspec
+
+from service.api import meta, workloads
+from service.api.policy import EncryptionPolicy
+from service.rotation import ghosts
+from service.rotation.attestation import Attestation
+from service.rotation.blockers import Blocker, Reason
+from service.rotation.snapshot import Answers, SweepReport
+from tests.model.controller import RENEWING
+from tests.model.state import NAME, PENDING, READY, RELOADED, TERMINATING, UNREADY, Template
+
+_KMS = {"name": "vault", "endpoint": "unix:///vault.sock"}
+WISHES = {
+    "kms": {"key": {"kms": _KMS}},
+    "generated": {},
+    "generated again": {"rotation": {"trigger": "again"}},
+    "generated, keeping one": {"previousKeysLimit": 1},
+    "generated, held": {"rotation": {"holdBefore": ["WritePromote", "Retiring"]}},
+    "plaintext": {"key": {"plaintext": {}}},
+    "a missing key": {"key": {"secretRef": {"name": "missing"}}},
+    "a clashing sidecar": {
+        "key": {
+            "kms": _KMS
+            | {"name": "new", "endpoint": "unix:///new", "sidecars": [{"name": NAME, "image": "a"}]}
+        }
+    },
+}
+REFUSED = ("a missing key", "a clashing sidecar")
+
+
+def manifest(bounds):
+    container = {"name": NAME, "command": [NAME]}
+    pod = {"containers": [container]}
+    if bounds.reload:
+        container["args"] = [
+            "--encryption-provider-config=/c/config.yaml",
+            "--encryption-provider-config-automatic-reload=true",
+        ]
+        container["volumeMounts"] = [{"name": "c", "mountPath": "/c"}]
+        pod["volumes"] = [{"name": "c", "secret": {"secretName": RELOADED}}]
+    return Template.of(json.dumps({"metadata": {}, "spec": {"template": {"spec": pod}}}))
+
+
+def patched(template, patch):
+    def merge(old, new):
+        if not (isinstance(old, dict) and isinstance(new, dict)):
+            return new
+        merged = old | {name: merge(old.get(name), value) for name, value in new.items()}
+        return {name: value for name, value in merged.items() if value is not None}
+
+    return Template.of(json.dumps(merge(template.body, patch), sort_keys=True))
+
+
+def policy(bounds, it):
+    target = {"name": NAME, "kind": bounds.kind, "kubeconfig": {"secretName": "admin"}}
+    spec = {"apiServer": target, "key": {"generated": {}}, "previousKeysLimit": 0, "paused": it.paused}
+    if bounds.reload:
+        spec["delivery"] = {"mode": "Reload", "reload": {"secretName": RELOADED}}
+    if bounds.attestation == "Disabled":
+        target["attestation"] = "Disabled"
+    active, vanished = it.status.value if it.status else (None, ())
+    body = {
+        "metadata": {"name": "main", "annotations": {"planekeeper.io/approve": ",".join(it.approvals)}},
+        "spec": spec | WISHES[it.wish],
+        "status": {"activeKey": active and dict(active), "vanishedPods": msgspec.to_builtins(vanished)},
+    }
+    return msgspec.convert(body, EncryptionPolicy)
+
+
+def counters(state):
+    """They are part of the workload's resourceVersion."""
+    workload = state.workload
+    counted = [pod for pod in state.pods if pod.owned and pod.state in (PENDING, UNREADY, READY)]
+    updated = sum(pod.template is workload.rolling_to for pod in counted)
+    return len(counted), updated, sum(pod.state == READY for pod in counted)
+
+
+def workload_version(state):
+    workload = state.workload
+    return workload and f"{workload.uid}.{workload.generation}.{workload.observed}.{counters(state)}"
+
+
+def reply(bounds, state, request, *, without=None):
+    """`without` names an answer of the guest's that does not come."""
+    match request:
+        case ("find", "Secret", name):
+            secret = state.secret(name)
+            return secret, lambda: secret and _secret(secret)
+        case ("find", _, _):
+            key = state.workload and (state.workload, counters(state))
+            return key, lambda: key and _workload(bounds, *key, workload_version(state))
+        case ("list", "Secret", _):
+            ours = tuple(each for each in state.secrets if each.name.startswith("planekeeper-config-"))
+            return ours, lambda: [_secret(each) for each in ours]
+        case ("list", "Pod", _):
+            shown = tuple(map(_shown, state.listed))
+            return shown, lambda: [_pod(each) for each in shown]
+        case ("watch",):
+            key = (tuple((_shown(d.pod), d.collected, d.at, d.watched) for d in state.departures), state.born)
+            return key, partial(_watched, *key)
+        case ("kubeconfig",):
+            # The tick seeds new keys, so that no two are alike.
+            return (state.access, state.tick), lambda: (str(state.access).encode(), str(state.tick).encode())
+        case ("sweep",):
+            key = state.sweep and (state.sweep.ended_at, is_blocked(state))
+            return key, lambda: key and SweepReport(key[0], [Blocker(Reason.SWEEP_BLOCKED, "")] * key[1])
+        case ("ask", asked):
+            key = _answers(bounds, state, asked, without)
+            return key, lambda: Answers({name: _attestation(*it) for name, *it in key[0]}, key[1])
+
+
+def is_blocked(state):
+    """An object that cannot be decrypted cannot be rewritten."""
+    through = [pod for pod in state.servers if pod.uid in state.sweep.through]
+    running = state.sweep.written is not None and not state.sweep.useless
+    return running and any(not state.needed <= pod.loaded.keys for pod in through)
+
+
+def _answers(bounds, state, asked, without):
+    running = {str(pod.uid): pod for pod in state.servers}
+    attestations = []
+    for each in asked.pods:
+        pod = running.get(each.metadata.uid) if without != "attestation" else None
+        broken = bool(pod and asked.thorough and state.established not in pod.loaded.keys)
+        attestations.append((each.name, pod and pod.loaded, pod and pod.key_id, bounds.attestation, broken))
+    leases = "no answer"
+    if asked.gate and without != "leases" and any(pod.state == READY for pod in state.pods):
+        live = {pod.name for pod in state.servers if pod.leased} if state.access >= 0 else ()
+        dead = state.dead_leases.difference(live) if state.access >= 0 else ()
+        leases = tuple(
+            ghosts.IdentityLease(name, name, renew_time=time)
+            for names, time in ((live, RENEWING), (dead, "stopped"))
+            for name in sorted(names if bounds.leases else ())
+        )
+    return tuple(attestations), leases
+
+
+def _attestation(loaded, key_id, version, broken):
+    if loaded is None:
+        return "no answer"
+    key_ids, unreadable = dict.fromkeys(loaded.kms, str(key_id)), "no matching key" * broken
+    if version == "1.33":
+        return Attestation(key_ids=key_ids, version=(1, 33), unreadable=unreadable)
+    return Attestation(loaded.hash, key_ids=key_ids, unreadable=unreadable)
+
+
+def _shown(pod):
+    return pod.uid, pod.name, pod.state, pod.template, pod.restarts
+
+
+def pod_version(pod):
+    return f"{pod.uid}.{pod.state}.{pod.restarts}"
+
+
+@functools.cache
+def _pod(shown, into=workloads.Pod, collected=False):
+    uid, name, state, template, restarts = shown
+    body = template.body["spec"]["template"]
+    metadata = body.get("metadata", {}) | {
+        "name": name,
+        "uid": str(uid),
+        "resourceVersion": f"{uid}.{state}.{restarts}",
+        "labels": {"controller-revision-hash": "any"},
+        "deletionTimestamp": "soon" if state == TERMINATING else None,
+    }
+    container = {
+        "name": NAME,
+        "restartCount": restarts,
+        "state": {"waiting" if state == PENDING else "running": {}},
+    }
+    status = {
+        "phase": "Failed" if collected else "Running",
+        "podIP": "127.0.0.1",
+        # A terminating pod stays Ready until its probe has failed often enough.
+        "conditions": [{"type": "Ready", "status": str(state in (READY, TERMINATING))}],
+        "containerStatuses": [container],
+    }
+    return msgspec.convert(
+        {"metadata": metadata, "spec": body["spec"] | {"nodeName": "node"}, "status": status}, into
+    )
+
+
+def _watched(departures, arrivals):
+    summaries = [
+        (_pod(pod, workloads.PodSummary, collected), at, seen) for pod, collected, at, seen in departures
+    ]
+    gone = [ghosts.Departure(pod, at) for pod, at, seen in summaries if seen]
+    return ghosts.Watched([pod for pod, _, seen in summaries if not seen], gone, arrivals)
+
+
+@functools.cache
+def _secret(secret):
+    metadata = {"name": secret.name, "resourceVersion": str(secret.version), "uid": str(secret.uid)}
+    return msgspec.convert(
+        {"metadata": secret.content.metadata | metadata, "data": secret.content.data}, meta.Secret
+    )
+
+
+@functools.cache
+def _workload(bounds, workload, counters, version):
+    total, updated, ready = counters
+    body = workload.template.body
+    metadata = {
+        "name": NAME,
+        "uid": str(workload.uid),
+        "generation": workload.generation,
+        "resourceVersion": version,
+    }
+    strategy = {"type": "OnDelete" if bounds.on_delete else "RollingUpdate"}
+    return msgspec.convert(
+        {
+            "kind": bounds.kind,
+            "metadata": body["metadata"] | metadata,
+            "spec": body["spec"] | {"selector": {}, "replicas": bounds.replicas, "updateStrategy": strategy},
+            "status": {
+                "observedGeneration": workload.observed,
+                "replicas": total,
+                "updatedReplicas": updated,
+                "readyReplicas": ready,
+                "availableReplicas": ready,
+            },
+        },
+        workloads.Workload,
+    )

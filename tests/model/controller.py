@@ -1,0 +1,120 @@
+"""Runs the shipped reconcile, from its first read to its last write, one request at a time.
+
+A reconcile is a function of the policy, the memory and the replies that it has had. So all runs form a tree
+of replies, each place in it is computed once, and a state need only point at its place.
+"""
+
+import dataclasses
+import hashlib
+import types
+from datetime import UTC, datetime
+
+from service.kube.errors import TransportError
+from service.reconcilers.encryption.cluster import Cluster
+from service.reconcilers.encryption.reader import Reader
+from service.reconcilers.encryption.shell import run_once
+from service.reconcilers.encryptionpolicy.status import project
+from service.reconcilers.encryptionpolicy.subject import subject_of
+from service.rotation.snapshot import Now
+from tests.model.state import LONG_AGO, Interned
+
+NOW = Now(datetime(2026, 1, 1, tzinfo=UTC), 0.0)
+FAILED = "failed"
+RENEWING = "renewing"  # the renewTime of a live apiserver's Lease
+
+
+@types.coroutine
+def _request(*request):
+    reply = yield request
+    if reply is FAILED:
+        raise TransportError("no reply")
+    return reply
+
+
+class _Reader(Reader):
+    async def find(self, resource, name, into):
+        return await _request("find", resource.kind, name)
+
+    async def list(self, resource, into, labels=""):
+        return await _request("list", resource.kind, labels)
+
+
+class _Guest:
+    async def ask(self, asked):
+        return await _request("ask", asked)
+
+
+class _Cluster(Cluster):
+    def __init__(self):
+        super().__init__(_Reader(None, "model"))
+        self.seed = b""
+
+    def now(self):
+        return NOW
+
+    def entropy(self, size):
+        return hashlib.shake_128(self.seed).digest(size)
+
+    async def sweep(self):
+        return await _request("sweep")
+
+    async def pods(self, workload):
+        return await self.reader.pods(workload), await _request("watch")
+
+    async def reach(self, spec, container):
+        self.guest = _Guest()
+        access, self.seed = await _request("kubeconfig")
+        return access
+
+    async def perform(self, action, spec):
+        return await _request("perform", action)
+
+
+class Node:
+    """A reconcile that waits for the reply to `request`, or that has ended with `decision`."""
+
+    __slots__ = ("_children", "_coroutine", "_parent", "_reply", "decision", "memory", "request", "status")
+
+    def __init__(self, parent, reply):
+        self._parent, self._reply, self._children = parent, reply, {}
+        self._coroutine = self.request = self.decision = None
+        try:
+            self._coroutine, self.request = self._resume()
+        except StopIteration as end:
+            self.decision, self.memory = end.value, Interned.of(end.value.memory)
+            root = self
+            while root._parent:
+                root = root._parent
+            self.status = _read_back(root._reply[0], end.value)
+
+    def after(self, key, reply):
+        """`key` stands for the reply, which `reply` builds if it has not been given here before."""
+        if (child := self._children.get(key)) is None:
+            child = self._children[key] = Node(self, reply())
+        return child
+
+    def _resume(self):
+        if self._parent is None:
+            policy, memory = self._reply
+            coroutine = run_once(subject_of(policy), _Cluster(), memory, poll_seconds=0)
+            return coroutine, coroutine.send(None)
+        # A coroutine cannot be copied, so the second branch from a place runs from the start again.
+        coroutine, self._parent._coroutine = self._parent._coroutine or self._parent._resume()[0], None
+        return coroutine, coroutine.send(self._reply)
+
+
+def _read_back(policy, decision):
+    status = project(policy, decision.status, NOW.wall)
+    return Interned.of((status.active_key and tuple(status.active_key.items()), status.vanished_pods))
+
+
+def aged(value):
+    """Any part of the memory, a long time later."""
+    if isinstance(value, float):
+        return LONG_AGO
+    if type(value) is tuple:
+        return tuple(map(aged, value))
+    if dataclasses.is_dataclass(value):
+        fields = (field.name for field in dataclasses.fields(value) if field.compare)
+        return dataclasses.replace(value, **{name: aged(getattr(value, name)) for name in fields})
+    return "renewed since" if value == RENEWING else value

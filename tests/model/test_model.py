@@ -1,0 +1,78 @@
+"""The seven invariants hold in every state, and each safeguard is needed for that."""
+
+import dataclasses
+import gc
+
+import pytest
+
+from service.rotation import gate, sweeps
+from tests.model import mutants
+from tests.model.faults import KINDS
+from tests.model.search import CounterExample, explore
+from tests.model.state import Bounds
+
+BOTH = (False, True)
+_APART = ("lose or roll back", "lose the namespace", "name another cluster", "depose the leader")
+ANY = {"kinds": tuple(kind for kind in KINDS if kind not in _APART), "name": "any"}
+RECOVERY = {"kinds": ("lose or roll back",), "name": "recovery"}
+DEPOSED = {"kinds": ("depose the leader",), "name": "a deposed leader"}
+GHOSTS = {"kinds": ("force-delete a pod", "delete a pod's Node", "pause", "restart"), "name": "ghosts"}
+REVERTS = {"kinds": ("revert", "ask for a key that is refused"), "name": "reverts and refusals"}
+
+QUICK = [
+    *(Bounds(reload, **ANY) for reload in BOTH),
+    Bounds(True, **DEPOSED),
+    Bounds(True, start=None, **ANY),
+    Bounds(kind="StatefulSet", **GHOSTS),
+    *(
+        Bounds(reload, wanted="generated, held", kinds=("lose the namespace",), name="a lost namespace")
+        for reload in BOTH
+    ),
+]
+LONG = [
+    *(Bounds(reload, **RECOVERY) for reload in BOTH),
+    Bounds(True, wanted="generated, held", **RECOVERY),
+    Bounds(**DEPOSED),
+    Bounds(start=None, **ANY),
+    Bounds(True, replicas=2, **ANY),
+    Bounds(replicas=2, kind="StatefulSet", **ANY),
+    Bounds(True, start="generated, keeping one", wanted="kms", **ANY),
+    Bounds(True, wanted="generated, held", **ANY),
+    Bounds(attestation="1.33", **ANY),
+    Bounds(True, faults=3, **REVERTS),
+    Bounds(True, faults=2, kind="StatefulSet", **GHOSTS),
+    *(mutant.bounds for mutant in mutants.ALL),
+]
+
+
+@pytest.fixture(autouse=True)
+def _few_collections():
+    """A search keeps millions of objects, and the collector would walk them again and again."""
+    gc.disable()
+    yield
+    gc.enable()
+
+
+@pytest.mark.parametrize(
+    "bounds", [*QUICK, *(pytest.param(each, marks=pytest.mark.long) for each in dict.fromkeys(LONG))], ids=str
+)
+@pytest.mark.timeout(1500)
+def test_no_interleaving_breaks_an_invariant_and_every_run_finishes(bounds, report):
+    states = explore(bounds)
+    report(f"model: {bounds}: {states:,} states, no violation")
+    assert states > 5
+
+
+@pytest.mark.parametrize("mutant", mutants.ALL, ids=lambda mutant: mutant.name)
+def test_each_mutant_gives_a_counter_example(mutant, monkeypatch):
+    for apply in mutant.edits:
+        apply(monkeypatch)
+    with pytest.raises(CounterExample, match=mutant.finds):
+        explore(mutant.bounds)
+
+
+def test_every_gate_rule_and_every_part_of_a_sweeps_basis_has_its_mutant():
+    names = {mutant.name for mutant in mutants.ALL}
+    assert {f"no {rule}" for rule in vars(gate) if rule.startswith("check_")} <= names
+    parts = {field.name for field in dataclasses.fields(sweeps.Basis)}
+    assert {f"a sweep outlasts a change of {part}" for part in parts} <= names
