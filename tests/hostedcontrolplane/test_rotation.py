@@ -47,7 +47,8 @@ async def test_an_azure_key_version_is_changed_twice(make_hosted, start, replica
         volumes = (volume for server in guest.servers() for volume in server.pod.spec["volumes"])
         serving.append(len({v["secret"]["secretName"] for v in volumes if "encryption" in v["name"]}))
 
-    async with hosted.plane.under_traffic(), meanwhile(count_configs, 0.05):
+    # HyperShift's sidecars exit on SIGTERM, so a terminating pod may fail a read although it has the key.
+    async with hosted.plane.under_traffic(strict=False), meanwhile(count_configs, 0.05):
         for version in "23":
             await hosted.set(azure(version))
             status = await hosted.done()

@@ -6,7 +6,7 @@ import secrets
 from functools import partial
 
 from service.kube.client import MERGE_PATCH
-from service.kube.resources import CONFIG_MAPS, ENCRYPTION_POLICIES, PODS, SECRETS
+from service.kube.resources import CONFIG_MAPS, ENCRYPTION_POLICIES, EVENTS, PODS, SECRETS
 from service.kube.transport import Request
 from service.rotation import config, template
 from tests.support import eventually
@@ -26,7 +26,8 @@ def apiserver(workload):
 
 
 def containers(workload):
-    return {container["name"] for container in pod_spec(workload)["containers"]}
+    spec = pod_spec(workload)
+    return {container["name"] for container in (*spec.get("initContainers", ()), *spec["containers"])}
 
 
 def behind_a_shell(workload):
@@ -66,6 +67,82 @@ async def revert_template(plane, earlier, manager="kubectl-rollout"):
     await write_as(manager, plane, plane.guest.resource, "kube-apiserver", workload, method="PUT")
 
 
+def manifest_of(saved):
+    """An object as Git or a backup holds it: with nothing that the apiserver added."""
+    kept = {field: value for field, value in saved["metadata"].items() if field in _WRITTEN_METADATA}
+    return {field: value for field, value in saved.items() if field != "status"} | {"metadata": kept}
+
+
+_WRITTEN_METADATA = ("name", "labels", "annotations")
+
+
+def without_config(workload):
+    spec, container = pod_spec(workload), apiserver(workload)
+    spec["volumes"] = [each for each in spec["volumes"] if "encryption" not in each["name"]]
+    container["volumeMounts"] = [m for m in container["volumeMounts"] if "encryption" not in m["name"]]
+    container["args"] = [each for each in container["args"] if not each.startswith("--encryption-")]
+
+
+async def delete_workload(plane):
+    await plane.client.delete(plane.guest.resource, plane.namespace, "kube-apiserver")
+
+    async def its_pods_are_gone():
+        return not await plane.client.list(PODS, plane.namespace)
+
+    await eventually(its_pods_are_gone)
+
+
+async def create_workload(plane, saved):
+    await plane.client.create(plane.guest.resource, plane.namespace, manifest_of(saved))
+
+
+async def until_a_pod_answers(plane, besides=None):
+    """An apiserver that cannot read its Secrets answers, but never becomes Ready."""
+
+    async def answers():
+        runs = [
+            pod.run for pod in plane.guest.pods() if pod.run and not pod.terminating and pod is not besides
+        ]
+        return runs and await plane.sandbox.node.probe(f"https://{runs[-1].address}:{runs[-1].port}/livez")
+
+    await eventually(answers)
+
+
+async def restart_apiserver(plane):
+    """In Reload, this spares a test the minute until the apiserver next looks at its config."""
+    (old,) = plane.guest.servers()
+    old.pod.kill()
+    await eventually(lambda: [server for server in plane.guest.servers() if server is not old])
+
+
+async def force_delete(plane):
+    (ghost,) = plane.guest.servers()
+    ghost.pod.hold()
+    await plane.guest.delete_pod(ghost.pod_name, force=True)
+    await plane.guest.settled(terminating=True)
+    return ghost
+
+
+async def outlast_a_quiet_lease(plane, hostname):
+    """Five renewals span 40 s, which is longer than a quiet Lease holds the gate."""
+    renewals = set()
+
+    async def renewed_five_times():
+        leases = (await plane.guest.stored("leases/kube-system")).values()
+        renewals.update(lease for lease in leases if hostname.encode() in lease)
+        return len(renewals) > 5
+
+    await eventually(renewed_five_times, timeout=300, interval=1)
+
+
+async def event(plane, reason, naming=""):
+    async def sent():
+        events = await plane.client.list(EVENTS, plane.namespace)
+        return next((e for e in events if e["reason"] == reason and naming in e["message"]), None)
+
+    return await eventually(sent)
+
+
 async def revision(plane):
     metadata = (await plane.guest.workload())["spec"]["template"]["metadata"]
     return metadata.get("annotations", {}).get(template.REVISION_ANNOTATION)
@@ -89,7 +166,11 @@ async def configured(plane, resource="secrets"):
 
 async def restarts(plane):
     return {
-        pod["metadata"]["uid"]: sum(each["restartCount"] for each in pod["status"]["containerStatuses"])
+        pod["metadata"]["uid"]: sum(
+            each["restartCount"]
+            for kind in ("initContainerStatuses", "containerStatuses")
+            for each in pod["status"].get(kind, ())
+        )
         for pod in await plane.client.list(PODS, plane.namespace)
     }
 

@@ -2,13 +2,15 @@
 
 import base64
 
+import pytest
 import yaml
 
 from service.kube.resources import SECRETS
 from service.sandbox import MountedConfig
 from tests.rotation_e2e import steps
-from tests.rotation_e2e.steps import RELOAD, THEIR_CONFIG, THEIR_KEY
-from tests.support.rotation import config_text, local_provider
+from tests.rotation_e2e.steps import RELOAD, THEIR_CONFIG, THEIR_KEY, states
+from tests.support import eventually
+from tests.support.rotation import GENERATED, config_text, local_provider
 
 
 async def test_each_bad_input_is_named_and_changes_nothing(make_plane, start_controller, tmp_path):
@@ -80,3 +82,53 @@ async def test_rollout_refuses_an_apiserver_behind_a_shell(make_plane, start_con
     await steps.stalled(plane.policy, "UnsupportedCommand", "Reload")
     assert await steps.footprint(plane) == before
     await plane.assert_all_under("identity")
+
+
+def on_the_socket_of(plane, name):
+    """Another key, whose plugin cannot run beside that one's."""
+    return {"kms": plane.kms("rival")["kms"] | {"endpoint": plane.kms(name)["kms"]["endpoint"]}}
+
+
+async def test_a_reverted_template_is_repaired_while_the_wanted_key_is_refused(make_plane, start_controller):
+    plane = await make_plane()
+    original = await plane.guest.workload()
+    await start_controller()
+    await plane.apply(key=plane.kms("vault"))
+    await plane.policy.ready(completed=1)
+    await plane.policy.set(key=on_the_socket_of(plane, "vault"))
+    await steps.stalled(plane.policy, "SidecarConflict")
+
+    await steps.revert_template(plane, original)
+    await eventually(lambda: steps.revision(plane))
+    assert await steps.configured(plane) == ["vault", "identity"]
+    assert steps.containers(await plane.guest.workload()) == {"kube-apiserver", "kms-vault"}
+    await plane.guest.settled()
+    assert states(await steps.stalled(plane.policy, "SidecarConflict")) == ["Completed"]
+    await plane.assert_all_under("kms:vault")
+
+
+@pytest.mark.long
+async def test_a_rotation_under_way_ends_after_one_sweep_while_the_next_key_is_refused(
+    make_plane, start_controller
+):
+    plane = await make_plane()
+    controller = await start_controller()
+    await plane.apply(key=plane.kms("vault"), rotation={"holdBefore": ["WritePromote"]})
+    await plane.policy.blocked("AwaitingApproval")
+    (old,) = plane.guest.pods()
+    old.hold()
+    await steps.approve(plane, "WritePromote")
+    await plane.policy.blocked("PodTerminating", phase="WritePromote")
+    await plane.policy.set(key=on_the_socket_of(plane, "vault"), rotation={})
+    await plane.policy.until(bool)
+    old.release()
+
+    await plane.policy.until(lambda status: states(status) == ["Completed"])
+    assert (await steps.stalled(plane.policy, "SidecarConflict"))["activeKey"]["name"] == "vault"
+    await steps.after_another_look(plane, controller)
+    swept = (await controller.metrics()).value("planekeeper_swept_objects_total")
+    assert len(plane.traffic) <= swept < 2 * len(plane.traffic)
+    await plane.assert_all_under("kms:vault")
+
+    await plane.policy.set(key=GENERATED)
+    await plane.assert_all_under((await plane.policy.ready(completed=2))["activeKey"])
