@@ -188,10 +188,11 @@ def _write_key(ring: Keyring, pattern: str, found: Findings, *, restored: bool) 
     else:
         write, unproven = entry.write, restored
 
-    if any(each.keys_of(pattern)[0] == write for each in found.run_by(found.servers)):
+    if any(each.keys_of(pattern)[0] == write for each in working):
         return write
     # A server that works, and writes with a key that never wrote for us, has had a rotation that we missed.
     past = {PLAINTEXT.id, entry.write, *entry.earlier, *(k for each in later for k in each.keys_of(pattern))}
+    past -= {entry.target} - {PLAINTEXT.id}  # an import counts it among the earlier keys
     ahead = [
         each
         for each in working

@@ -20,7 +20,7 @@ def restore(ring: Keyring | None, backup: Keyring, now: datetime) -> Keyring:
 
     No key is removed or altered. Raises `Blocked` if no config could hold the keys of both.
     """
-    whole = ring is None or (_has_only_begun(ring) and not backup.keys.keys() <= ring.keys.keys())
+    whole = ring is None or _is_behind(ring, backup)
     base, other = (backup, ring or backup) if whole or ring is None else (ring, backup)
     merged = _reading(_reading(base, base, now) if whole else base, other, now)
     if not whole and (merged.keys, merged.resources) == (base.keys, base.resources):
@@ -99,9 +99,16 @@ def _keeping(ring: Keyring, count: int) -> Keyring:
     return replace(ring, resources=resources)
 
 
-def _has_only_begun(ring: Keyring) -> bool:
-    """As when the policy was applied to a rebuilt control plane before the import."""
-    return ring.swept_at is None and all(entry.write == PLAINTEXT.id for entry in ring.resources.values())
+def _is_behind(ring: Keyring, backup: Keyring) -> bool:
+    """Whether the export knows better which key writes."""
+    if backup.keys.keys() <= ring.keys.keys() and backup.serial <= ring.serial:
+        return False
+    rolled_back = backup.serial > ring.serial and len(ring.keys.keys() & backup.keys.keys()) > 1
+    # As when the policy was applied to a rebuilt control plane before the import.
+    only_begun = ring.swept_at is None and all(
+        entry.write == PLAINTEXT.id for entry in ring.resources.values()
+    )
+    return rolled_back or only_begun
 
 
 def _reading(ring: Keyring, source: Keyring, now: datetime) -> Keyring:

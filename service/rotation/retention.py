@@ -43,8 +43,9 @@ def archived(ring: Keyring) -> Keyring:
     """Once no pod has the dropped keys: keeps the last ten, and forgets what nothing names any more."""
     resources = {}
     for pattern, entry in ring.resources.items():
-        retired = [key for key in dict.fromkeys(entry.leaving + entry.earlier) if key not in entry.configured]
-        kept = [key for key in entry.earlier if key not in retired[ARCHIVE_LIMIT:]]
+        retired = [key for key in dict.fromkeys(entry.earlier) if key not in entry.configured]
+        # An adopted key ranks last however lately it wrote, so what has just left stays for one more round.
+        kept = [key for key in entry.earlier if key in entry.leaving or key not in retired[ARCHIVE_LIMIT:]]
         # Plaintext repeats, to count rotations; past the highest limit the count no longer matters.
         recent, older = kept[:ARCHIVE_LIMIT], dict.fromkeys(kept[ARCHIVE_LIMIT:])
         resources[pattern] = replace(
@@ -60,8 +61,8 @@ def archived(ring: Keyring) -> Keyring:
 def _kept(ring: Keyring, entry: Entry, intent: Intent) -> tuple[str, ...]:
     named = [id_ for id_, key in ring.keys.items() if {key.name, key.base.name} & intent.keep_keys]
     listed = {id_ for each in ring.resources.values() for id_ in (*each.configured, *each.earlier)}
-    # A local key that only the history still names may have written any resource.
-    by_name = (id_ for id_ in named if id_ in entry.earlier or not (id_ in listed or ring.keys[id_].kms))
+    # A key that only the history still names may have written any resource.
+    by_name = (id_ for id_ in named if id_ in entry.earlier or id_ not in listed)
     return (*entry.earlier[: intent.previous_keys_limit], *by_name)
 
 

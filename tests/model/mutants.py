@@ -73,7 +73,7 @@ SWEEP_PARTS = [
 
 _THE_DELIVERED_CONFIG_DECIDES = edit(
     adoption._write_key,
-    "    if any(each.keys_of(pattern)[0] == write for each in found.run_by(found.servers)):",
+    "    if any(each.keys_of(pattern)[0] == write for each in working):",
     "    writers = [each.keys_of(pattern)[0] for each in found.configs if each.in_use]\n"
     "    if writers and write not in writers and not entry.promoting:\n"
     "        return writers[0]\n"

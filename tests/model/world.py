@@ -2,7 +2,7 @@
 
 import functools
 
-from service.rotation import actions, keyring, recovery
+from service.rotation import actions, config, keyring, recovery
 from service.rotation.actions import Cause, Failure
 from service.rotation.blockers import Reason
 from service.rotation.memory import Memory
@@ -27,7 +27,7 @@ from tests.model.state import (
 
 BLANK = Interned.of(Memory())
 _CONFLICT, _ERROR = Failure(Cause.CONFLICT, "conflict"), Failure(Cause.ERROR, "no reply")
-_PLAIN = b'{"kind":"EncryptionConfiguration","resources":[{"resources":["secrets"],"providers":[{"identity":{}}]}]}'
+_PLAIN = config.write({})
 
 
 class World:
