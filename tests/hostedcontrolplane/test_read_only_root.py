@@ -1,6 +1,10 @@
+import msgspec
 import pytest
 
+from service.api.workloads import Workload
+from service.rotation import template
 from service.rotation.hypershift import rendering, sidecars
+from service.sandbox import manifests
 from tests.hostedcontrolplane.planes import aws, azure, ibm, key, ring_of
 
 
@@ -15,6 +19,25 @@ def test_every_sidecar_gets_a_read_only_root_and_one_tmp(spec):
         (tmp,) = (mount for mount in sidecar["volumeMounts"] if mount["mountPath"] == "/tmp")
         assert tmp["name"] in volumes
     assert confined.volume_mounts == plugin.volume_mounts
+
+
+def test_the_template_gets_them_and_keeps_hypershifts_tmp():
+    options = {"kind": "Deployment", "replicas": 1, "grace": 0, "port": 6443, "host_network": False}
+    body = manifests.workload("a", flags=[], config=None, **options)
+    body["spec"]["template"]["spec"]["volumes"].append({"name": "tmp-dir", "emptyDir": {}})
+    workload = msgspec.convert(body, Workload)
+    (apiserver,) = workload.spec.template.spec.containers
+    layout = rendering.layout_of(workload.spec.template.spec, apiserver)
+
+    patch = template.rollout_patch(workload, apiserver, layout, rendering.render(ring_of(key(aws("1")))), "x")
+    pod = patch["spec"]["template"]["spec"]
+    assert {each["name"]: each.get("securityContext") for each in pod["containers"]} == {
+        "kube-apiserver": None,
+        "aws-kms-active": {"readOnlyRootFilesystem": True},
+        "aws-kms-token-minter": {"readOnlyRootFilesystem": True},
+    }
+    assert [each["name"] for each in pod["volumes"]].count("tmp-dir") == 1
+    assert "tmp-dir" not in patch["metadata"]["annotations"][template.INJECTED_ANNOTATION]
 
 
 @pytest.mark.parametrize(

@@ -38,6 +38,7 @@ def layout_of(spec: PodSpec, apiserver: Json) -> Layout:
         claimed,
         HASH_ANNOTATION,
         native_sidecars=False,
+        finish=sidecars.with_read_only_root,
     )
 
 
