@@ -33,9 +33,6 @@
 {{- define "planekeeper.clusterRules" -}}
 {{- if not .Values.namespaces }}
 {{ include "planekeeper.namespacedRules" . }}
-{{- if or (has "encryptionpolicy" .Values.controllers) (has "hostedcontrolplane" .Values.controllers) }}
-- {apiGroups: [""], resources: [nodes], verbs: [get]}
-{{- end }}
 {{- end }}
 {{- if has "kubevirt" .Values.controllers }}
 - {apiGroups: [""], resources: [nodes], verbs: [list, watch]}
