@@ -59,7 +59,7 @@ def _in_a_temporary_folder(releases: Sequence[str], command: Sequence[str]) -> i
     finally:
         if code not in (0, INTERRUPTED) and (directory / "logs").exists():
             kept = tempfile.mkdtemp(prefix="planekeeper-nodes-logs-")
-            shutil.copytree(directory / "logs", kept, dirs_exist_ok=True)
+            shutil.copytree(directory / "logs", kept, symlinks=True, dirs_exist_ok=True)
             click.echo(f"Logs are kept in {kept}", err=True)
         shutil.rmtree(directory)
 

@@ -1,5 +1,7 @@
 """A machine on the site's switch, with its own address, hostname, processes and writable folders."""
 
+import platform
+import re
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from dataclasses import dataclass
@@ -8,13 +10,17 @@ from pathlib import Path
 from service.sandbox.realnodes.namespaces import OwnedHost, make_folder, start_host
 from service.sandbox.realnodes.site import GATEWAY, Site, address_of, pod_range_of
 
-OWN_FOLDERS = ("/etc/cni", "/etc/kubernetes", "/var/lib", "/var/log")
+OWN_FOLDERS = ("/etc/cni", "/etc/kubernetes", "/var/lib")
+# Image layers are many small files, which memory takes and drops far faster than a disk. overlayfs needs
+# extended attributes, which tmpfs has for unprivileged users from Linux 6.6.
+_IN_MEMORY = tuple(map(int, re.findall(r"\d+", platform.release())[:2])) >= (6, 6)
 
 # The kubelet's and containerd's mounts have to reach the containers, hence shared.
 _SETUP = f"""
 mount -t proc proc /proc
-mount -t tmpfs -o mode=755 tmpfs /run
 for folder in {" ".join(OWN_FOLDERS)}; do mount --bind "$1$folder" $folder; done
+for folder in /run {"/var/lib" * _IN_MEMORY}; do mount -t tmpfs -o mode=755 tmpfs $folder; done
+mount --bind "$3" /var/log
 mount --make-rshared /
 hostname "$2"
 echo 1 > /proc/sys/net/ipv4/ip_forward
@@ -36,7 +42,7 @@ class Machine:
         for folder in OWN_FOLDERS:
             make_folder(directory / folder.lstrip("/"))
         logs = site.directory / "logs" / name
-        async with start_host(_SETUP, [directory, name], logs, within=site.host) as host:
+        async with start_host(_SETUP, [directory, name, make_folder(logs / "var-log")], logs, within=site.host) as host:
             address, pods, link = address_of(number), pod_range_of(number), f"machine{number}"
             outside = (
                 f"link add {link} type veth peer name eth0 netns {_pid_in_site(host)}",
@@ -58,14 +64,11 @@ class Machine:
     def address(self) -> str:
         return address_of(self.number)
 
-    def file(self, path: str) -> Path:
-        """Where the caller finds `path`, which lies in one of OWN_FOLDERS."""
-        return self.directory / path.lstrip("/")
-
     def write(self, path: str, content: bytes) -> str:
-        """Anyone may read it who can enter the site's folder, which only root and the nodes' user can."""
-        make_folder(self.file(path).parent)
-        self.file(path).write_bytes(content)
+        """Put a file in /etc/cni or /etc/kubernetes. Only root and the nodes' user can reach it."""
+        outside = self.directory / path.lstrip("/")
+        make_folder(outside.parent)
+        outside.write_bytes(content)
         return path
 
 
