@@ -20,11 +20,11 @@ test: .venv/.dev binaries promtool
 	$(PYTEST) --numprocesses=3 $(PYTEST_ARGS)
 
 test-long: .venv/.dev binaries
-	$(PYTEST) --numprocesses=5 -m long $(PYTEST_ARGS)
+	$(PYTEST) --numprocesses=5 -m 'long and not node' $(PYTEST_ARGS)
 
 # These two need root, and Debian or Ubuntu. The scenarios mostly wait, so many run at once.
 test-node: .venv/.dev
-	$(NODES) --release=$(OLD_RELEASE) $(BIN)/pytest --dist=loadgroup --no-loadscope-reorder --numprocesses=7 \
+	$(NODES) --release=$(OLD_RELEASE) $(BIN)/pytest --dist=loadgroup --no-loadscope-reorder --numprocesses=8 \
 		-m '' $(or $(PYTEST_ARGS),tests/node)
 
 test-node-short: .venv/.dev
