@@ -24,11 +24,11 @@ async def test_reload(cluster, namespace, report):
 
 async def test_kms_to_kms(cluster, namespace, report):
     async with scenario(cluster, namespace, report, grace=8) as plane:
-        await plane.apply(key=plane.kms("vault-1"), previousKeysLimit=0)
+        await plane.apply(key=plane.kms("vault-1"))
         await plane.ready()
         assert set(await plane.stored_under()) == {"kms:vault-1"}
 
-        await plane.policy.set(key=plane.kms("vault-2"))
+        await plane.policy.set(key=plane.kms("vault-2"), previousKeysLimit=0)
         assert (await plane.ready(completed=2))["activeKey"]["name"] == "vault-2"
         for pod in await cluster.client.list(PODS, namespace):
             assert [each["name"] for each in pod["spec"].get("initContainers", [])] == ["kms-vault-2"]

@@ -111,10 +111,16 @@ async def _serve(directory: Path, releases: Sequence[str], command: Sequence[str
         _say("The nodes are Ready")
         await cluster.install(CURRENT)
         _say("Installed the chart")
+        return await _run_beside(cluster, command)
+
+
+async def _run_beside(cluster: Cluster, command: Sequence[str]) -> int:
+    with tempfile.TemporaryDirectory(prefix="planekeeper-tmp-", ignore_cleanup_errors=True) as scratch:
         env = os.environ | {
-            VARIABLE: str(directory),
+            VARIABLE: str(cluster.site.directory),
             "KUBECONFIG": str(cluster.kubeconfig),
-            "PATH": f"{site.program('kubectl').parent}:{os.environ.get('PATH', '')}",
+            "PATH": f"{cluster.site.program('kubectl').parent}:{os.environ.get('PATH', '')}",
+            "TMPDIR": scratch,
         }
         try:
             done = await anyio.run_process(command, stdin=0, stdout=None, stderr=None, env=env, check=False)

@@ -22,6 +22,8 @@ from service.sandbox.realnodes.site import Site
 
 MAIN = "main"
 RELEASE, RELEASE_NAMESPACE = "planekeeper", "planekeeper-system"
+# A dozen apiservers that start at once on two cores can hold a renewal up for longer than the default 10 s.
+_PATIENT_LEASE = "leaderElection.leaseDuration=60s,leaderElection.renewDeadline=45s"
 RESTRICTED = {"pod-security.kubernetes.io/enforce": "restricted"}
 
 
@@ -86,14 +88,9 @@ class Cluster:
         chart = self.site.source(tag) / "charts" / "planekeeper"
         if not await self.client.find(resources.NAMESPACES, None, RELEASE_NAMESPACE):
             await self.create_namespace(RELEASE_NAMESPACE)
-        await self._run(
-            *("helm", "upgrade", "--install", RELEASE, str(chart), f"--namespace={RELEASE_NAMESPACE}"),
-            *(
-                f"--set-string=image.repository={images.PLANEKEEPER},image.tag={tag}",
-                "--wait",
-                "--timeout=5m",
-            ),
-        )
+        values = f"--set-string=image.repository={images.PLANEKEEPER},image.tag={tag},{_PATIENT_LEASE}"
+        options = (f"--namespace={RELEASE_NAMESPACE}", values, "--wait", "--timeout=8m")
+        await self._run("helm", "upgrade", "--install", RELEASE, str(chart), *options)
 
     async def create_namespace(self, name: str) -> None:
         await self.client.create(

@@ -42,7 +42,9 @@ class Machine:
         for folder in OWN_FOLDERS:
             make_folder(directory / folder.lstrip("/"))
         logs = site.directory / "logs" / name
-        async with start_host(_SETUP, [directory, name, make_folder(logs / "var-log")], logs, within=site.host) as host:
+        async with start_host(
+            _SETUP, [directory, name, make_folder(logs / "var-log")], logs, within=site.host
+        ) as host:
             address, pods, link = address_of(number), pod_range_of(number), f"machine{number}"
             outside = (
                 f"link add {link} type veth peer name eth0 netns {_pid_in_site(host)}",

@@ -108,7 +108,8 @@ class OwnedHost(Host):
 
     def spawn(self, *words: str | Path) -> Process:
         log = self._logs / f"{Path(words[0]).name}.log"
-        return self._processes.spawn(self.command(*words), log, env=ENV)
+        # Linux shares the CPU out by session, and every container has one. Daemons in one would starve.
+        return self._processes.spawn(self.command("setsid", *words), log, env=ENV)
 
     async def kill(self, process: Process) -> None:
         """SIGKILL a program from `spawn`. Killing the process itself would end only its nsenter."""
