@@ -13,6 +13,9 @@ SLOW_FIRST = ("stand-in", "kms_to_kms", "helm_upgrade", "test_lost_node", "test_
 def pytest_itemcollected(item):
     if item.get_closest_marker("node"):
         item.add_marker(pytest.mark.timeout(TIMEOUT))
+    elif "stand-in" in item.name:
+        # Two workers take them all, since each worker starts a sandbox of its own.
+        item.add_marker(pytest.mark.xdist_group("slow" if item.get_closest_marker("long") else "quick"))
 
 
 def pytest_collection_modifyitems(items):

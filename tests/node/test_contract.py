@@ -21,13 +21,7 @@ CONFIG_METRIC = "apiserver_encryption_config_controller_last_config_info"
 OUT_OF_SERVICE = {"key": "node.kubernetes.io/out-of-service", "effect": "NoExecute"}
 
 
-@pytest.fixture(
-    params=[
-        pytest.param("real", marks=pytest.mark.node),
-        # In one worker, so that they share one sandbox.
-        pytest.param("stand-in", marks=pytest.mark.xdist_group("stand-in")),
-    ]
-)
+@pytest.fixture(params=[pytest.param("real", marks=pytest.mark.node), "stand-in"])
 def kubelet(request, namespace):
     if request.param == "real":
         return Real(request.getfixturevalue("cluster"), namespace)
