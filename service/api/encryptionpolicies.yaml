@@ -23,6 +23,7 @@ spec:
     - {name: Provider, type: string, jsonPath: .status.activeKey.provider}
     - {name: Key, type: string, jsonPath: .status.activeKey.name}
     - {name: Waiting, type: string, jsonPath: '.status.blockers[0].reason'}
+    - {name: Verified, type: string, jsonPath: '.status.conditions[?(@.type=="Verified")].status', priority: 1}
     - {name: Workload, type: string, jsonPath: .spec.apiServer.name, priority: 1}
     - {name: Message, type: string, jsonPath: '.status.conditions[?(@.type=="Ready")].message', priority: 1}
     - {name: Age, type: date, jsonPath: .metadata.creationTimestamp}
@@ -90,6 +91,13 @@ spec:
                     type: string
                     enum: [Auto, Disabled]
                     default: Auto
+                  canary:
+                    description: >-
+                      Whether to test keys and notice restores with small objects of our own in the guest.
+                      Auto does so where the kubeconfig may; Required stalls where it may not.
+                    type: string
+                    enum: [Auto, Required, Disabled]
+                    default: Auto
                   kubeconfig:
                     description: >-
                       A kubeconfig for the guest cluster, with an embedded CA and an embedded token or
@@ -129,8 +137,8 @@ spec:
                 properties:
                   mode:
                     description: >-
-                      Rollout patches the pod template. Reload edits one Secret that you mount, and needs
-                      Kubernetes 1.34 or later.
+                      Rollout patches the pod template. Reload edits one Secret that you mount, and before
+                      Kubernetes 1.34 needs the canary.
                     type: string
                     enum: [Rollout, Reload]
                     default: Rollout
@@ -347,6 +355,28 @@ spec:
                     provider: {type: string}
                     fingerprint: {type: string}
                     name: {type: string}
+              resources:
+                description: The key that each resource is written with. One that is not covered is in plaintext.
+                type: array
+                items:
+                  type: object
+                  properties:
+                    resource: {type: string}
+                    key:
+                      type: object
+                      properties:
+                        provider: {type: string}
+                        fingerprint: {type: string}
+                        name: {type: string}
+                    swept: {type: boolean, description: Whether a sweep has put every stored object under it.}
+              lastRotationTime:
+                description: When a new key last became the active one. A sweep under an unchanged key is not that.
+                type: string
+                format: date-time
+              lastVerifiedTime:
+                description: When a check of the idle guest last passed.
+                type: string
+                format: date-time
               progress:
                 description: The sweep under way.
                 type: object
@@ -400,7 +430,7 @@ spec:
                     startedTime: {type: string, format: date-time}
                     completionTime: {type: string, format: date-time}
               conditions:
-                description: Ready, Reconciling, Stalled and EtcdDataEncryptionUpToDate.
+                description: Ready, Reconciling, Stalled, Verified and EtcdDataEncryptionUpToDate.
                 type: array
                 x-kubernetes-list-type: map
                 x-kubernetes-list-map-keys: [type]

@@ -9,6 +9,8 @@ import msgspec
 Json = dict[str, Any]
 
 FIELD_MANAGER = "planekeeper"
+# What an apiserver says of a stored value whose key is not in its config.
+NO_KEY = r"no matching (?:key|prefix) (?:was )?found|identity transformer tried to read encrypted data"
 MODE_LABEL = "planekeeper.io/mode"
 MANAGED_BY = {"app.kubernetes.io/managed-by": "planekeeper"}
 
@@ -52,8 +54,12 @@ class ManagedMetadata(Metadata, frozen=True):
     managed_fields: tuple[FieldManager, ...] = ()
 
     def last_writer(self, other_than: str) -> str:
-        others = [f for f in self.managed_fields if f.manager != other_than and not f.subresource]
-        return max(reversed(others), key=lambda field: field.time).manager if others else "another writer"
+        """A write that only removes fields leaves no entry, so one from before ours is not to blame."""
+        fields = [each for each in self.managed_fields if not each.subresource]
+        ours = max((each.time for each in fields if each.manager == other_than), default="")
+        others = [each for each in fields if each.manager != other_than and each.time >= ours]
+        unnamed = "A writer that only removes fields (the audit log names it)"
+        return max(reversed(others), key=lambda field: field.time).manager if others else unnamed
 
 
 class Named(Model, frozen=True):

@@ -7,6 +7,7 @@ from service.api.meta import Condition, Json, Model, Object
 APPROVE_ANNOTATION = "planekeeper.io/approve"
 
 Cipher = Literal["secretbox", "aescbc", "aesgcm"]
+CanaryUse = Literal["Auto", "Required", "Disabled"]
 
 
 class KubeconfigRef(Model, frozen=True):
@@ -23,6 +24,7 @@ class ApiServer(Model, frozen=True):
     container: str = "kube-apiserver"
     port: int | None = None
     attestation: Literal["Auto", "Disabled"] = "Auto"
+    canary: CanaryUse = "Auto"
 
 
 class ReloadRef(Model, frozen=True):
@@ -105,6 +107,9 @@ class PolicyStatus(Model, frozen=True):
     active_key: Json | None = None
     target_key: Json | None = None
     previous_keys: tuple[Json, ...] = ()
+    resources: tuple[Json, ...] = ()
+    last_rotation_time: str | None = None
+    last_verified_time: str | None = None
     progress: Progress | None = None
     blockers: tuple[BlockerStatus, ...] = ()
     vanished_pods: tuple[Vanished, ...] = ()

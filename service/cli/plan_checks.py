@@ -23,7 +23,7 @@ from service.rotation.gate import Mode, Verdict
 from service.rotation.keyring import Keyring
 from service.rotation.memory import Memory
 from service.rotation.reconcile import Decision
-from service.rotation.snapshot import Replicas, Snapshot
+from service.rotation.snapshot import Intervals, Replicas, Snapshot
 from service.rotation.stored import StoredKey
 
 # One look cannot tell a ghost from the Lease of a pod that has exited, and the rest are told elsewhere.
@@ -41,7 +41,7 @@ async def examine(plan: Plan, policy: EncryptionPolicy, client: Client) -> None:
     subject = replace(subject, request=replace(subject.request, paused=False, previewing=True))
     async with connect(client.transport.credentials, Options(fence=_refuse_writes)) as read_only:
         cluster = Cluster(Reader(read_only, policy.metadata.namespace))
-        snapshot, decision = await decide(subject, cluster, Memory(), poll_seconds=0)
+        snapshot, decision = await decide(subject, cluster, Memory(), Intervals())
     replicas, delivery, intent, seen = snapshot.replicas, snapshot.delivery, snapshot.intent, decision.seen
     if replicas and delivery:
         _describe(plan, snapshot, replicas, delivery)
@@ -50,7 +50,12 @@ async def examine(plan: Plan, policy: EncryptionPolicy, client: Client) -> None:
             raise Blocked(refusal.reason, refusal.message)
         assert replicas and delivery and intent and seen and cluster.guest  # noqa: PT018
         _describe_the_gate(plan, seen.verdict, snapshot.ring)
-        ahead = plan.forecast = forecast(intent, snapshot.ring, seen, delivery.render)
+        for notice in decision.status.notices:
+            if notice.warning:
+                plan.note("warning", notice.message)
+        ahead = plan.forecast = forecast(
+            intent, snapshot.ring, seen, delivery.render, lone=plan.replicas == 1
+        )
         await _rehearse(plan, replicas, delivery, ahead, client)
     except Blocked as blocked:
         plan.note("failed", f"{blocked.blocker.reason}: {blocked}")

@@ -1,9 +1,6 @@
 """The checks that `plan` makes inside the guest: its version, our access, and how much there is to sweep."""
 
 from collections.abc import Sequence
-from dataclasses import replace
-
-import anyio
 
 from service.api.meta import Json
 from service.api.policy import PolicySpec
@@ -12,19 +9,16 @@ from service.cli.text import counted
 from service.kube.client import Client, connect
 from service.kube.errors import ApiError, KubeError
 from service.kube.resources import LEASES, Resource
+from service.reconcilers.encryption import canary
 from service.reconcilers.encryption.coverage import covered
 from service.reconcilers.encryption.guest import TIMEOUT, Guest
 from service.rotation import patterns, versions
 
-_REVIEWS = Resource(
-    "authorization.k8s.io", "v1", "selfsubjectaccessreviews", "SelfSubjectAccessReview", False
-)
 _SHOWN = 5
 
 
 async def check_guest(plan: Plan, guest: Guest, server: str, spec: PolicySpec, swept: Sequence[str]) -> None:
-    # An access review is a POST that stores nothing.
-    async with connect(guest.credentials, replace(guest.options, fence=lambda: None)) as connection:
+    async with connect(guest.credentials, guest.options) as connection:
         client = connection.at(server)
         try:
             version = await client.fetch("/version", Json, timeout=TIMEOUT)
@@ -59,15 +53,15 @@ def _check_version(plan: Plan, version: str, spec: PolicySpec) -> None:
     number, runs = versions.parse(version), f"The guest runs Kubernetes {version}"
     if number is None:
         plan.note("warning", f"The guest's version cannot be read: {version}")
-    elif spec.delivery.reload and number < versions.CONFIG_HASH:
-        plan.note("failed", f"{runs}, and Reload delivery needs 1.34")
+    elif spec.delivery.reload and number < versions.CONFIG_HASH and spec.api_server.canary == "Disabled":
+        plan.note("failed", f"{runs}, and before 1.34 Reload delivery needs the canary")
     elif refusal := versions.refusal(number, kms_v2=bool(spec.key.kms), resources=spec.resources):
         plan.note("failed", refusal.message)
     elif number < versions.LOWEST_SUPPORTED:
         plan.note(
             "warning", f"{runs}, and the lowest supported is {versions.show(versions.LOWEST_SUPPORTED)}"
         )
-    elif number < versions.CONFIG_HASH:
+    elif number < versions.CONFIG_HASH and not spec.delivery.reload:
         plan.note("warning", f"{runs}; before 1.34 a pod cannot attest its config, so its annotation counts")
     else:
         plan.note("ok", runs)
@@ -76,28 +70,10 @@ def _check_version(plan: Plan, version: str, spec: PolicySpec) -> None:
 async def _check_access(
     plan: Plan, client: Client, resources: Sequence[Resource], spec: PolicySpec, secret: str
 ) -> bool:
-    def may(verb: str, resource: Resource, namespace: str = "") -> Json:
-        attributes = {"verb": verb, "group": resource.group, "resource": resource.plural}
-        return {"resourceAttributes": attributes | {"namespace": namespace}}
-
-    needs = {f"{verb} {each}": may(verb, each) for each in resources for verb in ("list", "patch")}
-    needs["list leases in kube-system"] = may("list", LEASES, "kube-system")
-    if spec.api_server.attestation == "Auto":
-        needs["get /metrics"] = {"nonResourceAttributes": {"verb": "get", "path": "/metrics"}}
-    denied, limiter = [], anyio.Semaphore(8)
-
-    async def review(what: str) -> None:
-        async with limiter:
-            answer = await client.create(_REVIEWS, None, {"spec": needs[what]})
-        if not (isinstance(status := answer.get("status"), dict) and status.get("allowed")):
-            denied.append(what)
-
-    try:
-        async with anyio.create_task_group() as tasks:
-            for what in needs:
-                tasks.start_soon(review, what)
-    except* KubeError as errors:
-        raise errors.exceptions[0] from None
+    needs = [canary.Right(verb, each) for each in resources for verb in ("list", "patch")]
+    needs.append(canary.Right("list", LEASES, "kube-system"))
+    needs += [canary.Right("get", "/metrics")] * (spec.api_server.attestation == "Auto")
+    denied = await canary.denied(client, needs)
     if denied:
         more = f" and {len(denied) - _SHOWN} more" if len(denied) > _SHOWN else ""
         plan.note(

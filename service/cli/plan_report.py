@@ -109,6 +109,8 @@ class Plan:
         if stage.action is Action.AWAIT:
             return "wait for the config that has been delivered already"
         entries = ring.resources.values()
+        if ring.trial and ring.trial.samples:
+            return "empty the lone apiserver's cache, so that it has to decrypt the canary"
         if ring.phase is Phase.READ_ONLY_DEPLOY:
             return f"let every apiserver read {self._names(ring.keys[e.target] for e in entries if e.target)}"
         if ring.phase is Phase.WRITE_PROMOTE:

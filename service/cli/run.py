@@ -21,6 +21,7 @@ from service.kube.errors import CredentialsError
 from service.kube.transport import Options
 from service.reconcilers import encryptionpolicy, hostedcontrolplane, kubevirt, secretproviderclass
 from service.reconcilers.encryption.engine import Limits, Shared
+from service.rotation.snapshot import Intervals
 from service.runtime.endpoints import Address, CannotListen, Handler, exposition, probe, serve
 from service.runtime.leader import LeaderElector, LeadershipLost, LeaseTiming
 from service.runtime.logs import configure_logging
@@ -70,6 +71,7 @@ def _address(name: str, default: str, text: str) -> flags.Decorator:
 @_count("--max-concurrent-rotations", 20, "Rotations under way at once.")
 @_count("--sweep-concurrency", 12, "Sweep requests at once, per guest.")
 @_count("--sweep-total-concurrency", 128, "Sweep requests at once, over all guests.")
+@_duration("--verify-interval", "10m", "How often an idle guest is checked.")
 @_duration("--key-id-poll-interval", "5m", "How often an idle KMS guest is asked for its key_id.")
 @flag("--azure-kms-image", default="", metavar="IMAGE", help="Azure KMS plugin for hosted control planes.")
 @flag("--aws-kms-image", default="", metavar="IMAGE", help="AWS KMS plugin for hosted control planes.")
@@ -153,7 +155,7 @@ def _register(manager: Manager, options: SimpleNamespace) -> None:
         rotations=options.max_concurrent_rotations,
         sweep_concurrency=options.sweep_concurrency,
         sweep_total_concurrency=options.sweep_total_concurrency,
-        key_id_poll_seconds=options.key_id_poll_interval,
+        intervals=Intervals(options.verify_interval, options.key_id_poll_interval),
     )
     shared = Shared(manager, limits)
     if "encryptionpolicy" in options.controllers:

@@ -97,7 +97,9 @@ def fleet(policies: Sequence[EncryptionPolicy], now: datetime, *, namespaces: bo
 
 def _fleet_row(policy: EncryptionPolicy, now: datetime) -> list[Part]:
     status, progress = policy.status, policy.status.progress
-    completed = (entry.get("completionTime") for entry in status.history if entry.get("state") == "Completed")
+    # A status from an earlier release has no lastRotationTime.
+    rotations = (e for e in status.history if e.get("state") == "Completed" and e.get("from") != e.get("to"))
+    rotated = status.last_rotation_time or next((entry.get("completionTime") for entry in rotations), None)
     waiting = f"{progress.resource}:{progress.done}/{progress.total}" if progress else "-"
     stalled = holds(policy, "Stalled")
     return [
@@ -105,7 +107,7 @@ def _fleet_row(policy: EncryptionPolicy, now: datetime) -> list[Part]:
         (state(policy), _STYLES.get(state(policy), "cyan")),
         status.phase or "-",
         key_name(status.active_key),
-        between(next(completed, None), now),
+        between(rotated, now),
         stalled.reason if stalled else status.blockers[0].reason if status.blockers else waiting,
     ]
 

@@ -4,7 +4,7 @@ import re
 
 import msgspec
 
-from service.api.meta import Model
+from service.api.meta import NO_KEY, Model
 
 
 class KubeError(Exception):
@@ -69,16 +69,16 @@ class Throttled(ApiError):
     pass
 
 
+_QUOTED = 4000
 _BY_CODE = {404: NotFound, 409: Conflict, 410: Expired, 429: Throttled}
 
-_UNDECRYPTABLE = (
-    r'unable to transform key "[\w/.:@-]{1,600}"|no matching (?:key|prefix) (?:was )?found'
-    r"|identity transformer tried to read encrypted data|failed to decrypt DEK"
-)
+_UNDECRYPTABLE = rf'unable to transform key "[\w/.:@-]{{1,600}}"|{NO_KEY}|failed to decrypt DEK'
 # A webhook or a validator may quote the object that it refuses. Where that could be Secret data,
 # only these phrases are taken from the server's message.
 _HARMLESS = re.compile(
     r'admission webhook "[\w.-]{1,253}" denied the request'
+    r"|conversion webhook for [\w./-]{1,320}, Kind=\w{1,63} failed|storage is \(re\)initializing"
+    r"|failed to encrypt DEK|rpc error: code = [A-Za-z]{1,20}"
     r'|failed calling webhook "[\w.-]{1,253}"'
     r"|ValidatingAdmissionPolicy '[\w.-]{1,253}'(?: with binding '[\w.-]{1,253}')? denied request"
     r'|User "[\w:@.-]{1,253}" cannot \w+ resource "[\w/]+" in API group "[\w.-]*"'
@@ -90,13 +90,17 @@ _HARMLESS = re.compile(
 )
 
 
-def api_error(request: str, code: int, body: bytes, *, discreet: bool, retry_after: str = "") -> ApiError:
+def api_error(
+    request: str, code: int, body: bytes, *, discreet: bool, retry_after: str = "", quote: bool = False
+) -> ApiError:
     try:
         status = msgspec.json.decode(body, type=Status)
     except (msgspec.DecodeError, UnicodeDecodeError, RecursionError):
         status = Status()  # a proxy's error page
-    if discreet:
-        cause = ": ".join(list(dict.fromkeys(_HARMLESS.findall(status.message)))[:3])
+    if quote:
+        cause = " ".join((status.message or body[:_QUOTED].decode(errors="replace")).split())[:_QUOTED]
+    elif discreet:
+        cause = ": ".join(list(dict.fromkeys(_HARMLESS.findall(status.message)))[:4])
     else:
         _, strict, fields = status.message.rpartition("strict decoding error: ")  # after the whole object
         cause = " ".join((strict + fields).split())[:500]

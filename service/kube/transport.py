@@ -31,6 +31,7 @@ class Request:
     content_type: str = JSON
     accept: str = JSON
     timeout: float = TIMEOUT  # for the whole exchange, so that trickled bytes cannot stretch it
+    quote: bool = False  # no Secret is involved, so an error may have the server's whole message
 
     def __str__(self) -> str:
         return f"{self.method} {self.path}"
@@ -89,7 +90,9 @@ class Transport:
         if self._certificate != self.credentials.configuration.cert_file:  # an exec plugin renewed it
             self._certificate = self.credentials.configuration.cert_file
             await self.aclose()
-        if request.method != "GET":
+        if request.method != "GET" and not request.path.endswith(
+            "/selfsubjectaccessreviews"
+        ):  # it stores nothing
             self.options.fence()
 
         pool = self.pool(watch="watch" in request.query)
@@ -127,6 +130,7 @@ class Transport:
             await _read(response, request, _MAX_ERROR_BYTES),
             discreet=self.options.discreet or "/secrets" in request.path,
             retry_after=response.headers.get("Retry-After", ""),
+            quote=request.quote,
         )
 
 

@@ -9,6 +9,7 @@ from enum import Enum, auto
 
 from service.api.meta import Json
 from service.api.workloads import Pod
+from service.rotation.canary import Marking
 from service.rotation.keyring import Keyring
 
 
@@ -19,7 +20,33 @@ class AskPods:
     pods: Sequence[Pod]
     gate: bool  # also list the guest's identity Leases, and then the pods again
     thorough: bool  # also have each pod read a Secret
+    kms_health: bool = False
+    resources: Sequence[str] = ()  # also find which of these the guest does not serve
+    canary: bool = False  # also review the canary's rights, and if it has them all, do the next three
+    mark: bool = False  # read the last sweep's
+    serial: bool = False  # find the config of each pod that cannot report its hash
+    write: bool = False  # write a Secret through each pod, to see with which key_id
     version: bool = False  # also get the version of the kubeconfig's server
+
+
+@dataclass(frozen=True, slots=True)
+class TryKey:
+    """Has each pod decrypt what another process wrote with the new key. Like `AskPods`, it comes alone."""
+
+    resource: str
+    pods: Sequence[Pod]
+    # For a lone pod: the sample that its predecessor left, and the one to leave if that is missing.
+    read: str | None = None
+    leave: str = ""
+    leave_on_failure: bool = False  # the plugin has been changed since, perhaps to another key
+
+
+@dataclass(frozen=True, slots=True)
+class RemoveTrials:
+    """From the guest. It never fails: what is left is harmless, and the next one removes it."""
+
+    through: Pod
+    keep: str | None
 
 
 @dataclass(frozen=True, slots=True)
@@ -74,6 +101,7 @@ class StartSweep:
     through: Sequence[Pod]  # none: through the kubeconfig's server
     patterns: Sequence[str]
     delay: float = 0  # to outlast the writes that began under the last config
+    marking: Marking | None = None  # None without the canary
 
 
 @dataclass(frozen=True, slots=True)
@@ -82,7 +110,8 @@ class CancelSweep:
 
 
 Write = StoreKeyring | WriteSecret | DeleteSecret | PatchWorkload | DeletePod
-Action = TakeSlot | Confirm | Write | StartSweep | CancelSweep
+Question = AskPods | TryKey
+Action = TakeSlot | RemoveTrials | Confirm | Write | StartSweep | CancelSweep
 
 
 class Cause(Enum):

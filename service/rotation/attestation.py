@@ -5,14 +5,20 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 
 from prometheus_client.parser import text_string_to_metric_families
+from prometheus_client.samples import Sample
 
 from service.rotation import versions
 
 CONFIG_INFO = "apiserver_encryption_config_controller_last_config_info"
+RELOADED = "apiserver_encryption_config_controller_automatic_reload_last_timestamp_seconds"
+KEY_ID_USED = "apiserver_envelope_encryption_key_id_hash_last_timestamp_seconds"
 KEY_ID_STATUS = "apiserver_envelope_encryption_key_id_hash_status_last_timestamp_seconds"
+TRANSFORMED = "apiserver_storage_transformation_operations_total"
 
-_WANTED = (CONFIG_INFO.encode() + b"{", KEY_ID_STATUS.encode() + b"{")
+_WANTED = tuple(f"{name}{{".encode() for name in (CONFIG_INFO, RELOADED, KEY_ID_USED, KEY_ID_STATUS))
 _HASH = re.compile(r"sha256:[0-9a-f]{64}")
+_SERIAL = re.compile(r"serial-[0-9]{1,15}-[0-9a-f]{8}:")
+_MESSAGE_LENGTH = 400
 
 
 class UnreadableMetrics(Exception):
@@ -25,34 +31,85 @@ class Attestation:
     id_hash: str = ""  # of its identity Lease's name
     key_ids: Mapping[str, str] = field(default_factory=dict)  # by KMS name
     version: versions.Version | None = None  # asked only of one that reports no config
-    unreadable: str = ""  # why it cannot read a stored Secret, if it was asked to and could not
+    reload_failed: bool = False  # its last attempt did
+    # The rest is empty unless it was asked for.
+    unreadable: str = ""  # why it cannot read a stored Secret
+    unhealthy: Mapping[str, str] = field(default_factory=dict)  # by KMS name, or "" if that is not known
+    written_with: Mapping[str, str] | None = None  # by KMS name, the key_id of a write made just now
+    serial: str = ""  # of the config that it has loaded, if that names itself
 
     @property
     def too_old(self) -> bool:
-        """A version that cannot be read is not known to be old."""
-        return self.version is not None and self.version < versions.CONFIG_HASH
+        """To say which config it has. A version that cannot be read is not known to be old."""
+        return not self.config_hash and self.version is not None and self.version < versions.CONFIG_HASH
 
 
 def is_wanted(line: bytes) -> bool:
     return line.startswith(_WANTED)
 
 
-def is_past_wanted(line: bytes) -> bool:
+def is_serial(line: bytes) -> bool:
+    return line.startswith(TRANSFORMED.encode()) and b'transformer_prefix="serial-' in line
+
+
+def is_past(line: bytes, family: str) -> bool:
     """Families come in alphabetical order, so most of the megabyte need not be read."""
-    return line.startswith(b"# HELP ") and line[7:] > KEY_ID_STATUS.encode() + b"~"
+    return line.startswith(b"# HELP ") and line[7:] > family.encode() + b"~"
 
 
-def parse(lines: Iterable[bytes]) -> Attestation:
-    try:
-        text = b"\n".join(line.strip() for line in lines).decode()
-        samples = [sample for family in text_string_to_metric_families(text) for sample in family.samples]
-    except (ValueError, LookupError):
-        raise UnreadableMetrics("its metrics are malformed") from None
+def parse(lines: Iterable[bytes], *, after_a_write: bool = False) -> Attestation:
+    samples = _samples(lines)
     configs = [sample.labels for sample in samples if sample.name == CONFIG_INFO and sample.value == 1]
     if len(configs) > 1 or any(not _HASH.fullmatch(labels.get("hash", "")) for labels in configs):
         raise UnreadableMetrics("its metrics do not name exactly one config")
-    # A series stays for every key_id that the plugin has ever reported. The newest is the current one.
-    statuses = sorted((sample for sample in samples if sample.name == KEY_ID_STATUS), key=lambda s: s.value)
-    key_ids = {s.labels.get("provider_name", ""): s.labels.get("key_id_hash", "")[:71] for s in statuses}
+    # A series stays for every key_id and outcome that there has ever been. The newest is the current one.
+    by_time = sorted(samples, key=lambda sample: sample.value)
+
+    def key_ids(name: str, **labels: str) -> dict[str, str]:
+        found = (s.labels for s in by_time if s.name == name and labels.items() <= s.labels.items())
+        return {each.get("provider_name", ""): each.get("key_id_hash", "")[:71] for each in found}
+
+    reloads = [sample.labels.get("status") for sample in by_time if sample.name == RELOADED]
     loaded = configs[0] if configs else {}
-    return Attestation(loaded.get("hash", ""), loaded.get("apiserver_id_hash", ""), key_ids)
+    return Attestation(
+        loaded.get("hash", ""),
+        loaded.get("apiserver_id_hash", ""),
+        key_ids(KEY_ID_STATUS),
+        reload_failed=reloads[-1:] == ["failure"],
+        written_with=key_ids(KEY_ID_USED, transformation_type="to_storage") if after_a_write else None,
+    )
+
+
+def serial_used(before: Iterable[bytes], after: Iterable[bytes]) -> str:
+    """The throwaway key that a write between these two readings went through. Old series stay."""
+
+    def counts(lines: Iterable[bytes]) -> dict[str, float]:
+        writes = {"transformation_type": "to_storage", "status": "OK"}.items()
+        found = (sample for sample in _samples(lines) if writes <= sample.labels.items())
+        return {sample.labels.get("transformer_prefix", ""): sample.value for sample in found}
+
+    earlier = counts(before)
+    risen = [name for name, count in counts(after).items() if count > earlier.get(name, 0)]
+    return risen[0][:-1] if len(risen) == 1 and _SERIAL.fullmatch(risen[0]) else ""
+
+
+def kms_failures(reply: str) -> dict[str, str]:
+    """By KMS name, from a failed health check. Only the plugin's words are kept: the rest keeps changing."""
+    failures = {}
+    for part in re.split(r"kms-provider-[0-9]+: ", reply)[1:] or [reply]:
+        name = re.search(r"Provider ([^\s,]+)", part)
+        failures[name[1] if name else ""] = plugin_message(part)
+    return failures
+
+
+def plugin_message(text: str) -> str:
+    text = re.sub(r' ?uid="[^"]*",?', "", text.partition(", statusKeyIDHash=")[0])
+    return (text.partition("rpc error: ")[2] or text).strip("[], ")[:_MESSAGE_LENGTH]
+
+
+def _samples(lines: Iterable[bytes]) -> list[Sample]:
+    try:
+        text = b"\n".join(line.strip() for line in lines).decode()
+        return [sample for family in text_string_to_metric_families(text) for sample in family.samples]
+    except (ValueError, LookupError):
+        raise UnreadableMetrics("its metrics are malformed") from None

@@ -23,6 +23,7 @@ class Reason(StrEnum):
     AWAITING_SLOT = "AwaitingSlot"
     DRAINING_WRITES = "DrainingWrites"
     SWEEP_FAILED = "SweepFailed"
+    CANARY_FAILED = "CanaryFailed"
     PAUSED = "Paused"
     API_ERROR = "APIError"
 
@@ -51,6 +52,11 @@ class Reason(StrEnum):
     ATTESTATION_UNSUPPORTED = "AttestationUnsupported"
     UNSUPPORTED_VERSION = "UnsupportedVersion"
     WRONG_CLUSTER = "WrongCluster"
+    DECRYPT_FAILED = "DecryptFailed"
+    KMS_UNHEALTHY = "KMSUnhealthy"
+    CANARY_UNAVAILABLE = "CanaryUnavailable"
+    UNREADABLE_DATA = "UnreadableData"
+    RESOURCE_NOT_SERVED = "ResourceNotServed"
     SWEEP_BLOCKED = "SweepBlocked"
 
     @property

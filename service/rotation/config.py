@@ -81,7 +81,8 @@ def _parse(config: bytes) -> Providers:
         for pattern in map(patterns.normalise, group.resources):
             if not re.fullmatch(r"[a-z0-9*][-a-z0-9.*]{0,316}", pattern):
                 raise documents.DocumentError("one of its resources is not a resource's name")
-            providers[pattern] = providers.get(pattern, ()) + keys
+            if patterns.group(pattern) != patterns.CANARY_GROUP:
+                providers[pattern] = providers.get(pattern, ()) + keys
     return providers
 
 

@@ -5,6 +5,7 @@ from enum import StrEnum
 
 from service.rotation.adoption import FoundConfig
 from service.rotation.blockers import Blocked, Reason
+from service.rotation.canary import Proof
 from service.rotation.gate import Verdict
 from service.rotation.intent import Intent
 from service.rotation.keyring import Keyring, Phase
@@ -37,7 +38,9 @@ class Forecast:
         return sum(stage.action is action for stage in self.stages)
 
 
-def forecast(intent: Intent, stored: Keyring | None, seen: Observed, render: Renderer) -> Forecast:
+def forecast(
+    intent: Intent, stored: Keyring | None, seen: Observed, render: Renderer, *, lone: bool = False
+) -> Forecast:
     """Raises `Blocked` as `decide` would. The keys that it generates are thrown away."""
     key_ids = seen.verdict.key_ids or (stored.key_ids if stored else {})
     was_open = seen.verdict.open
@@ -65,7 +68,8 @@ def forecast(intent: Intent, stored: Keyring | None, seen: Observed, render: Ren
                 stages.append(Stage(action, step.ring, step.revision))
         intent = replace(intent, approvals=intent.approvals | tokens)
         verdict = Verdict(open=True, config_hash=step.revision.config_hash, key_ids=key_ids)
-        step = decide(intent, step.ring, replace(_after(step, seen), verdict=verdict), render)
+        proof = Proof(sampled=lone and not (step.ring.trial and step.ring.trial.samples))
+        step = decide(intent, step.ring, replace(_after(step, seen), verdict=verdict, proof=proof), render)
     raise Blocked(Reason.INVALID_SPEC, f"The rotation would not end within {_MAX_TURNS} steps")
 
 
@@ -76,6 +80,8 @@ def _after(step: Step, seen: Observed) -> Observed:
         configs=[FoundConfig(delivered.config_hash, step.ring.providers())],
         carries=lambda revision: revision == delivered,
         servers=(),
+        mark=None,
+        lacks_key=False,
         target_version=step.ring.replaces,
         swept=step.sweep,
     )

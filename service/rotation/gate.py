@@ -11,6 +11,7 @@ from service.api.workloads import Pod, Workload
 from service.rotation import ghosts
 from service.rotation.attestation import Attestation
 from service.rotation.blockers import Blocker, Reason
+from service.rotation.canary import TRIAL_SUFFIX
 from service.rotation.ghosts import Departures, IdentityLease
 from service.rotation.revision import short
 
@@ -29,6 +30,8 @@ class Expectation:
     kms_names: frozenset[str] = frozenset()
     attest: bool = True
     mode: Mode = Mode.ROLLOUT
+    secrets_kms: str = ""  # the KMS name that writes Secrets
+    reads_other_kms: bool = False  # a plugin that only reads may be dead, and on its way out
 
 
 @dataclass(frozen=True, slots=True)
@@ -65,11 +68,14 @@ class Verdict:
 def judge(evidence: Evidence) -> Verdict:
     blockers = judge_objects(evidence) or [
         *check_attestations(evidence),
+        *check_kms(evidence),
         *check_leases(evidence),
         *check_cluster(evidence),
         *check_same_pods(evidence),
     ]
     answers = evidence.answers
+    if any(blocker.reason is Reason.POD_NOT_READY for blocker in blockers):
+        blockers += check_kms(evidence)  # which may be why
     return Verdict(
         open=not blockers,
         blockers=tuple(blockers),
@@ -158,14 +164,12 @@ def check_attestations(evidence: Evidence) -> Iterator[Blocker]:
         if isinstance(answer, str):
             yield _no_answer(pod.name, answer)
         elif answer.too_old:
-            if expected.mode is Mode.RELOAD:
-                yield Blocker(Reason.ATTESTATION_UNSUPPORTED, f"{pod.name} is older than Kubernetes 1.34")
+            if expected.mode is Mode.RELOAD:  # had the canary shown its config, it would not count as old
+                yield _not_loaded(pod.name, answer, answer.serial)
         elif not answer.config_hash:
             yield Blocker(Reason.CONFIG_NOT_LOADED, f"{pod.name} reports no encryption config")
         elif answer.config_hash != expected.config_hash:
-            yield Blocker(
-                Reason.CONFIG_NOT_LOADED, f"{pod.name} is still on config {short(answer.config_hash)}"
-            )
+            yield _not_loaded(pod.name, answer, short(answer.config_hash))
         else:
             for name in sorted(expected.kms_names - answer.key_ids.keys()):
                 yield Blocker(Reason.KEY_ID_MISMATCH, f"{pod.name} has no key_id from KMS plugin {name} yet")
@@ -173,6 +177,22 @@ def check_attestations(evidence: Evidence) -> Iterator[Blocker]:
         if len(ids) > 1:
             pods = ", ".join(evidence.answers)
             yield Blocker(Reason.KEY_ID_MISMATCH, f"{pods} do not all have the same key_id for {name}")
+
+
+def check_kms(evidence: Evidence) -> Iterator[Blocker]:
+    """A plugin can report a new key_id while Encrypt fails. The pod then goes on writing with the old one."""
+    expected = evidence.expected
+    for pod, answer in evidence.answers.items():
+        for name, why in answer.unhealthy.items():
+            if name.removesuffix(TRIAL_SUFFIX) in expected.kms_names or not (
+                name or expected.reads_other_kms
+            ):
+                plugin = f"KMS plugin {name.removesuffix(TRIAL_SUFFIX)}" if name else "a KMS plugin"
+                yield Blocker(Reason.KMS_UNHEALTHY, f"{pod} finds {plugin} unhealthy: {why}")
+                break
+        name, written = expected.secrets_kms, answer.written_with
+        if name and written is not None and written.get(name) != answer.key_ids.get(name):
+            yield Blocker(Reason.KEY_ID_MISMATCH, f"{pod} does not write with the key_id that {name} reports")
 
 
 def check_leases(evidence: Evidence) -> Iterator[Blocker]:
@@ -210,6 +230,12 @@ def _key_ids(evidence: Evidence) -> dict[str, list[str]]:
         name: sorted({answer.key_ids[name] for answer in answers if name in answer.key_ids})
         for name in sorted(evidence.expected.kms_names)
     }
+
+
+def _not_loaded(pod: str, answer: Attestation, config: str) -> Blocker:
+    failed = "; it failed to reload the new one, and its log says why" * answer.reload_failed
+    where = f"config {config}" if config else "a config that is not ours"
+    return Blocker(Reason.CONFIG_NOT_LOADED, f"{pod} is still on {where}{failed}")
 
 
 def _no_answer(pod: str, why: object) -> Blocker:

@@ -27,7 +27,8 @@ class Watched:
 
     cached: Sequence[PodSummary] = ()
     departures: Sequence[Departure] = ()
-    arrivals: int = 0
+    arrivals: Sequence[str] = ()  # the uids of the latest pods to appear
+    gaps: int = 0  # times that it may have missed one that came and went
 
 
 @dataclass(frozen=True, slots=True)

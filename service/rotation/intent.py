@@ -22,7 +22,15 @@ class Schedule:
         return cls(int(every[:-1]) * unit, zlib.crc32(seed.encode()) / 2**32)
 
     def due(self, ring: Keyring) -> datetime:
-        return ring.rotated_at + self.every + self.spread * min(self.every / 10, _MAX_SPREAD)
+        """When a new key is due."""
+        return self._after(ring.key_since)
+
+    def next_start(self, ring: Keyring) -> datetime:
+        """A key that we cannot replace gets a sweep at each interval instead, and stays overdue."""
+        return self._after(ring.key_since if ring.keys[ring.active].generated else ring.rotated_at)
+
+    def _after(self, last: datetime) -> datetime:
+        return last + self.every + self.spread * min(self.every / 10, _MAX_SPREAD)
 
 
 @dataclass(frozen=True, slots=True)

@@ -1,6 +1,7 @@
 """The keyring: everything that is true of one workload's encryption. Status is a projection of it."""
 
 import hashlib
+import re
 from datetime import datetime
 from enum import StrEnum
 
@@ -89,6 +90,14 @@ class Imported(Model, frozen=True):
     whole: bool = False  # the keyring was lost, so its write keys are the export's and may be out of date
 
 
+class Trial(Model, frozen=True):
+    """The test of a KMS key in ReadOnlyDeploy: see `canary`."""
+
+    resource: str
+    samples: int = 0  # how many a lone replica has left for its successor
+    sampled_with: str = ""  # a digest of the plugin's settings at the last one
+
+
 class Keyring(Model, frozen=True, kw_only=True):
     version: int
     owner: Owner
@@ -110,6 +119,10 @@ class Keyring(Model, frozen=True, kw_only=True):
     settled: str = ""  # the revision that the gate last opened on
     issued: tuple[str, ...] = ()  # hashes of the configs accounted for since then
     vanished: tuple[Vanished, ...] = ()
+    renewed_at: datetime | None = None  # when the key was last new, if that was before `rotated_at`
+    mark: str = ""  # the id of the mark that the last sweep left in the guest
+    trial: Trial | None = None
+    names_serial: bool = False  # in Reload, each config names itself for pods that cannot report its hash
     imported: Imported | None = None  # until the controller has held it against what is running
 
     def providers(self) -> Providers:
@@ -131,6 +144,15 @@ class Keyring(Model, frozen=True, kw_only=True):
         """The KMS v2 providers that write, or are about to."""
         keys = (self.keys[key] for e in self.resources.values() for key in (e.write, e.target) if key)
         return frozenset(key.name for key in keys if key.kms and key.kms.api_version == "v2")
+
+    @property
+    def key_since(self) -> datetime:
+        """A sweep under an unchanged key does not move this."""
+        return self.renewed_at or self.rotated_at
+
+    def decrypting(self) -> list[str]:
+        """The resources that are about to be written in plaintext again."""
+        return [p for p, entry in self.resources.items() if entry.target == PLAINTEXT.id != entry.write]
 
     def swept_patterns(self) -> list[str]:
         return [pattern for pattern, e in self.resources.items() if e.configured != (PLAINTEXT.id,)]
@@ -154,7 +176,7 @@ class Keyring(Model, frozen=True, kw_only=True):
         resources = self.resources
         if phase is not Phase.WRITE_PROMOTE:
             resources = {pattern: replace(entry, promoting=False) for pattern, entry in resources.items()}
-        return replace(self, phase=phase, phase_since=now, history=history, resources=resources)
+        return replace(self, phase=phase, phase_since=now, history=history, resources=resources, trial=None)
 
     def closing(self, state: str, now: datetime) -> "Keyring":
         """With the open history entry, if there is one, ended."""
@@ -162,6 +184,17 @@ class Keyring(Model, frozen=True, kw_only=True):
             return self
         closed = replace(self.rotation, state=state, completion_time=now)
         return replace(self, target=None, history=(closed, *self.history[1:]))
+
+    def completed(self, key_ids: dict[str, str], now: datetime) -> "Keyring":
+        """After a sweep under these key_ids. To a KMS the key_id is the key, whatever we call it."""
+        if self.target is None:
+            return self
+        ring = replace(self.closing(COMPLETED, now), active=self.target, rotated_at=now, renewed_at=None)
+        ids, old_ids = set(key_ids.values()), set(self.key_ids.values())
+        if not (ids <= old_ids if ids and old_ids else self.target == self.active):
+            return ring
+        same_key = replace(self.keys[self.target], created=self.keys[self.active].created)
+        return replace(ring, renewed_at=self.key_since, keys=self.keys | {self.target: same_key})
 
     def interrupted(self, now: datetime) -> "Keyring":
         resources = {pattern: replace(entry, target=None) for pattern, entry in self.resources.items()}
@@ -232,7 +265,7 @@ def encode(ring: Keyring) -> bytes:
     """As the oldest version that can hold it: a release drops the fields that it does not know."""
     kms = [key.kms for key in ring.keys.values() if key.kms]
     needs_version_2 = (
-        ring.imported
+        any((ring.imported, ring.renewed_at, ring.mark, ring.trial, ring.names_serial))
         or any(entry.promoting for entry in ring.resources.values())
         or any(each.former_endpoints or each.shares_name for each in kms)
     )
@@ -273,6 +306,13 @@ def _check(ring: Keyring) -> None:
     if not used - {None} <= ring.keys.keys():
         raise UnreadableKeyring("it refers to a key that it does not hold")
     rotating = ring.phase in (Phase.READ_ONLY_DEPLOY, Phase.WRITE_PROMOTE)
-    dates = (ring.phase_since, ring.rotated_at, *(rotation.started_time for rotation in ring.history))
+    dates = (
+        ring.phase_since,
+        ring.rotated_at,
+        ring.key_since,
+        *(rotation.started_time for rotation in ring.history),
+    )
+    if ring.trial and not (ring.target and re.fullmatch(r"trial-[0-9a-f]{10}", ring.trial.resource)):
+        raise UnreadableKeyring("its trial has no target, or no valid name")
     if (rotating and not (ring.target and ring.rotation)) or not all(date.tzinfo for date in dates):
         raise UnreadableKeyring("its phase, target and history do not agree")

@@ -17,12 +17,13 @@ from datetime import datetime
 from msgspec.structs import replace
 
 from service.api.policy import Vanished
-from service.rotation import adoption, collisions, retention, targets
+from service.rotation import adoption, canary, collisions, retention, targets
 from service.rotation.adoption import FoundConfig, Server
 from service.rotation.blockers import Blocked, Blocker, Reason
+from service.rotation.canary import Mark, Proof
 from service.rotation.gate import Verdict
 from service.rotation.intent import Intent
-from service.rotation.keyring import COMPLETED, HISTORY_LIMIT, Keyring, Phase, Rotation, new_keyring
+from service.rotation.keyring import HISTORY_LIMIT, Keyring, Phase, Rotation, new_keyring
 from service.rotation.keys import PLAINTEXT, Entropy, Generated, Key
 from service.rotation.revision import Renderer, Revision
 
@@ -40,6 +41,13 @@ class Observed:
     vanished: tuple[Vanished, ...] = ()
     # The resourceVersion of a config Secret that is edited in place. Empty where each config is a new one.
     target_version: str = ""
+    canary: bool = False  # it may be used
+    proof: Proof | None = None  # of the target, by the pods that the verdict is on
+    needs_serial: bool = False  # a pod can show which config it has loaded only through the canary
+    new_mark: str = ""  # the one that the sweep left
+    mark: Mark | None = None  # the one in the guest, if it was read
+    lacks_key: bool = False  # the delivered config cannot read something that is stored
+    unserved: Sequence[str] | None = ()  # of the wanted resources; None if that is not known
     vet: Callable[[Revision], object] = lambda revision: None  # raises `Blocked` if it cannot be delivered
 
 
@@ -53,6 +61,7 @@ class Step:
     used_sweep: bool = False
     awaits_gate: bool = False
     blockers: tuple[Blocker, ...] = ()
+    wants_proof: bool = False
 
     @property
     def settled(self) -> bool:
@@ -68,6 +77,11 @@ def decide(
     return _Decision(intent, stored, seen, render, entropy).step()
 
 
+def _content(ring: Keyring) -> object:
+    """All that a config is made of, but its serial."""
+    return ring.providers(), ring.trial, ring.names_serial
+
+
 class _Decision:
     def __init__(
         self, intent: Intent, stored: Keyring | None, seen: Observed, render: Renderer, entropy: Entropy
@@ -77,11 +91,11 @@ class _Decision:
         self.stored = stored or new_keyring(intent.owner, intent.trigger, seen.now)
         self.ring = replace(self.stored, owner=intent.owner, vanished=seen.vanished)
         self.blockers: list[Blocker] = [intent.refusal] if intent.refusal else []
-        self.sweep = self.used_sweep = False
+        self.sweep = self.used_sweep = self.wants_proof = False
         self._last_serial = max(self.stored.serial, *(config.serial for config in seen.configs), 0)
         self._reissue = False
         self._render = render
-        self._stored_providers = self.stored.providers()
+        self._stored_content = _content(self.stored)
         self._stored_revision = render(self.stored)
 
     def step(self) -> Step:
@@ -114,7 +128,17 @@ class _Decision:
         elif awaits_gate:
             self.blockers += self.seen.verdict.blockers
         blockers = tuple(dict.fromkeys(self.blockers))
-        return Step(self.ring, revision, deliver, opened, self.sweep, self.used_sweep, awaits_gate, blockers)
+        return Step(
+            self.ring,
+            revision,
+            deliver,
+            opened,
+            self.sweep,
+            self.used_sweep,
+            awaits_gate,
+            blockers,
+            self.wants_proof,
+        )
 
     def _revision(self) -> Revision:
         ring = self._numbered()
@@ -122,7 +146,7 @@ class _Decision:
 
     def _numbered(self) -> Keyring:
         behind = self._last_serial > self.stored.serial
-        changed = behind or self._reissue or self.ring.providers() != self._stored_providers
+        changed = behind or self._reissue or _content(self.ring) != self._stored_content
         return replace(self.ring, serial=self._last_serial + changed)
 
     def _has_settled_on(self, revision: Revision) -> bool:
@@ -130,6 +154,8 @@ class _Decision:
 
     def _may_advance(self) -> bool:
         intent = self.intent
+        if intent.refusal and intent.refusal.reason is Reason.CANARY_UNAVAILABLE:
+            return False
         return intent.key is not None or bool(
             intent.refusal and self.ring.phase is not Phase.READ_ONLY_DEPLOY
         )
@@ -159,7 +185,12 @@ class _Decision:
         self._last_serial = max([self._last_serial, *(config.serial for config in found.configs)])
         if not (self.first_contact or carried):
             ring = self._distrusting_the_past(ring, found)
-        self.ring = adoption.adopt(ring, found, self.now)
+        ring = adoption.adopt(ring, found, self.now)
+        self.ring = replace(ring, names_serial=True) if seen.needs_serial else ring
+        if ring.phase is Phase.IDLE and canary.is_restored(ring, seen.mark):
+            self.ring = replace(self.ring, sweep_owed=True)
+        with self._unless_refused():
+            self.ring = retention.put_back(self.ring, seen.mark, self.now, lacks_key=seen.lacks_key)
 
     def _distrusting_the_past(self, ring: Keyring, found: adoption.Findings) -> Keyring:
         """The stored revision was reverted or never delivered, so an earlier gate or sweep proves nothing."""
@@ -225,6 +256,8 @@ class _Decision:
         if changes and not self._needs_room_for(key):
             targets.refuse_namesake(ring, key)
             self._deploy_read_only(key, changes)
+            if key.id != PLAINTEXT.id and not intent.fixed_layout:
+                targets.refuse_to_decrypt_by_mistake(self.ring, self.seen.unserved)
             return
         if not changes:
             self.ring = replace(self._recorded(key), trigger=intent.trigger)
@@ -242,7 +275,7 @@ class _Decision:
 
     def _is_scheduled(self) -> bool:
         schedule = self.intent.schedule
-        return bool(schedule and self.now >= schedule.due(self.ring) and not self.seen.scaled_to_zero)
+        return bool(schedule and self.now >= schedule.next_start(self.ring) and not self.seen.scaled_to_zero)
 
     def _needs_room_for(self, key: Key) -> bool:
         others = {other.id for other in self.ring.previous_keys()} - {key.id, PLAINTEXT.id}
@@ -266,12 +299,22 @@ class _Decision:
         ring = ring.with_keys(list(changes.values()), self.now)
         ring = replace(ring, resources=resources, pending_trigger=self.intent.trigger)
         self.ring = ring.entering(Phase.READ_ONLY_DEPLOY, self.now)
+        if self.seen.canary and canary.needs_trial(self.ring):
+            self.ring = canary.with_trial(self.ring)
         self._render(self.ring.promoted())  # a rotation that could not go on is refused before it begins
 
     # The gate is open on this phase's config.
 
     def _promote(self) -> None:
-        if blocker := self._hold(Phase.WRITE_PROMOTE):
+        ring, proof, hold = self.ring, self.seen.proof, self._hold(Phase.WRITE_PROMOTE)
+        tries = self.seen.canary and canary.needs_trial(ring)
+        if tries and not (ring.trial or hold):
+            self.ring = canary.with_trial(ring)  # the rotation began without the canary
+        elif tries and ring.trial and proof is None:
+            self.wants_proof = True
+        elif tries and proof and proof.sampled:
+            self.ring = canary.with_sample(ring)
+        elif blocker := (proof and proof.failure) or hold:
             self.blockers.append(blocker)
         else:
             self.ring = self.ring.promoted().entering(Phase.WRITE_PROMOTE, self.now)
@@ -289,11 +332,9 @@ class _Decision:
             self.sweep = True
             return
         self.used_sweep = True
-        ring = replace(
-            self.ring, sweep_owed=False, swept_at=self.now, key_ids=dict(self.seen.verdict.key_ids)
-        )
-        if ring.target:
-            ring = replace(ring.closing(COMPLETED, self.now), active=ring.target, rotated_at=self.now)
+        key_ids = dict(self.seen.verdict.key_ids)
+        ring = self.ring.completed(key_ids, self.now)
+        ring = replace(ring, sweep_owed=False, swept_at=self.now, key_ids=key_ids, mark=self.seen.new_mark)
         if hold:
             self.blockers.append(hold)
         elif excess:

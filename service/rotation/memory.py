@@ -1,11 +1,13 @@
 """All that is remembered of one owner between reconciles. Losing it costs time, never safety."""
 
+from collections.abc import Hashable
 from dataclasses import dataclass, field
 
 from service.rotation.blockers import Blocker
+from service.rotation.canary import Proof
 from service.rotation.ghosts import Orphan
-from service.rotation.status import Announced
-from service.rotation.sweeps import Basis
+from service.rotation.status import Announced, Verification
+from service.rotation.sweeps import Sweep
 
 MAX_REPAIRS = 3
 REVERT_WINDOW_SECONDS = 600
@@ -39,15 +41,30 @@ class Rejection:
 
 
 @dataclass(frozen=True, slots=True)
+class Tried:
+    """The last trial of the target. It stands for these pods, this config and these approvals."""
+
+    occasion: Hashable
+    proof: Proof
+    at: float
+
+
+@dataclass(frozen=True, slots=True)
 class Memory:
     orphans: tuple[Orphan, ...] = ()
     leaseless: str = ""  # a pod that had no identity Lease at the last look
     reverts: Reverts = field(default_factory=Reverts)
     rejection: Rejection | None = None
-    sweep: Basis | None = None  # of the one that is running
-    next_poll: float | None = None  # when an idle KMS guest is next asked for its key_id
+    tried: Tried | None = None
+    sweep: Sweep | None = None
+    voided: str = ""  # why the last sweep does not count, until one does
+    next_check: float | None = None  # of the idle guest
+    checked_pods: frozenset[tuple[str, int]] | None = None  # their uids and restarts
+    unreadable: Blocker | None = None  # as the last check found
 
-    # These decide only which Events are sent, and how soon the next reconcile is.
+    # These decide only what is said, and how soon we look again.
+    verification: Verification | None = field(default=None, compare=False)
+    unready: tuple[frozenset[str], float] = field(default=(frozenset(), 0), compare=False)  # uids, and since
     announced: Announced | None = field(default=None, compare=False)
     waiting_for: int = field(default=0, compare=False)
     waiting_since: float = field(default=0, compare=False)

@@ -11,6 +11,9 @@ from service.rotation.snapshot import Now, Request
 from service.rotation.status import Status
 
 PROGRESS_SECONDS = 2.0
+RETRIAL_SECONDS = 15  # after a trial that failed
+RECHECK_SECONDS = 30  # after a check of an idle guest that did not pass
+START_UP_SECONDS = 30  # an apiserver that is unready for longer is asked why
 _MIN_POLL, _MAX_POLL = 3.0, 30.0
 _SLOT_TIME = timedelta(minutes=30)  # a phase that takes longer stops counting toward the limit
 
@@ -35,17 +38,19 @@ def next_run(status: Status, memory: Memory, request: Request, now: Now) -> Requ
     """Watches wake us for what changes in the management cluster. What changes in a guest must be polled."""
     if status.waits_for(Reason.API_ERROR):
         return RETRY
-    if memory.sweep and not status.blockers:
+    if memory.sweep and memory.sweep.servers and not status.blockers:
         return Requeue(PROGRESS_SECONDS, urgent=True)
     if status.waits_for(Reason.AWAITING_SLOT):
         return Requeue()
     if not status.settled:
         return Requeue(min(max((now.clock - memory.waiting_since) / 30, _MIN_POLL), _MAX_POLL))
-    delays = []
-    if status.ring and status.ring.kms_names() and request.attest and not request.paused:
-        delays.append((memory.next_poll or 0) - now.clock)
-    if status.due and status.due > now.wall:
-        delays.append((status.due - now.wall).total_seconds())
+    delays: list[float] = []
+    if memory.unready[0] and not request.paused:
+        delays.append(START_UP_SECONDS)
+    if not request.paused:
+        delays.append((memory.next_check or 0) - now.clock)
+    if status.next_start and status.next_start > now.wall:
+        delays.append((status.next_start - now.wall).total_seconds())
     return Requeue(max(min(delays), 1) if delays else None)
 
 

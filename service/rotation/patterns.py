@@ -6,6 +6,7 @@ from typing import TypeVar
 T = TypeVar("T")
 
 EVERYTHING = "*.*"
+CANARY_GROUP = "canary.planekeeper.io"  # ours: never adopted, swept or audited
 
 
 def normalise(pattern: str) -> str:

@@ -7,9 +7,10 @@ controller, `plan` and the model check all call this, and differ only in what th
 import os
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
 from service.api.meta import FIELD_MANAGER
-from service.rotation import gate, ghosts, machine, pacing, sweeps, versions
+from service.rotation import canary, gate, machine, pacing, sweeps, verification
 from service.rotation.actions import (
     Action,
     AskPods,
@@ -17,26 +18,29 @@ from service.rotation.actions import (
     Cause,
     Failure,
     PatchWorkload,
+    Question,
+    RemoveTrials,
     StartSweep,
     StoreKeyring,
     TakeSlot,
+    TryKey,
 )
-from service.rotation.adoption import Server
 from service.rotation.blockers import Blocked, Blocker, Reason
+from service.rotation.canary import Proof
 from service.rotation.delivery import Delivery
-from service.rotation.gate import Evidence, Expectation, Mode, Verdict
-from service.rotation.ghosts import Departures
+from service.rotation.gate import Mode
 from service.rotation.intent import Intent
 from service.rotation.keyring import Keyring, Phase
-from service.rotation.keys import Entropy, Key
+from service.rotation.keys import Entropy
 from service.rotation.machine import Observed, Step
-from service.rotation.memory import Memory, Rejection
-from service.rotation.revision import Revision, short
+from service.rotation.memory import Memory, Rejection, Tried
+from service.rotation.revision import Revision
 from service.rotation.snapshot import Answers, Now, Replicas, Snapshot
-from service.rotation.status import Announced, Notice, Status
+from service.rotation.status import Announced, Notice, Status, Verification
+from service.rotation.sweeps import Sweep
+from service.rotation.view import View, departures
 
 WRITE_DRAIN_SECONDS = 60  # an apiserver's default --request-timeout
-_KEY_ID_RETRY_SECONDS = 15
 _REJECTION_SECONDS = 30
 
 
@@ -55,7 +59,7 @@ class Decision:
 
 def reconcile(
     snapshot: Snapshot, memory: Memory, now: Now, entropy: Entropy = os.urandom
-) -> Decision | AskPods:
+) -> Decision | Question:
     if snapshot.problem or not (snapshot.replicas and snapshot.delivery and snapshot.intent):
         return _Reconcile(snapshot, memory, now, entropy).blocked(snapshot.problem)
     return _Rotation(
@@ -70,7 +74,9 @@ def cut_short(
     performed, failed = decision.actions[:done], decision.actions[done]
     memory = replace(decision.memory, announced=before.announced)
     if not any(isinstance(action, CancelSweep) for action in performed):
-        memory = replace(memory, sweep=before.sweep)  # the next reconcile judges it again
+        memory = replace(
+            memory, sweep=before.sweep, voided=before.voided
+        )  # the next reconcile judges it again
     blocker = Blocker(Reason.API_ERROR, failure.message)
     if revision := decision.revision:
         memory = replace(memory, reverts=replace(memory.reverts, delivered=""))
@@ -110,35 +116,40 @@ class _Reconcile:
         self.actions: list[Action] = []
         self.notices: list[Notice] = []
         self.sweep = snapshot.sweep
-        if not (self.sweep and memory.sweep):
-            self.cancel_sweep()
+        if not (self.sweep and memory.sweep and memory.sweep.servers):
+            self.interrupt_sweep()
+
+    def remember(self, **changes: Any) -> None:
+        self.memory = replace(self.memory, **changes)
 
     def blocked(self, blocker: Blocker | None) -> Decision:
         """A sweep outlasts a failed read. Whether it still counts is judged once reads work again."""
         if self.request.paused or (blocker and blocker.reason.stalls):
-            self.cancel_sweep()
+            self.end_sweep()
+        if blocker and blocker.reason.stalls:
+            self.cannot_verify(blocker)
         return self.conclude(Status(self.ring, blockers=[blocker] if blocker else []))
 
-    def cancel_sweep(self, why: str = "") -> None:
-        self.actions += [CancelSweep(why)] if self.sweep else []
-        self.sweep, self.memory = None, replace(self.memory, sweep=None)
+    def cannot_verify(self, why: Blocker) -> None:
+        """A check that passed before says nothing of a guest that we have lost hold of."""
+        if not self.memory.verification or self.memory.verification.passed is not False:
+            self.remember(verification=Verification(None, why.reason, why.message, self.now.wall))
+        self.remember(next_check=self.now.clock)
 
-    def departures(self) -> Departures:
-        noted = (*(self.ring.vanished if self.ring else ()), *self.request.vanished)
-        approvals, replicas = self.request.approvals, self.snapshot.replicas
-        if replicas is None:
-            return Departures(
-                untraceable=tuple(pod for pod in dict.fromkeys(noted) if pod.uid not in approvals)
-            )
-        return Departures.of(
-            replicas.workload,
-            replicas.pods,
-            replicas.watched,
-            self.now.clock,
-            noted=noted,
-            approvals=approvals,
-            leaseless=bool(self.memory.leaseless),
-        )
+    def interrupt_sweep(self, why: str = "") -> None:
+        self.actions += [CancelSweep(why)] if self.sweep else []
+        self.sweep, sweep = None, self.memory.sweep
+        self.remember(sweep=replace(sweep, servers=frozenset()) if sweep else None)
+
+    def void_sweep(self, why: str) -> None:
+        if self.memory.sweep:
+            self.interrupt_sweep(why)
+            self.remember(sweep=None, voided=why)
+            self.notices.append(Notice("SweepRestarted", f"The sweep has to start again: {why}"))
+
+    def end_sweep(self) -> None:
+        self.interrupt_sweep()
+        self.remember(sweep=None, voided="")
 
     def conclude(self, status: Status) -> Decision:
         replicas, intent, ring = self.snapshot.replicas, self.snapshot.intent, status.ring
@@ -151,7 +162,10 @@ class _Reconcile:
         status = replace(
             status,
             due=intent.schedule.due(ring) if intent and intent.schedule and ring else None,
-            vanished=self.departures().untraceable,
+            next_start=intent.schedule.next_start(ring) if intent and intent.schedule and ring else None,
+            verification=self.memory.verification,
+            restarted=self.memory.voided,
+            vanished=departures(self.snapshot, self.memory.leaseless, self.now.clock).untraceable,
             terminating=tuple(p.metadata.uid for p in (replicas.pods if replicas else ()) if p.terminating),
             notices=self.notices,
         )
@@ -171,16 +185,21 @@ class _Rotation(_Reconcile):
     ) -> None:
         super().__init__(snapshot, memory, now, entropy)
         self.replicas, self.delivery, self.intent = replicas, delivery, intent
-        self.evidence = self._evidence()
-        self.verdict = Verdict() if snapshot.answers is None else gate.judge(self.evidence)
-        self.carried = False
-        if self.memory.next_poll is None:  # spread out, so that a whole fleet is not asked at once
-            spread = int.from_bytes(entropy(2)) / 65536 * snapshot.poll_seconds
-            self.memory = replace(self.memory, next_poll=now.clock + spread)
+        self.answers = snapshot.answers or Answers()
+        if self.memory.next_check is None:  # spread out, so that a whole fleet is not asked at once
+            self.remember(next_check=now.clock + int.from_bytes(entropy(2)) / 65536 * self._interval())
 
-    def decide(self) -> Decision | AskPods:
+    def decide(self) -> Decision | Question:
         try:
+            self.view = view = View.of(
+                self.snapshot, self.replicas, self.delivery, self.memory, self.now.clock
+            )
+            self.remember(orphans=view.orphans, leaseless=view.leaseless)
             self._judge_sweep()
+            if self.ring and view.stored and not self.request.paused:
+                self.remember(
+                    reverts=self.memory.reverts.seeing(view.stored.name, self.now.clock, carried=view.carried)
+                )
             return self._advance() if self.snapshot.answers else self._without_answers()
         except Blocked as blocked:
             # A pod's own word may explain a config that is missing, and lift the refusal.
@@ -189,71 +208,112 @@ class _Rotation(_Reconcile):
                 return self._ask(thorough=True)
             return self.blocked(blocked.blocker)
 
+    # Whether the guest has to be asked, and what.
+
     def _without_answers(self) -> Decision | AskPods:
-        """The pods are asked only if the decision could depend on it."""
-        draft = self._step()
+        draft, evidence = self._step(), self.view.evidence
         if self.request.paused:
-            self.cancel_sweep()
-            waiting = [b for b in gate.check_departures(self.evidence) if b.reason is Reason.POD_VANISHED]
+            self.end_sweep()
+            waiting = [each for each in gate.check_departures(evidence) if each.reason is Reason.POD_VANISHED]
             if waiting or not draft.settled:
                 waiting.insert(0, Blocker(Reason.PAUSED, "The rotation is paused"))
             return self._report(
                 self.ring, not waiting, [*waiting, *(b for b in draft.blockers if b.reason.stalls)]
             )
-        self._count_reverts()
-        if draft.ring != self.ring or draft.deliver or self.request.previewing:
+        if draft.ring != self.ring or draft.deliver or self.request.previewing or self._check_is_due():
+            return self._ask(thorough=True, decrypts=bool(draft.ring.decrypting()))
+        if self._is_long_unready():  # the pod may know why
             return self._ask(thorough=True)
-        if self.sweep and self.sweep.whole_at is None:  # asking again can wait until it ends
-            return self._report(self.ring, False, [*draft.blockers, *gate.judge_objects(self.evidence)])
-        polls = self.request.attest and self.evidence.expected.kms_names
-        if draft.awaits_gate or (polls and self.now.clock >= (self.memory.next_poll or 0)):
-            return self._ask(thorough=False)
+        if self.sweep and self.sweep.whole_at is None and not self._has_unproven_pods():
+            return self._report(self.ring, False, [*draft.blockers, *gate.judge_objects(evidence)])
+        if draft.awaits_gate:
+            return self._ask(thorough=self._has_unproven_pods())
         return self._report(self.ring, draft.settled, draft.blockers)
 
-    def _ask(self, *, thorough: bool) -> AskPods:
-        may_open, container = not gate.judge_objects(self.evidence), self.replicas.container["name"]
-        running = [pod for pod in self.evidence.active if pod.status.pod_ip and pod.runs(container)]
-        asked = running if self.request.attest and (may_open or thorough) else []
-        return AskPods(asked, gate=may_open, thorough=thorough, version=thorough and not self.request.attest)
-
-    def _advance(self) -> Decision:
-        self._count_reverts()
-        interval = (
-            self.snapshot.poll_seconds
-            if self.verdict.open
-            else min(self.snapshot.poll_seconds, _KEY_ID_RETRY_SECONDS)
+    def _ask(self, *, thorough: bool, decrypts: bool = False) -> AskPods:
+        ring, request, evidence = self.ring, self.request, self.view.evidence
+        may_open, container = not gate.judge_objects(evidence), self.replicas.container["name"]
+        running = [pod for pod in evidence.active if pod.status.pod_ip and pod.runs(container)]
+        uses_canary = request.canary != "Disabled"
+        writes = uses_canary and not request.previewing and ring is not None
+        around_a_sweep = ring is not None and ring.phase in (Phase.MIGRATING, Phase.IDLE)
+        return AskPods(
+            running if request.attest and (may_open or thorough) else [],
+            gate=may_open,
+            thorough=thorough,
+            version=thorough and not request.attest,
+            kms_health=bool(evidence.expected.kms_names)
+            and (may_open or self._is_long_unready() or self._check_is_due()),
+            resources=(self.intent.resources or ()) if decrypts else (),
+            canary=uses_canary,
+            mark=uses_canary and thorough and bool(ring and ring.mark),
+            serial=writes and bool(ring and ring.names_serial) and self.delivery.mode is Mode.RELOAD,
+            write=writes and may_open and around_a_sweep and bool(evidence.expected.secrets_kms),
         )
-        self.memory = replace(self.memory, next_poll=self.now.clock + interval)
+
+    def _is_at_rest(self) -> bool:
+        ring, stored = self.ring, self.view.stored
+        return bool(
+            ring and stored and self.view.carried and ring.phase is Phase.IDLE and ring.settled == stored.name
+        )
+
+    def _check_is_due(self) -> bool:
+        """A restore of etcd restarts every apiserver, so new ones are checked as soon as they are Ready."""
+        changed = self.memory.checked_pods not in (None, sweeps.servers(self.replicas))
+        due = self.now.clock >= (self.memory.next_check or 0)
+        return self._is_at_rest() and (due or (changed and not gate.judge_objects(self.view.evidence)))
+
+    def _is_long_unready(self) -> bool:
+        active, container = self.view.evidence.active, self.replicas.container["name"]
+        unready = frozenset(
+            p.metadata.uid for p in active if p.runs(container) and not (p.ready or p.terminating)
+        )
+        if unready != self.memory.unready[0]:
+            self.remember(unready=(unready, self.now.clock))
+        return bool(unready) and self.now.clock - self.memory.unready[1] >= pacing.START_UP_SECONDS
+
+    def _interval(self) -> float:
+        intervals = self.snapshot.intervals
+        return min(intervals) if self.ring and self.ring.kms_names() else intervals.verify
+
+    # With the guest's answers.
+
+    def _advance(self) -> Decision | TryKey:
         if self.ring is None:
-            for blocker in () if self.request.previewing else self.verdict.unanswered:
-                return self.blocked(blocker)  # it may run a config whose keys are nowhere else
-            self._refuse_a_fresh_start()
-        if refusal := self.delivery.refusal(self.verdict, self.ring):
+            self.notices += self.view.first_contact(self.request)
+        if refusal := self.delivery.refusal(self.view.verdict, self.ring):
             self.actions += refusal.actions
             return self.blocked(refusal.blocker)
-
         step = self._step()
-        blockers = list(step.blockers)
-        deliver = step.deliver
+        if step.wants_proof and not self.request.previewing:
+            return self._trial(step.ring)
+
+        blockers, deliver = list(step.blockers), step.deliver
         if deliver and self.memory.reverts.repeated and (target := self.delivery.target):
             message = (
                 f"{target.last_writer(FIELD_MANAGER)} keeps reverting {target.name}; "
                 "make it leave our fields alone, or use Reload delivery"
             )
             deliver, blockers = False, [Blocker(Reason.REPEATEDLY_REVERTED, message)]
+            self.cannot_verify(blockers[0])
+        checked = self._verify(step)
+        self._remove_trials(step, checked=checked)
         self.actions += self._writes(step, deliver=deliver)
-        if step.used_sweep or step.deliver or step.ring.phase is not Phase.MIGRATING:
-            self.cancel_sweep()  # last, so that a write that fails does not cost a whole sweep
+        if step.used_sweep or step.ring.phase is not Phase.MIGRATING:
+            self.end_sweep()  # last, so that a write that fails does not cost a whole sweep
+        elif step.deliver:
+            self.void_sweep(sweeps.CHANGES["target"])
         if step.sweep and not self.sweep:
-            self._start_sweep(step)
+            self._start_sweep(step.ring)
+        self.notices += self.view.warnings(step.ring)
         decision = self._report(step.ring, step.settled, blockers)
         return replace(decision, seen=self._observed(), revision=step.revision if deliver else None)
 
     def _writes(self, step: Step, *, deliver: bool) -> list[Action]:
         """The keyring comes before the delivery, so that no config ever has a key that is not stored."""
         delivery, stored = self.delivery, self.ring
-        actions: list[Action] = [TakeSlot()] if step.ring.phase is not Phase.IDLE else []
-        held = delivery.render(stored).plugins if stored else {}
+        actions: list[Action] = []
+        held = self.view.stored.plugins if self.view.stored else {}
         if deliver and any(held.get(name) != plugin for name, plugin in step.revision.plugins.items()):
             # Once stored, a sidecar that the apiserver refuses would stand in the way of every repair.
             actions += delivery.rehearse(step.revision)
@@ -261,129 +321,144 @@ class _Rotation(_Reconcile):
             # Before the keyring forgets the old configs. Left behind, they would be adopted again.
             actions += delivery.settle()
         if step.ring != stored:
-            if stored and not self.carried:
+            if stored and not self.view.carried:
                 # Where two controllers overlap, the other may have delivered since we read the target.
                 # Taking its step back would be safe, but the two could go on doing so for ever.
                 actions.append(delivery.confirm())
             actions.append(StoreKeyring(step.ring, self.snapshot.ring_version))
         if deliver:
             actions += delivery.deliver(step.revision, step.ring.serial, settled=step.opened)
-            self.memory = replace(
-                self.memory, reverts=replace(self.memory.reverts, delivered=step.revision.name)
-            )
+            self.remember(reverts=replace(self.memory.reverts, delivered=step.revision.name))
         elif not step.deliver:
             actions += delivery.nudge(self.now.wall)
+        if step.ring.phase is not Phase.IDLE:
+            self.actions.insert(0, TakeSlot())
         return actions
 
-    def _refuse_a_fresh_start(self) -> None:
-        """With the keyring and the configs gone, a new rotation would only write plaintext meanwhile."""
-        configs, active = self.delivery.configs, self.request.active_key
-        keys = [key for each in configs for keys in each.providers.values() for key in keys if key.name]
-        remedy = "import an export that holds it; see the recovery guide"
-        if (
-            active
-            and active.name
-            and not any(key.base.name == active.name for key in keys)
-            and not any(c.serial for c in configs)
-        ):
-            raise Blocked(Reason.KEYRING_LOST, f"The keyring is gone, and no config holds {active}; {remedy}")
-        for pod, answer in self.evidence.answers.items():
-            if answer.unreadable and not keys:
-                message = f"{pod} has no key for what is stored ({answer.unreadable})"
-                raise Blocked(Reason.KEYRING_LOST, f"{message}; {remedy}")
-        if active or any(each.serial for each in configs):
-            message = (
-                "The keyring was missing, and is rebuilt from the configs. Its retired keys are in none "
-                "of them: import your latest export"
-            )
-            self.notices.append(Notice(Reason.KEYRING_LOST, message, warning=True))
+    def _verify(self, step: Step) -> bool:
+        """Returns whether this was a check of an idle guest."""
+        view, ring, due = self.view, self.ring, self._check_is_due()
+        if due or not self._is_at_rest():
+            # A key that is being put back may help.
+            self.remember(unreadable=None if step.deliver else view.unreadable)
+        if not (ring and due):
+            if not self._is_at_rest():
+                self.remember(next_check=self.now.clock)
+            return False
+        result = verification.verify(
+            ring,
+            view.evidence,
+            view.verdict,
+            self.answers.mark,
+            self.memory.unreadable,
+            view.no_canary,
+            self.now.wall,
+        )
+        if result.passed is False:
+            self.notices.append(Notice(result.reason, result.message, warning=True))
+        wait = (
+            self._interval()
+            if view.verdict.open and result.passed is not False
+            else min(self._interval(), pacing.RECHECK_SECONDS)
+        )
+        next_check = self.now.clock + (wait if step.ring.phase is Phase.IDLE else 0)
+        self.remember(verification=result, next_check=next_check, checked_pods=sweeps.servers(self.replicas))
+        return True
 
-    def _count_reverts(self) -> None:
-        if self.ring:
-            stored = self.delivery.render(self.ring)
-            self.carried = self.delivery.carries(stored)
-            reverts = self.memory.reverts.seeing(stored.name, self.now.clock, carried=self.carried)
-            self.memory = replace(self.memory, reverts=reverts)
+    # The trial of a KMS key.
+
+    def _trial(self, ring: Keyring) -> TryKey:
+        assert ring.trial
+        samples, repaired = ring.trial.samples, ring.trial.sampled_with != canary.settings(ring)
+        read = f"sample-{samples}" if samples else None
+        return TryKey(ring.trial.resource, self.view.evidence.active, read, f"sample-{samples + 1}", repaired)
+
+    def _proof(self) -> Proof | None:
+        occasion = (self.delivery.config_hash, sweeps.servers(self.replicas), self.request.approvals)
+        if (proof := self.snapshot.proof) is not None:
+            self.remember(tried=None if proof.sampled else Tried(occasion, proof, self.now.clock))
+            return proof
+        last = self.memory.tried
+        if last is None or last.occasion != occasion:
+            self.remember(tried=None)
+            return None
+        return (
+            None if last.proof.failure and self.now.clock - last.at >= pacing.RETRIAL_SECONDS else last.proof
+        )
+
+    def _remove_trials(self, step: Step, *, checked: bool) -> None:
+        """At a promotion, while its object can still be deleted. Later, what a back-out or a restore left."""
+        ring, pods = step.ring, [pod for pod in self.view.evidence.active if pod.ready]
+        promoted = bool(self.ring and self.ring.trial) and ring.phase is Phase.WRITE_PROMOTE
+        may_be_left = (step.opened or checked) and any(each.to.provider == "kms" for each in ring.history)
+        if pods and self.view.can_try and (promoted or may_be_left):
+            self.actions.append(RemoveTrials(pods[0], ring.trial.resource if ring.trial else None))
+
+    # The sweep.
 
     def _basis(self) -> sweeps.Basis:
-        return sweeps.Basis.of(self.replicas, self.delivery.version, self.snapshot.access, self.verdict)
+        return sweeps.Basis.of(
+            self.replicas, (self.delivery.config_hash, self.delivery.version), self.view.verdict
+        )
 
     def _judge_sweep(self) -> None:
-        began = self.memory.sweep
-        if (
-            began
-            and self.sweep
-            and (why := sweeps.why_void(began, self._basis(), self.sweep, self.now.clock))
-        ):
-            self.cancel_sweep(why)
+        if self.memory.sweep is None:
+            return
+        sweep = self.memory.sweep.proving(self.replicas, self.view.proven)
+        self.remember(sweep=sweep)
+        if why := sweep.why_void(self._basis(), self.replicas, self.view.wrong, self.sweep, self.now.clock):
+            self.void_sweep(why)
+        elif why := sweep.why_interrupted(self.replicas, self.snapshot.access) if self.sweep else None:
+            if sweep.tokens:
+                self.interrupt_sweep()
+            else:
+                self.void_sweep(f"{why}, and without the canary that may have been a restore")
 
-    def _start_sweep(self, step: Step) -> None:
-        through = self.evidence.active if self.request.attest else []
-        delay = WRITE_DRAIN_SECONDS if self.delivery.mode is Mode.RELOAD else 0
-        self.actions.append(StartSweep(through, step.ring.swept_patterns(), delay))
-        self.memory = replace(self.memory, sweep=self._basis())
+    def _has_unproven_pods(self) -> bool:
+        sweep = self.memory.sweep
+        return bool(
+            sweep
+            and any(p.ready and p.metadata.uid not in sweep.accounted for p in self.view.evidence.active)
+        )
 
-    def _evidence(self) -> Evidence:
-        delivery, answers, replicas = self.delivery, self.snapshot.answers or Answers(), self.replicas
-        kms_names = self.ring.kms_names() if self.ring else frozenset()
-        expected = Expectation(
-            delivery.config_hash, delivery.annotations, kms_names, self.request.attest, delivery.mode
-        )
-        evidence = Evidence(
-            replicas.workload,
-            replicas.pods,
-            expected,
-            self.departures(),
-            answers.attestations,
-            answers.leases,
-            answers.pods_after,
-        )
-        if isinstance(answers.leases, str):
-            return evidence
-        leases, orphans = ghosts.timed(
-            answers.leases, evidence.active, self.memory.orphans, answers.leases_at
-        )
-        leaseless = ghosts.leaseless(leases, evidence.active, evidence.answers, evidence.departures)
-        self.memory = replace(self.memory, orphans=orphans, leaseless=next(iter(leaseless), ""))
-        return replace(evidence, leases=leases, departures=self.departures())
+    def _start_sweep(self, ring: Keyring) -> None:
+        salt = self.entropy(8).hex() if self.memory.voided else ""
+        sweep = self.memory.sweep or Sweep.begin(self._basis(), self.replicas, self.now.clock, salt)
+        marking = None if self.view.no_canary else sweep.marking(ring, self.replicas, self.view.evidence)
+        through = self.view.evidence.active if self.request.attest else []
+        drain = WRITE_DRAIN_SECONDS if self.delivery.mode is Mode.RELOAD else 0
+        delay = max(0, drain - round(self.now.clock - sweep.began))
+        self.actions.append(StartSweep(through, ring.swept_patterns(), delay, marking))
+        self.remember(sweep=sweep.running(self.replicas, self.snapshot.access, marking))
+
+    # The state machine.
 
     def _step(self) -> Step:
-        intent, answers = self.intent, self.snapshot.answers or Answers()
-        reported = (answers.version, *(answer.version for answer in self.evidence.answers.values()))
-        oldest, kms = (
-            min(filter(None, reported), default=None),
-            isinstance(intent.key, Key) and intent.key.kms,
-        )
-        kms_v2 = bool(kms and kms.api_version == "v2")
-        if oldest and (why := versions.refusal(oldest, kms_v2=kms_v2, resources=intent.resources)):
-            intent = intent.refused(why)
-        if answers.refusal:
-            intent = intent.refused(answers.refusal)
+        intent = self.view.allowed(self.intent)
         if intent.refusal and self.ring is None:
             raise Blocked(intent.refusal.reason, intent.refusal.message)
         return machine.decide(intent, self.ring, self._observed(), self.delivery.render, self.entropy)
 
     def _observed(self) -> Observed:
-        servers = []
-        for pod in self.replicas.pods:
-            if not pod.status.exited and pod.has_started(self.replicas.container["name"]):
-                config, lost = self.delivery.config_of(pod)
-                if pod.name in self.verdict.loaded:
-                    config = short(self.verdict.loaded[pod.name])
-                answer = self.evidence.answers.get(pod.name)
-                working = (pod.ready or pod.terminating) and not (answer and answer.unreadable)
-                servers.append(Server(pod.name, config, working, lost))
+        view, sweep = self.view, self.sweep
         return Observed(
             now=self.now.wall,
             configs=self.delivery.configs,
             carries=self.delivery.carries,
-            verdict=self.verdict,
-            servers=servers,
-            swept=bool(self.sweep and self.sweep.whole_at is not None),
+            verdict=view.verdict,
+            servers=view.servers,
+            swept=bool(sweep and sweep.whole_at is not None),
             may_start=self.snapshot.may_start,
             scaled_to_zero=self.replicas.workload.spec.replicas == 0,
-            vanished=self.evidence.departures.untraceable,
+            vanished=view.evidence.departures.untraceable,
             target_version=self.delivery.version,
+            canary=view.can_try,
+            proof=self._proof(),
+            needs_serial=view.needs_serial and not view.no_canary,
+            new_mark=sweep.mark if sweep else "",
+            mark=self.answers.mark,
+            lacks_key=view.lacks_key or bool(sweep and sweep.lacks_key),
+            unserved=self.answers.unserved if self.snapshot.answers else (),
             vet=self._vet,
         )
 
@@ -398,9 +473,9 @@ class _Rotation(_Reconcile):
             raise Blocked(last.blocker.reason, last.blocker.message)
 
     def _report(self, ring: Keyring | None, settled: bool, blockers: Sequence[Blocker]) -> Decision:
-        sweep = self.sweep
-        # A refusal comes first, as it needs a person.
-        ordered = sorted(
-            [*(sweep.blockers if sweep else ()), *blockers], key=lambda each: not each.reason.stalls
+        sweep, unreadable = self.sweep, self.memory.unreadable
+        found = [*([unreadable] if unreadable else []), *(sweep.blockers if sweep else ()), *blockers]
+        found.sort(key=lambda each: not each.reason.stalls)  # what needs a person comes first
+        return self.conclude(
+            Status(ring, settled and not unreadable, found, sweep.progress if sweep else None)
         )
-        return self.conclude(Status(ring, settled, ordered, sweep.progress if sweep else None))

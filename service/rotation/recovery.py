@@ -6,7 +6,7 @@ from datetime import datetime
 
 from msgspec.structs import replace
 
-from service.rotation import collisions, config, patterns
+from service.rotation import canary, collisions, config, patterns
 from service.rotation.blockers import Blocked
 from service.rotation.keyring import Entry, Imported, Keyring, Phase, Providers
 from service.rotation.keys import PLAINTEXT, Key
@@ -65,13 +65,19 @@ def neighbours(
     origins = [ring, *(_as_deployed(ring, serial, providers) for serial, providers in found)]
     if ring.imported:
         origins.insert(0, replace(ring, resources=ring.imported.resources, serial=ring.imported.serial))
-    for origin in origins:
+    # A pod may be a step behind or ahead in the trial too.
+    for origin in [*origins, *(canary.with_samples(ring, count) for count in canary.samples_near(ring))]:
         promoting = [pattern for pattern, entry in origin.resources.items() if entry.promoting]
-        for state in (origin, origin.promoted(), origin.unpromoted(promoting, origin.phase_since)):
+        for state in (origin, replace(origin.promoted(), trial=None), _before_promotion(origin, promoting)):
             longest = max((len(entry.earlier) for entry in state.resources.values()), default=0)
             for each in (state, *(_keeping(state, count) for count in range(longest + 1))):
                 with suppress(Blocked):
                     yield from _numbered(each, render)
+
+
+def _before_promotion(ring: Keyring, promoting: list[str]) -> Keyring:
+    before = ring.unpromoted(promoting, ring.phase_since)
+    return canary.with_trial(before) if promoting and canary.needs_trial(before) else before
 
 
 def _numbered(ring: Keyring, render: Renderer) -> Iterator[tuple[str, Keyring]]:
@@ -91,7 +97,7 @@ def _as_deployed(ring: Keyring, serial: int, providers: Providers) -> Keyring:
         read = tuple(key.id for key in others if key.id != target)
         resources[pattern] = Entry(write.id, target, read, earlier=read)
     keys = [key for keys in providers.values() for key in keys]
-    return replace(ring.with_keys(keys, ring.phase_since), resources=resources, serial=serial)
+    return replace(ring.with_keys(keys, ring.phase_since), resources=resources, serial=serial, trial=None)
 
 
 def _keeping(ring: Keyring, count: int) -> Keyring:

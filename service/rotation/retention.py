@@ -1,9 +1,11 @@
 """Which earlier keys stay in the config, and which stay in the keyring."""
 
+import itertools
 from datetime import datetime
 
 from msgspec.structs import replace
 
+from service.rotation.canary import Mark, is_restored
 from service.rotation.intent import Intent
 from service.rotation.keyring import ARCHIVE_LIMIT, Entry, Keyring
 from service.rotation.keys import PLAINTEXT
@@ -17,6 +19,24 @@ def retained(ring: Keyring, intent: Intent, now: datetime) -> Keyring:
         extra = (key.id for key in backups if key.provider == ring.keys[entry.write].provider)
         resources[pattern] = entry.reading(*_kept(ring, entry, intent), *extra)
     return replace(ring.with_keys(backups, now), resources=resources)
+
+
+def put_back(ring: Keyring, mark: Mark | None, now: datetime, *, lacks_key: bool) -> Keyring:
+    """Brings back the retired keys that a restored etcd may need, until a sweep has moved its objects."""
+    named = set(mark.keys) if mark and is_restored(ring, mark) else set()
+    resources = {}
+    for pattern, entry in ring.resources.items():
+        retired = [key for key in entry.earlier if key not in entry.configured]
+        # The backup may be from the rotation after its mark.
+        likely = named | {newer for newer, older in itertools.pairwise(entry.earlier) if older in named}
+        # A KMS key that is dead would keep every pod unready, so it takes the mark's word to bring one back.
+        needed = [key for key in retired if key in likely or (lacks_key and not ring.keys[key].kms)]
+        resources[pattern] = entry.reading(*needed)
+    return (
+        ring
+        if resources == ring.resources
+        else replace(ring, resources=resources, sweep_owed=True).unretired(now)
+    )
 
 
 def missing(ring: Keyring, intent: Intent) -> list[str]:

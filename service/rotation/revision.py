@@ -8,9 +8,9 @@ from dataclasses import dataclass, field
 import msgspec
 
 from service.api.meta import Json
-from service.rotation import config
+from service.rotation import canary, config
 from service.rotation.blockers import Blocked, Reason
-from service.rotation.keyring import Keyring
+from service.rotation.keyring import Keyring, Providers
 from service.rotation.keys import Plugin
 
 _HEADER = "# Written by Planekeeper, serial "
@@ -66,7 +66,7 @@ def for_rollout(ring: Keyring, *, reloads: bool = False) -> Revision:
                 f"Two KMS keys with different sidecars would listen on {key.kms.endpoint}; "
                 "give the new key a socket of its own",
             )
-    revision = Revision(config.write(providers, reloads=reloads), plugins)
+    revision = Revision(written(ring, providers, reloads=reloads), plugins)
     revision.plugin()
     return revision
 
@@ -75,7 +75,13 @@ def for_reload(ring: Keyring) -> Revision:
     # The serial keeps a config from ever coming round again. Otherwise a pod that still attests the first
     # of A, B, A would pass the gate with B yet to reach it.
     header = f"{_HEADER}{ring.serial}.\n".encode()
-    return Revision(header + config.write(ring.providers(), reloads=True))
+    return Revision(header + written(ring, ring.providers() | canary.serial_section(ring), reloads=True))
+
+
+def written(ring: Keyring, providers: Providers, *, reloads: bool = False) -> bytes:
+    """The config of these providers, with the trial's section if there is one."""
+    samples = f"# Canary sample {ring.trial.samples}.\n" if ring.trial and ring.trial.samples else ""
+    return samples.encode() + config.write(providers | canary.trial_section(ring, providers), reloads=reloads)
 
 
 def serial_in(content: bytes) -> int:

@@ -6,10 +6,11 @@ from datetime import datetime
 from typing import NamedTuple
 
 from service.api.meta import Json
-from service.api.policy import Progress, Vanished
+from service.api.policy import CanaryUse, Progress, Vanished
 from service.api.workloads import Pod, Workload
 from service.rotation.attestation import Attestation
 from service.rotation.blockers import Blocker
+from service.rotation.canary import Mark, Proof
 from service.rotation.delivery import Delivery
 from service.rotation.ghosts import IdentityLease, Watched
 from service.rotation.intent import Intent
@@ -23,6 +24,13 @@ class Now(NamedTuple):
     clock: float  # monotonic, for what is remembered
 
 
+class Intervals(NamedTuple):
+    """Between the checks of an idle guest, in seconds."""
+
+    verify: float = 0
+    key_id: float = 0  # for one under a KMS key, if that is shorter
+
+
 @dataclass(frozen=True, slots=True)
 class Request:
     """What the owner says of itself, which is known even if nothing else can be read."""
@@ -30,6 +38,7 @@ class Request:
     generation: int = 0
     paused: bool = False
     attest: bool = True
+    canary: CanaryUse = "Disabled"
     previewing: bool = False  # for `plan`, which wants all that the pods can say, and may not reach them
     approvals: frozenset[str] = frozenset()
     # From its status, which outlives a restart and a lost keyring, and is written while it is paused.
@@ -54,6 +63,8 @@ class SweepReport:
     whole_at: float | None = None
     blockers: Sequence[Blocker] = ()
     progress: Progress | None = None
+    mark: str = ""  # the id of the one that it left at its end
+    lacks_key: bool = False  # it has met an object that no key in the config can read
 
 
 @dataclass(frozen=True, slots=True)
@@ -65,6 +76,9 @@ class Answers:
     leases_at: float = 0.0
     pods_after: Sequence[Pod] | None = None
     version: Version | None = None
+    unserved: Sequence[str] | None = None
+    rights_missing: Sequence[str] = ()  # of the canary's
+    mark: Mark | None = None  # None if it was not read; an empty one if there is none
     refusal: Blocker | None = None  # the kubeconfig turned out to be unusable
 
 
@@ -73,7 +87,7 @@ class Snapshot:
     """If reading was cut short, `problem` says why and the later fields are missing."""
 
     request: Request
-    poll_seconds: float  # how often an idle guest is asked for its key_id
+    intervals: Intervals
     sweep: SweepReport | None = None
     ring: Keyring | None = None
     ring_version: str | None = None
@@ -83,4 +97,5 @@ class Snapshot:
     intent: Intent | None = None
     may_start: bool = True
     answers: Answers | None = None
+    proof: Proof | None = None  # the answer to `TryKey`
     problem: Blocker | None = None

@@ -29,12 +29,31 @@ class Notice:
 
 
 @dataclass(frozen=True, slots=True)
+class Verification:
+    """A check of an idle guest."""
+
+    passed: bool | None  # None: it could not be told
+    reason: str
+    message: str
+    time: datetime
+
+    @property
+    def condition(self) -> Condition:
+        return Condition(
+            "Verified", "Unknown" if self.passed is None else str(self.passed), self.reason, self.message
+        )
+
+
+@dataclass(frozen=True, slots=True)
 class Status:
     ring: Keyring | None = None  # as stored now; None if there is none, or it could not be read
     settled: bool = False  # the wanted key is active, swept, and the gate has opened on the final config
     blockers: Sequence[Blocker] = ()
     progress: Progress | None = None
-    due: datetime | None = None  # the next scheduled rotation
+    due: datetime | None = None  # when the schedule wants a new key
+    next_start: datetime | None = None
+    verification: Verification | None = None  # None: there is no news of it
+    restarted: str = ""  # why the sweep began again
     vanished: tuple[Vanished, ...] = ()
     terminating: tuple[str, ...] = ()  # pods' uids
     notices: Sequence[Notice] = ()
@@ -57,10 +76,11 @@ class Status:
         if blocker := self.stall or next(iter(self.blockers), None):
             return blocker.message
         if self.progress:
-            return f"Rewriting {self.progress.resource}"
+            return f"Rewriting {self.progress.resource}" + f", again from the start: {self.restarted}" * bool(
+                self.restarted
+            )
         if ring and self.settled:
-            key = ring.keys[ring.active]
-            return f"Stored objects are {'in' if key.id == PLAINTEXT.id else 'under'} {key.ref}"
+            return _at_rest(ring)
         return f"Phase {ring.phase}" if ring else "Starting"
 
     @property
@@ -80,6 +100,19 @@ class Status:
         return Condition("EtcdDataEncryptionUpToDate", status, reason, self.message)
 
 
+def _at_rest(ring: Keyring) -> str:
+    if ring.active == PLAINTEXT.id:
+        return "Stored objects are in plaintext"
+    by_key: dict[str, list[str]] = {}
+    for pattern, entry in ring.resources.items():
+        key = ring.keys[entry.write].base
+        by_key.setdefault("in plaintext" if key == PLAINTEXT else f"under {key.ref}", []).append(pattern)
+    said = "Stored objects are " + "; ".join(f"{key} for {', '.join(names)}" for key, names in by_key.items())
+    if ring.entry("secrets").write != PLAINTEXT.id:
+        return said
+    return f"Secrets are in plaintext: to encrypt them, list secrets in spec.resources with the rest. {said}"
+
+
 @dataclass(frozen=True, slots=True)
 class Announced:
     """The keyring as Events last told of it. They follow from this, so a failed run loses none."""
@@ -87,10 +120,13 @@ class Announced:
     phase: Phase = Phase.IDLE
     history: tuple[Rotation, ...] = ()
     keys: frozenset[str] = frozenset({PLAINTEXT.id})
+    decrypting: tuple[str, ...] = ()
 
     @classmethod
     def of(cls, ring: Keyring | None) -> "Announced":
-        return cls(ring.phase, ring.history, frozenset(ring.keys)) if ring else cls()
+        return (
+            cls(ring.phase, ring.history, frozenset(ring.keys), tuple(ring.decrypting())) if ring else cls()
+        )
 
     def news(self, ring: Keyring) -> Iterator[Notice]:
         adopted = [
@@ -108,6 +144,8 @@ class Announced:
                     f"From {each.from_} to {each.to}",
                     rotation_seconds=seconds if each.state == COMPLETED else None,
                 )
+        if leaving := [pattern for pattern in ring.decrypting() if pattern not in self.decrypting]:
+            yield Notice("Decrypting", f"{', '.join(leaving)} will be stored in plaintext", warning=True)
         if ring.phase is not self.phase:
             key = ring.keys[ring.target or ring.active].ref
             yield Notice(ring.phase, f"Entered {ring.phase} for {key}, at serial {ring.serial}")

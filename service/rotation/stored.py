@@ -4,6 +4,8 @@ import re
 from collections.abc import Iterable
 from typing import NamedTuple
 
+from service.rotation.patterns import CANARY_GROUP
+
 _PREFIX = re.compile(rb"k8s:enc:([a-z]+):v[0-9]:([^:]{0,256}):")
 
 # A built-in resource's folder does not name its group.
@@ -68,7 +70,7 @@ def resource_of(path: str, named: Iterable[str] = ()) -> str | None:
     A folder from a later Kubernetes is taken for the resource of that name in `named`, if there is one.
     """
     folder, below, *_ = *path.split("/", 2), ""
-    if folder in _NOT_RESOURCES or not below:
+    if folder in (*_NOT_RESOURCES, CANARY_GROUP) or not below:
         return None
     if "." in folder:  # a group: custom resources, CRDs and APIServices
         return f"{below}.{folder}"

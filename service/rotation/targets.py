@@ -1,6 +1,7 @@
 """Which key each resource should write with next."""
 
 import itertools
+from collections.abc import Sequence
 
 from msgspec.structs import replace
 
@@ -32,6 +33,21 @@ def refuse_namesake(ring: Keyring, new: Key) -> None:
                 Reason.KEY_NAME_COLLISION,
                 f"The new key would be named {new.name}, as another in the config is; use a different key",
             )
+
+
+def refuse_to_decrypt_by_mistake(ring: Keyring, unserved: Sequence[str] | None) -> None:
+    """Whatever `resources` leaves out is decrypted, so `secret` for `secrets` would undo it all."""
+    if not (leaving := ", ".join(ring.decrypting())):
+        return
+    if unserved is None:
+        message = f"{leaving} stay encrypted until the guest says which resources it serves"
+        raise Blocked(Reason.GUEST_UNREACHABLE, message)
+    if unserved:
+        message = f"spec.resources names {', '.join(unserved)}, which the guest does not serve"
+        raise Blocked(
+            Reason.RESOURCE_NOT_SERVED,
+            f"{message}, and leaves out {leaving}; nothing is decrypted until each name is right",
+        )
 
 
 def mended(ring: Keyring, wish: Key, *, first_contact: bool) -> Keyring:

@@ -66,6 +66,7 @@ class Informer(Generic[T]):
     ) -> None:
         self.resource = resource
         self.installed = True
+        self.lists = 0  # each after the first follows a gap, in which an object may have come and gone
         self.synced = anyio.Event()
         self._client = client
         self._model = model
@@ -164,6 +165,7 @@ class Informer(Generic[T]):
                     self._apply(item, initial=True)
                 elif item != self.get(item.key):
                     changed.append(item)
+        self.lists += 1
         self._swap(scope, listed, changed, installed=True)
         return version
 

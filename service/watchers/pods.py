@@ -2,7 +2,7 @@
 
 from collections import deque
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import anyio
 
@@ -18,7 +18,7 @@ _REMEMBER_COUNT = 128  # per namespace, of each kind of ending
 @dataclass(slots=True)
 class _Follower:
     selector: Selector
-    arrivals: int = 0
+    arrivals: deque[str] = field(default_factory=lambda: deque(maxlen=_REMEMBER_COUNT))
 
 
 class PodTracker:
@@ -63,7 +63,8 @@ class PodTracker:
         return Watched(
             [pod for pod in self._pods.in_namespace(key.namespace) if matches(pod.metadata.labels)],
             [departure for departure in departures if matches(departure.pod.metadata.labels)],
-            follower.arrivals,
+            tuple(follower.arrivals),
+            self._pods.lists,
         )
 
     def _handle(self, change: Change[PodSummary]) -> None:
@@ -76,6 +77,7 @@ class PodTracker:
             record.append(Departure(old, anyio.current_time()))
         for key, follower in self._followers.get(namespace, {}).items():
             was, now = (bool(pod and follower.selector.matches(pod.metadata.labels)) for pod in (old, new))
-            follower.arrivals += now and not (was and same_pod)
+            if new and now and not (was and same_pod):
+                follower.arrivals.append(new.metadata.uid)
             if was or now:
                 self._wake(key)

@@ -10,7 +10,7 @@ import pytest
 
 from service.kube.client import connect
 from service.kube.resources import SECRETS
-from service.reconcilers.encryption import guest as questions
+from service.reconcilers.encryption import questions
 from service.rotation.attestation import CONFIG_INFO, KEY_ID_STATUS
 from service.rotation.keyring import Phase
 from tests.faults.misbehaviour import OUTLASTING, REFUSED_AT_ONCE, endless_pages, streaming

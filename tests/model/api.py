@@ -14,6 +14,7 @@ from service.api.policy import EncryptionPolicy
 from service.rotation import ghosts
 from service.rotation.attestation import Attestation
 from service.rotation.blockers import Blocker, Reason
+from service.rotation.canary import Proof
 from service.rotation.snapshot import Answers, SweepReport
 from tests.model.controller import RENEWING
 from tests.model.state import NAME, PENDING, READY, RELOADED, TERMINATING, UNREADY, Template
@@ -67,6 +68,7 @@ def policy(bounds, it):
         spec["delivery"] = {"mode": "Reload", "reload": {"secretName": RELOADED}}
     if bounds.attestation == "Disabled":
         target["attestation"] = "Disabled"
+    target["canary"] = "Auto" if bounds.canary else "Disabled"
     active, vanished = it.status.value if it.status else (None, ())
     body = {
         "metadata": {"name": "main", "annotations": {"planekeeper.io/approve": ",".join(it.approvals)}},
@@ -105,22 +107,36 @@ def reply(bounds, state, request, *, without=None):
             shown = tuple(map(_shown, state.listed))
             return shown, lambda: [_pod(each) for each in shown]
         case ("watch",):
-            key = (tuple((_shown(d.pod), d.collected, d.at, d.watched) for d in state.departures), state.born)
+            key = (
+                tuple((_shown(d.pod), d.collected, d.at, d.watched) for d in state.departures),
+                state.born,
+                state.gaps,
+            )
             return key, partial(_watched, *key)
         case ("kubeconfig",):
             # The tick seeds new keys, so that no two are alike.
             return (state.access, state.tick), lambda: (str(state.access).encode(), str(state.tick).encode())
         case ("sweep",):
-            key = state.sweep and (state.sweep.ended_at, is_blocked(state))
-            return key, lambda: key and SweepReport(key[0], [Blocker(Reason.SWEEP_BLOCKED, "")] * key[1])
+            key = state.sweep and (state.sweep.ended_at, is_blocked(state), state.sweep.mark)
+            return (
+                key,
+                lambda: (
+                    key
+                    and SweepReport(
+                        key[0], [Blocker(Reason.SWEEP_BLOCKED, "")] * key[1], None, key[2], key[1]
+                    )
+                ),
+            )
         case ("ask", asked):
             key = _answers(bounds, state, asked, without)
-            return key, lambda: Answers({name: _attestation(*it) for name, *it in key[0]}, key[1])
+            return key, lambda: Answers(
+                {name: _attestation(*it) for name, *it in key[0]}, key[1], mark=key[2]
+            )
 
 
 def is_blocked(state):
     """An object that cannot be decrypted cannot be rewritten."""
-    through = [pod for pod in state.servers if pod.uid in state.sweep.through]
+    through = [pod for pod in state.servers if (pod.uid, pod.restarts) in state.sweep.through]
     running = state.sweep.written is not None and not state.sweep.useless
     return running and any(not state.needed <= pod.loaded.keys for pod in through)
 
@@ -131,7 +147,12 @@ def _answers(bounds, state, asked, without):
     for each in asked.pods:
         pod = running.get(each.metadata.uid) if without != "attestation" else None
         broken = bool(pod and asked.thorough and state.established not in pod.loaded.keys)
-        attestations.append((each.name, pod and pod.loaded, pod and pod.key_id, bounds.attestation, broken))
+        kms = pod and (
+            pod.reported,
+            pod.key_id if asked.write else None,
+            asked.kms_health and pod.key_id != pod.reported,
+        )
+        attestations.append((each.name, pod and pod.loaded, kms, bounds.attestation, broken, asked.serial))
     leases = "no answer"
     if asked.gate and without != "leases" and any(pod.state == READY for pod in state.pods):
         live = {pod.name for pod in state.servers if pod.leased} if state.access >= 0 else ()
@@ -141,16 +162,36 @@ def _answers(bounds, state, asked, without):
             for names, time in ((live, RENEWING), (dead, "stopped"))
             for name in sorted(names if bounds.leases else ())
         )
-    return tuple(attestations), leases
+    return tuple(attestations), leases, state.mark if asked.mark and (asked.pods or asked.version) else None
 
 
-def _attestation(loaded, key_id, version, broken):
+def _attestation(loaded, kms, version, broken, asked_for_serial):
     if loaded is None:
         return "no answer"
-    key_ids, unreadable = dict.fromkeys(loaded.kms, str(key_id)), "no matching key" * broken
-    if version == "1.33":
-        return Attestation(key_ids=key_ids, version=(1, 33), unreadable=unreadable)
-    return Attestation(loaded.hash, key_ids=key_ids, unreadable=unreadable)
+    reported, written, unhealthy = kms
+    return Attestation(
+        loaded.hash if version == "1.34" else "",
+        key_ids=dict.fromkeys(loaded.kms, str(reported)),
+        version=(1, 33) if version == "1.33" else None,
+        unreadable="no matching key found" * broken,
+        unhealthy=dict.fromkeys(loaded.kms if unhealthy else (), "Encrypt fails"),
+        written_with=None if written is None else dict.fromkeys(loaded.kms, str(written)),
+        serial=loaded.serial if asked_for_serial and version == "1.33" else "",
+    )
+
+
+def tried(state, trial):
+    """The next state and the proof. A process reads what it wrote from its cache, until it reloads."""
+    running = {str(pod.uid): (pod.uid, pod.restarts, pod.loaded) for pod in state.servers}
+    processes = [running.get(pod.metadata.uid) for pod in trial.pods]
+    if None in processes:
+        return state, Proof(Blocker(Reason.CANARY_FAILED, "no answer"))
+    proof = Proof(None if state.decrypts else Blocker(Reason.DECRYPT_FAILED, "denied"))
+    if len(processes) > 1:
+        return state, proof
+    if state.sample and state.sample[0] == trial.read:
+        return state, Proof() if state.sample[1] == processes[0] else proof
+    return state._replace(sample=(trial.leave, processes[0])), Proof(sampled=True)
 
 
 def _shown(pod):
@@ -189,12 +230,14 @@ def _pod(shown, into=workloads.Pod, collected=False):
     )
 
 
-def _watched(departures, arrivals):
+def _watched(departures, born, gaps):
     summaries = [
         (_pod(pod, workloads.PodSummary, collected), at, seen) for pod, collected, at, seen in departures
     ]
     gone = [ghosts.Departure(pod, at) for pod, at, seen in summaries if seen]
-    return ghosts.Watched([pod for pod, _, seen in summaries if not seen], gone, arrivals)
+    return ghosts.Watched(
+        [pod for pod, _, seen in summaries if not seen], gone, [str(uid + 1) for uid in range(born)], gaps
+    )
 
 
 @functools.cache

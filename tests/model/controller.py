@@ -15,7 +15,7 @@ from service.reconcilers.encryption.reader import Reader
 from service.reconcilers.encryption.shell import run_once
 from service.reconcilers.encryptionpolicy.status import project
 from service.reconcilers.encryptionpolicy.subject import subject_of
-from service.rotation.snapshot import Now
+from service.rotation.snapshot import Intervals, Now
 from tests.model.state import LONG_AGO, Interned
 
 NOW = Now(datetime(2026, 1, 1, tzinfo=UTC), 0.0)
@@ -39,11 +39,6 @@ class _Reader(Reader):
         return await _request("list", resource.kind, labels)
 
 
-class _Guest:
-    async def ask(self, asked):
-        return await _request("ask", asked)
-
-
 class _Cluster(Cluster):
     def __init__(self):
         super().__init__(_Reader(None, "model"))
@@ -62,9 +57,15 @@ class _Cluster(Cluster):
         return await self.reader.pods(workload), await _request("watch")
 
     async def reach(self, spec, container):
-        self.guest = _Guest()
+        self.guest = True
         access, self.seed = await _request("kubeconfig")
         return access
+
+    async def _ask_guest(self, guest, asked):
+        return await _request("ask", asked)
+
+    async def try_key(self, trial):
+        return await _request("try", trial)
 
     async def perform(self, action, spec):
         return await _request("perform", action)
@@ -96,7 +97,7 @@ class Node:
     def _resume(self):
         if self._parent is None:
             policy, memory = self._reply
-            coroutine = run_once(subject_of(policy), _Cluster(), memory, poll_seconds=0)
+            coroutine = run_once(subject_of(policy), _Cluster(), memory, Intervals())
             return coroutine, coroutine.send(None)
         # A coroutine cannot be copied, so the second branch from a place runs from the start again.
         coroutine, self._parent._coroutine = self._parent._coroutine or self._parent._resume()[0], None

@@ -2,8 +2,9 @@
 
 import itertools
 
+from service.rotation.canary import Mark
 from tests.model import api, kubernetes
-from tests.model.state import GHOST, KEYRING, PENDING, READY, RELOADED, UNREADY, Departure
+from tests.model.state import GHOST, KEYRING, PENDING, READY, RELOADED, UNREADY, Departure, Pod
 from tests.model.world import BLANK
 
 KINDS = {}
@@ -122,6 +123,12 @@ def _key_id(world, state):
     yield state._replace(key_id=state.key_id + 1)
 
 
+@fault("change the key_id while Encrypt fails")
+def _broken_key_id(world, state):
+    if state.encrypts:
+        yield state._replace(key_id=state.key_id + 1, encrypts=False)
+
+
 # Pods.
 
 
@@ -203,7 +210,28 @@ def _flap(world, state):
 
 @fault("run a stray pod on a reverted template")
 def _stray(world, state):
-    yield from (after._replace(born=after.born + 1) for after in _visited(world, state))
+    yield from (_with_a_stray_lease(after)._replace(born=after.born + 1) for after in _visited(world, state))
+
+
+@fault("run a reverted pod in a gap of the watch")
+def _unwatched_stray(world, state):
+    yield from (_with_a_stray_lease(after)._replace(gaps=after.gaps + 1) for after in _visited(world, state))
+
+
+def _with_a_stray_lease(state):
+    return state._replace(dead_leases=state.dead_leases | {"stray"})
+
+
+@fault("start a pod on a reverted copy of the Secret")
+def _stale_cache(world, state):
+    """It is asked before it reloads. One that is not is a stated risk."""
+    old = world.bounds.reload and state.previous and state.previous.config
+    if old and state.sweep and not state.stalled and old.write in state.target.keys:
+        pod = Pod(
+            state.born + 1, f"pod-{state.born + 1}", READY, state.workload.template, old, old, leased=True
+        )
+        after = state.with_pod(None, pod)._replace(born=pod.uid, foreign=state.foreign | {old})
+        yield world.finish(after, world.begin(after))[0]
 
 
 def _uninstalled(state):
@@ -233,10 +261,25 @@ def _restore(world, state):
         *(pod.mounted for pod in state.servers),
     ]
     readable = state.ever_wrote.intersection(*(config.keys for config in configs if config))
-    state = state.writing(*readable - state.needed)._replace(unseen=state.unseen or not state.sweep)
+    yield _restored(world, state, readable)
+
+
+@fault("restore etcd to a retired key")
+def _restore_further(world, state):
+    ring = state.keyring
+    entry = ring and ring.entry("secrets")
+    for key in set(entry.earlier) - set(entry.configured) if ring and not state.stalled else ():
+        after = state._replace(stored=frozenset(), established=key, foreign=state.foreign | {None})
+        yield _restored(world, after, {key})
+
+
+def _restored(world, state, keys):
+    state = state.writing(*keys - state.needed)
     for pod in state.servers:
         state = kubernetes.restarted(state, pod)
-    yield state
+    if not world.bounds.canary:
+        return state._replace(unseen=state.unseen or not state.sweep)
+    return state._replace(mark=Mark("older", keys=tuple(sorted(keys))), behind=frozenset())
 
 
 @fault("lose the namespace")

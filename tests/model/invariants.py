@@ -50,6 +50,10 @@ def on_delivery(state, config, run):
             "2, read before write",
             f"{server} cannot read {config}",
         )
+    promotes_kms = config.writes_kms and before and before.write != config.write
+    _require(
+        state.decrypts or not promotes_kms, "2, read before write", f"no pod can decrypt what {config} writes"
+    )
     _require(config.write not in run.superseded, "6, no downgrade", f"{config} writes with an older key")
 
 
@@ -97,6 +101,12 @@ def is_lost(state):
 def at_rest(bounds, state, status):
     """Nothing more will happen. Returns whether that is as it should be."""
     refused = state.policy.wish in REFUSED and status.stall
+    broken = any(state.established not in server.loaded.keys for server in state.servers)
+    if broken and bounds.attestation != "Disabled":
+        verified = status.verification and status.verification.passed
+        _require(
+            not (status.settled or verified), "7, say only what is so", "it is Ready, and nothing can be read"
+        )
     if is_lost(state):
         return True
     if refused and state.keyring is None:

@@ -9,6 +9,8 @@ def steps(bounds, state):
     for pod in state.pods:
         for what, after in _kubelet_and_process(bounds, state, pod):
             yield f"{pod} {what}", after
+    if not state.encrypts:
+        yield "the KMS encrypts again", state._replace(encrypts=True)
     if any(not each.watched for each in state.departures):
         departures = tuple(each._replace(watched=True) for each in state.departures)
         yield "the watch catches up", state._replace(departures=departures)
@@ -19,7 +21,7 @@ def terminated(state, pod):
 
 
 def restarted(state, pod):
-    again = pod._replace(state=UNREADY, loaded=pod.mounted, restarts=pod.restarts + 1, key_id=state.key_id)
+    again = pod._replace(state=UNREADY, loaded=pod.mounted, restarts=pod.restarts + 1, **_key_ids(state))
     return state.with_pod(pod, again if pod.state in (READY, UNREADY) else None)
 
 
@@ -49,9 +51,13 @@ def _workload_controller(bounds, state):
         yield f"{pod} is replaced", terminated(state, pod)
 
 
+def _key_ids(state):
+    return {"reported": state.key_id, "key_id": state.key_id - (not state.encrypts)}
+
+
 def _started(state, pod):
     config = state.config_for(pod.template)
-    return pod._replace(state=UNREADY, loaded=config, mounted=config, key_id=state.key_id) if config else pod
+    return pod._replace(state=UNREADY, loaded=config, mounted=config, **_key_ids(state)) if config else pod
 
 
 def _kubelet_and_process(bounds, state, pod):
@@ -67,8 +73,8 @@ def _kubelet_and_process(bounds, state, pod):
         yield "gets ready", state.with_pod(pod, pod._replace(state=READY, leased=True))
     if not pod.owned and pod.state == READY:
         yield "is deleted by hand", terminated(state, pod)
-    if pod.key_id != state.key_id:
-        yield "learns the new key_id", state.with_pod(pod, pod._replace(key_id=state.key_id))
+    if (learnt := pod._replace(**_key_ids(state))) != pod:
+        yield "learns the new key_id", state.with_pod(pod, learnt)
     if bounds.reload and pod.loaded is not pod.mounted:
         yield "reloads", state.with_pod(pod, pod._replace(loaded=pod.mounted))
     if bounds.reload and pod.state != GHOST and state.config_for(pod.template) not in (None, pod.mounted):

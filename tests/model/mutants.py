@@ -6,7 +6,19 @@ import textwrap
 from typing import NamedTuple
 
 from service.api.workloads import PodStatus
-from service.rotation import adoption, gate, ghosts, machine, reconcile, recovery, sweeps
+from service.rotation import (
+    adoption,
+    canary,
+    gate,
+    ghosts,
+    machine,
+    reconcile,
+    recovery,
+    retention,
+    revision,
+    sweeps,
+    view,
+)
 from tests.model.state import Bounds
 
 
@@ -53,21 +65,101 @@ GATE_RULES = [
     without_rule("check_update_strategy", under(kind="StatefulSet", on_delete=True), "stuck"),
     without_rule("check_departures", under("force-delete a pod", kind="StatefulSet"), "Invariant 2"),
     without_rule("check_attestations", under(reload=True), "Invariant 2"),
+    without_rule(
+        "check_kms",
+        under("change the key_id while Encrypt fails", reload=True, start="generated", wanted="kms"),
+        "Invariant 7",
+    ),
     without_rule("check_leases", under("delete a pod's Node"), "Invariant 2"),
     without_rule("check_cluster", under("name another cluster", attestation="Disabled")),
     without_rule("check_same_pods", under("stall", "restore etcd", reload=True)),
 ]
+_STRAY = "run a stray pod on a reverted template"
+_WHY_VOID, _WHY_INTERRUPTED = sweeps.Sweep.why_void, sweeps.Sweep.why_interrupted
 SWEEP_PARTS = [
     without_part("target", under("revert and undo", reload=True)),
-    without_part("pods", under("restore etcd", reload=True)),
-    without_part("arrivals", under("run a stray pod on a reverted template", start=None)),
+    without_part("gaps", under("run a reverted pod in a gap of the watch", reload=True, leases=False)),
     without_part("key_ids", under("change the key_id", reload=True, start="generated", wanted="kms")),
-    without_part("access", under("renew the kubeconfig", reload=True), "stuck"),
+    Mutant(
+        "a sweep outlasts a pod that came and went",
+        under(_STRAY, reload=True, leases=False),
+        "Invariant",
+        [edit(_WHY_VOID, "if set(replicas", "if False and set(replicas")],
+    ),
+    Mutant(
+        "a sweep outlasts a pod on another config",
+        under("start a pod on a reverted copy of the Secret", reload=True),
+        "Invariant",
+        [edit(_WHY_VOID, "for name in wrong", "for name in ()")],
+    ),
     Mutant(
         "a sweep never grows old",
         under("let time pass", reload=True),
         "Invariant 3",
-        [edit(sweeps.why_void, "report.whole_at is not None and", "False and")],
+        [edit(_WHY_VOID, "if report and", "if False and")],
+    ),
+    Mutant(
+        "a sweep outlasts a restart",
+        under("restore etcd", reload=True),
+        "Invariant|stuck",
+        [edit(_WHY_INTERRUPTED, "if not self.servers <=", "if False and self.servers <=")],
+    ),
+    Mutant(
+        "a sweep keeps its credentials",
+        under("renew the kubeconfig", reload=True),
+        "stuck",
+        [edit(_WHY_INTERRUPTED, "if access not in", "if False and access in")],
+    ),
+    Mutant(
+        "a new leader goes on from a mark whatever pod has been there",
+        under(_STRAY, "crash", reload=True),
+        "Invariant",
+        [edit(sweeps.Sweep.marking, "sorted(servers(replicas)), leases)", "sorted(servers(replicas)))")],
+    ),
+    Mutant(
+        "a sweep that was voided is gone on from",
+        under(_STRAY, reload=True, leases=False),
+        "Invariant",
+        [edit(sweeps.Sweep.marking, "self.salt, ", "")],
+    ),
+]
+_TO_KMS = {"start": "generated", "wanted": "kms"}
+CANARY = [
+    Mutant(
+        "a KMS key is promoted untried",
+        under(reload=True, replicas=2, cannot_decrypt=True, **_TO_KMS),
+        "Invariant 2",
+        [edit(canary.needs_trial, "return kms is not None", "return False")],
+    ),
+    Mutant(
+        "a lone pod reads its own canary",
+        under(cannot_decrypt=True, **_TO_KMS),
+        "Invariant 2",
+        [edit(revision.written, "samples.encode() + ", "")],
+    ),
+    Mutant(
+        "any serial will do",
+        under(reload=True, attestation="1.33"),
+        "Invariant 2",
+        [edit(view._by_serial, "it.serial == name", "it.serial")],
+    ),
+    Mutant(
+        "a restore goes unnoticed",
+        under("restore etcd", reload=True, wanted=_KEEPING),
+        "Invariant 7",
+        [edit(canary.is_restored, "return bool(", "return False and bool(")],
+    ),
+    Mutant(
+        "no key is put back",
+        under("restore etcd to a retired key", reload=True),
+        "stuck",
+        [edit(retention.put_back, "entry.reading(*needed)", "entry")],
+    ),
+    Mutant(
+        "a sweep goes on from any mark",
+        under("change the spec", reload=True),
+        "Invariant",
+        [edit(canary.Marking.may_resume, "return mark.sweep in", "return True or mark.sweep in")],
     ),
 ]
 
@@ -96,7 +188,7 @@ MENDS_UNDONE = [
                 "sorted(watched.departures,",
                 "sorted((d for d in watched.departures if clock - d.at < 7200),",
             ),
-            edit(reconcile._Reconcile.departures, ", *self.request.vanished)", ",)"),
+            edit(view.departures, ", *snapshot.request.vanished)", ",)"),
         ],
     ),
     Mutant(
@@ -175,4 +267,4 @@ OTHERS = [
         [edit(ghosts.Departures.of, "(leaseless or ", "(")],
     ),
 ]
-ALL = [*GATE_RULES, *SWEEP_PARTS, *MENDS_UNDONE, *OTHERS]
+ALL = [*GATE_RULES, *SWEEP_PARTS, *CANARY, *MENDS_UNDONE, *OTHERS]

@@ -6,10 +6,12 @@ whole sweep began, which covers any number of objects and any writes through any
 
 import functools
 import json
+import re
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from service.rotation import config, keyring, patterns
+from service.rotation.canary import Mark
 from service.rotation.keys import PLAINTEXT
 
 NAME, KEYRING, RELOADED = "kube-apiserver", "planekeeper-keyring-", "encryption-config"
@@ -29,10 +31,13 @@ class Bounds:
     attestation: str = "1.34"  # or "1.33", or "Disabled"
     leases: bool = True
     on_delete: bool = False
+    canary: bool = True
+    cannot_decrypt: bool = False  # the KMS refuses Decrypt until someone is told
     name: str = field(default="", compare=False)
 
     def __str__(self):
         odd = [self.attestation] * (self.attestation != "1.34") + ["no Leases"] * (not self.leases)
+        odd += ["no canary"] * (not self.canary) + ["Decrypt denied"] * self.cannot_decrypt
         parts = ["Reload" if self.reload else "Rollout", f"{self.kind} of {self.replicas}", *odd]
         change = f"{self.start or 'unencrypted'} to {self.wanted}"
         return ", ".join([*parts, *["OnDelete"] * self.on_delete, change, f"{self.faults} of {self.name}"])
@@ -60,6 +65,8 @@ class Config(Interned):
         keys = patterns.lookup(self.providers, "secrets", (PLAINTEXT,))
         self.write, self.keys, self._keys = keys[0].id, frozenset(key.id for key in keys), keys
         self.kms = [key.name for keys in self.providers.values() for key in keys if key.kms]
+        self.writes_kms = bool(keys[0].kms)
+        self.serial = found[0].decode() if (found := re.search(rb"serial-\d+-\w+", content or b"")) else ""
 
     def written(self, key_id):
         return f"{self.write}#{key_id}" if self._keys[0].kms else self.write
@@ -124,7 +131,8 @@ class Pod(NamedTuple):
     loaded: Config | None = None  # None while it is pending; in every other state it serves
     mounted: Config | None = None  # what it would load next; in Reload the kubelet changes this under it
     restarts: int = 0
-    key_id: int = 0
+    key_id: int = 0  # that it writes with
+    reported: int = 0  # the key_id that its plugin has told it of
     leased: bool = False
     owned: bool = True
 
@@ -151,7 +159,9 @@ class Sweep(NamedTuple):
     through: frozenset
     access: int
     useless: bool  # it goes through another cluster, or through no resource
+    marking: object
     ended_at: float | None = None
+    mark: str = ""
 
 
 class Policy(NamedTuple):
@@ -181,6 +191,12 @@ class State(NamedTuple):
     tick: int = 0  # the last resourceVersion of a Secret
     born: int = 0  # the last uid of a pod
     key_id: int = 0
+    encrypts: bool = True  # the KMS
+    decrypts: bool = True
+    sample: tuple | None = None  # the canary that a lone pod has left, and the process that has it cached
+    mark: Mark = Mark()
+    behind: frozenset = frozenset()  # `stored`, for the objects that the mark says are done
+    gaps: int = 0  # in the watch on pods
     access: int = 0  # which kubeconfig is valid; a negative one names another cluster
     departures: tuple = ()
     dead_leases: frozenset = frozenset()
@@ -248,4 +264,9 @@ class State(NamedTuple):
         if sweep and sweep.written is not None:
             sweep = sweep._replace(written=sweep.written.union(keys))
         ever_wrote = self.ever_wrote.union(key.partition("#")[0] for key in keys)
-        return self._replace(stored=self.stored.union(keys), ever_wrote=ever_wrote, sweep=sweep)
+        return self._replace(
+            stored=self.stored.union(keys),
+            ever_wrote=ever_wrote,
+            sweep=sweep,
+            behind=self.behind and self.behind.union(keys),
+        )

@@ -2,9 +2,12 @@
 
 import functools
 
+from msgspec.structs import replace
+
 from service.rotation import actions, config, keyring, recovery
 from service.rotation.actions import Cause, Failure
-from service.rotation.blockers import Reason
+from service.rotation.blockers import Blocker, Reason
+from service.rotation.canary import Mark, Proof
 from service.rotation.memory import Memory
 from tests.model import api, invariants, kubernetes
 from tests.model.controller import FAILED, NOW, Node, aged
@@ -30,6 +33,21 @@ _CONFLICT, _ERROR = Failure(Cause.CONFLICT, "conflict"), Failure(Cause.ERROR, "n
 _PLAIN = config.write({})
 
 
+def _swept_on(state):
+    sweep, mark = state.sweep, state.mark
+    if sweep.marking and not (sweep.useless or mark.passed):
+        return "the sweep gets half-way", state._replace(
+            mark=replace(mark, count=1, passed=1), behind=sweep.written
+        )
+    stored = state.stored if sweep.useless else sweep.written
+    if sweep.marking:
+        mark = replace(mark, count=2, keys=sweep.marking.keys_after)
+    sweep = sweep._replace(written=None, ended_at=0, mark=mark.id if sweep.marking else "")
+    return "the sweep ends", state._replace(
+        stored=stored, sweep=sweep, mark=mark, behind=state.behind and stored
+    )
+
+
 class World:
     def __init__(self, bounds):
         self.bounds, self.manifest = bounds, api.manifest(bounds)
@@ -44,7 +62,11 @@ class World:
         moves = self.progress if bounds.start else functools.partial(kubernetes.steps, bounds)
         while move := next(iter(moves(state)), None):
             _, state = move
-        state = state._replace(policy=state.policy._replace(wish=bounds.wanted), faults=bounds.faults)
+        state = state._replace(
+            policy=state.policy._replace(wish=bounds.wanted),
+            faults=bounds.faults,
+            decrypts=not bounds.cannot_decrypt,
+        )
         self.initial = self.asking(self._backed_up(state._replace(past=())))
 
     def asking(self, state):
@@ -59,9 +81,7 @@ class World:
     def progress(self, state):
         moves = list(kubernetes.steps(self.bounds, state))
         if state.sweep and state.sweep.written is not None and self._can_end(state):
-            stored = state.stored if state.sweep.useless else state.sweep.written
-            sweep = state.sweep._replace(written=None, ended_at=0)
-            moves.append(("the sweep ends", state._replace(stored=stored, sweep=sweep)))
+            moves.append(_swept_on(state))
         if state.stalled:
             moves.append(
                 ("the stalled reconcile goes on", self.finish(state._replace(stalled=None), state.stalled)[0])
@@ -108,7 +128,7 @@ class World:
 
     def _can_end(self, state):
         sweep = state.sweep
-        served = sweep.through <= {pod.uid for pod in state.servers}
+        served = sweep.through <= {(pod.uid, pod.restarts) for pod in state.servers}
         return served and sweep.access == state.access and not api.is_blocked(state)
 
     def _people(self, state, status):
@@ -122,6 +142,8 @@ class World:
             departures = tuple(each for each in state.departures if str(each.pod.uid) not in tokens)
             policy = policy._replace(approvals=policy.approvals | tokens)
             yield "someone approves", state._replace(policy=policy, departures=departures)
+        if status.waits_for(Reason.DECRYPT_FAILED) and not state.decrypts:
+            yield "the KMS is allowed to decrypt", state._replace(decrypts=True)
         if status.waits_for(Reason.WRONG_CLUSTER) and state.access < 0:
             yield "the kubeconfig is corrected", state._replace(access=-state.access)
         if status.waits_for(Reason.NOT_MOUNTED) and self.bounds.reload and not state.secret(RELOADED):
@@ -165,6 +187,9 @@ class World:
 
     def step(self, state, run):
         node = run.node
+        if node.request[0] == "try":
+            state, proof = api.tried(state, node.request[1])
+            return state, run._replace(node=node.after(proof, lambda: proof))
         if node.request[0] != "perform":
             return state, run._replace(node=node.after(*api.reply(self.bounds, state, node.request)))
         after = self._perform(state, node, run)
@@ -181,6 +206,9 @@ class World:
             failed = run._replace(node=node.after(_ERROR, lambda: _ERROR))
             yield state, failed
             yield self.step(state, run)[0], failed  # only the reply is lost
+        elif kind == "try":
+            proof = Proof(Blocker(Reason.CANARY_FAILED, "no answer"))
+            yield state, run._replace(node=node.after(proof, lambda: proof))
         elif kind == "ask":
             for without in ["attestation"] * bool(arguments[0].pods) + ["leases"] * arguments[0].gate:
                 reply = api.reply(self.bounds, state, node.request, without=without)
@@ -231,11 +259,13 @@ class World:
             case actions.DeletePod(name, expected):
                 pod = next((pod for pod in state.listed if pod.name == name), None)
                 return kubernetes.terminated(state, pod) if pod and api.pod_version(pod) == expected else None
-            case actions.StartSweep(through, patterns) if not run.deposed:
-                return self._sweeping(state, {int(pod.metadata.uid) for pod in through}, patterns)
+            case actions.StartSweep(through, patterns, _, marking) if not run.deposed:
+                return self._sweeping(state, {int(pod.metadata.uid) for pod in through}, patterns, marking)
             case actions.CancelSweep() if not run.deposed:
                 return state._replace(sweep=None)
-            case actions.TakeSlot() | actions.StartSweep() | actions.CancelSweep():
+            case actions.RemoveTrials(keep=None):
+                return state._replace(sample=None)
+            case actions.TakeSlot() | actions.RemoveTrials() | actions.StartSweep() | actions.CancelSweep():
                 return state
         return None
 
@@ -247,10 +277,17 @@ class World:
         revertible = after.faults and "revert" in " ".join(self.bounds.kinds)
         return self._backed_up(after._replace(previous=previous if revertible else None), again=True)
 
-    def _sweeping(self, state, through, patterns):
+    def _sweeping(self, state, through, patterns, marking):
         written = frozenset(pod.written for pod in state.servers)
-        through = frozenset(through or {pod.uid for pod in state.pods if pod.state == READY})
-        state = state._replace(sweep=Sweep(written, through, state.access, state.access < 0 or not patterns))
+        if marking and state.access >= 0:
+            resumes = marking.may_resume(state.mark, NOW.wall) and state.mark.passed
+            written |= state.behind if resumes else set()
+            mark = Mark(marking.token, int(resumes), NOW.wall, marking.keys_before, passed=int(resumes))
+            state = state._replace(mark=mark, behind=state.behind if resumes else frozenset())
+        pods = (pod for pod in state.servers if pod.uid in through or (not through and pod.state == READY))
+        through = frozenset((pod.uid, pod.restarts) for pod in pods)
+        useless = state.access < 0 or not patterns
+        state = state._replace(sweep=Sweep(written, through, state.access, useless, marking))
         if len(writers := {pod.loaded.write for pod in state.servers}) == 1:
             state = self.asking(
                 state._replace(established=min(writers), superseded=state.ever_wrote - writers)

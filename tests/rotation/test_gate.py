@@ -10,9 +10,7 @@ from service.api.workloads import Pod, Workload
 from service.rotation import attestation, versions
 from service.rotation.attestation import Attestation
 from service.rotation.gate import Evidence, Expectation, Mode, judge
-from service.rotation.ghosts import Departures, IdentityLease, Watched
-from service.rotation.snapshot import Replicas, SweepReport
-from service.rotation.sweeps import Basis, why_void
+from service.rotation.ghosts import Departures, IdentityLease
 
 HASH = "sha256:" + "a" * 64
 REVISION = {"planekeeper.io/revision": "r2"}
@@ -42,7 +40,7 @@ def workload(spec=None, **status):
 
 A, B = pod("a"), pod("b")
 LEASES = [IdentityLease("lease-a", "a", 0), IdentityLease("lease-b", "b", 0)]
-ROLLOUT = Expectation(HASH, REVISION, frozenset({"vault"}))
+ROLLOUT = Expectation(HASH, REVISION, frozenset({"vault"}), secrets_kms="vault")
 OPEN = Evidence(workload(), [A, B], ROLLOUT, Departures(), {"a": ANSWER, "b": ANSWER}, LEASES, [A, B])
 GHOST = [*LEASES, IdentityLease("lease-c", "c", 29)]
 GONE = Vanished("c", "uid-c", "node-1")
@@ -80,11 +78,18 @@ SHUT = [
     ("KeyIDMismatch", "a, b do not", answering(replace(ANSWER, key_ids={"vault": "2"}))),
     ("KeyIDMismatch", "b has no", answering(replace(ANSWER, key_ids={}))),
     (
-        "AttestationUnsupported",
-        "b is older",
+        "ConfigNotLoaded",
+        "b is still on a config that is not ours",
         {"expected": replace(ROLLOUT, annotations={}, mode=Mode.RELOAD)}
         | answering(Attestation(version=(1, 33))),
     ),
+    ("ConfigNotLoaded", "failed to reload", answering(Attestation("sha256:b", reload_failed=True))),
+    (
+        "KMSUnhealthy",
+        "vault unhealthy: denied",
+        answering(replace(ANSWER, unhealthy={"vault~canary": "denied"})),
+    ),
+    ("KeyIDMismatch", "b does not write", answering(replace(ANSWER, written_with={"vault": "0"}))),
     ("GuestUnreachable", "refused", {"leases": "refused"}),
     ("GhostAPIServer", "c has", {"leases": GHOST}),
     (
@@ -123,6 +128,7 @@ BY_ID = replace(ANSWER, id_hash="sha256:" + hashlib.sha256(b"lease-b").hexdigest
         listing(A, B, pod("evicted", ready=False, phase="Failed", annotations={})),
         answering(Attestation(version=(1, 33))),
         answering(replace(ANSWER, key_ids={"vault": "1", "retired": "9"})),
+        answering(replace(ANSWER, unhealthy={"retired": "dead"}, written_with={"vault": "1"})),
         {"leases": [*LEASES, IdentityLease("lease-c", "c", 30)]},
         {"leases": GHOST, "departures": Departures(exited=frozenset({"c"}))},
         {"leases": [LEASES[0], IdentityLease("lease-b", "some-node", 0)]} | answering(BY_ID),
@@ -135,28 +141,6 @@ def test_the_gate_is_open(change):
 
 def test_evidence_that_was_never_gathered_does_not_open_the_gate():
     assert not judge(Evidence(workload(), [A, B], replace(ROLLOUT, attest=False))).open
-
-
-def basis(target="1", access=b"1", arrivals=0, **change):
-    evidence = replace(OPEN, **change)
-    replicas = Replicas(evidence.workload, {}, evidence.pods, Watched(arrivals=arrivals))
-    return Basis.of(replicas, target, access, judge(evidence))
-
-
-def test_a_sweep_is_void_if_a_server_may_have_changed_but_not_for_a_moment_of_unreadiness():
-    rekeyed = replace(ANSWER, key_ids={"vault": "2"})
-    regenerated = msgspec.structs.replace(OPEN.workload.metadata, generation=9)
-    for now in (
-        basis(target="2"),
-        basis(access=b"2"),
-        basis(arrivals=1),
-        basis(**listing(A, pod("b", restarts=1))),
-        basis(attestations={"a": rekeyed, "b": rekeyed}),
-        basis(workload=msgspec.structs.replace(OPEN.workload, metadata=regenerated)),
-    ):
-        assert why_void(basis(), now, SweepReport(), 0)
-    assert not why_void(basis(), basis(access=None, **listing(A, pod("b", ready=False))), SweepReport(0), 60)
-    assert "60 s" in why_void(basis(), basis(), SweepReport(0), 61)
 
 
 def with_containers(init, main):

@@ -14,6 +14,7 @@ from service.api.policy import ApiServer
 from service.api.workloads import Pod, Workload
 from service.kube.errors import ApiError, Conflict, Details, KubeError, NotFound
 from service.kube.resources import PODS, SECRETS, WORKLOADS, Resource
+from service.reconcilers.encryption import canary, questions
 from service.reconcilers.encryption.guest import Guest
 from service.reconcilers.encryption.reader import Reader
 from service.reconcilers.encryption.slots import Slots
@@ -21,7 +22,8 @@ from service.reconcilers.encryption.store import KeyringStore, keyring_name
 from service.reconcilers.encryption.sweep import SweepPlan
 from service.reconcilers.encryption.sweeper import Sweeper
 from service.rotation import actions
-from service.rotation.actions import Action, AskPods, Cause, Failure
+from service.rotation.actions import Action, AskPods, Cause, Failure, TryKey
+from service.rotation.canary import Proof
 from service.rotation.ghosts import Watched
 from service.rotation.snapshot import Answers, Now, SweepReport
 from service.watchers.pods import PodTracker
@@ -61,8 +63,15 @@ class Cluster:
     async def ask(self, asked: AskPods, workload: Workload) -> Answers:
         if self.guest is None:
             return Answers()
-        answers = await self.guest.ask(asked)
+        answers = await self._ask_guest(self.guest, asked)
         return replace(answers, pods_after=await self.reader.pods(workload)) if asked.gate else answers
+
+    async def _ask_guest(self, guest: Guest, asked: AskPods) -> Answers:
+        return await questions.ask(guest, asked)
+
+    async def try_key(self, trial: TryKey) -> Proof:
+        assert self.guest  # the gate is open
+        return await canary.try_key(self.guest, trial)
 
     async def perform(self, action: Action, spec: ApiServer) -> Failure | None:
         return Failure(Cause.ERROR, "nothing may be written")
@@ -113,6 +122,9 @@ class ControlledCluster(Cluster):
         match action:
             case actions.TakeSlot():
                 self._slots.hold(self._owner)
+            case actions.RemoveTrials(pod, keep):
+                assert self.guest  # it has answered
+                await canary.remove_trials(self.guest, pod, keep)
             case actions.Confirm(kind, name, version):
                 now = await self.reader.find(WORKLOADS.get(kind, SECRETS), name, Named)
                 if (now and now.metadata.resource_version) != version:
@@ -137,10 +149,12 @@ class ControlledCluster(Cluster):
             case actions.DeletePod(name, version):
                 log.info("deleting an unready pod on a superseded revision", pod=name)
                 await client.delete(PODS, namespace, name, if_version=version)
-            case actions.StartSweep(pods, patterns, delay):
+            case actions.StartSweep(pods, patterns, delay, marking):
                 assert self.guest  # the gate is open
                 servers = [self.guest.url_of(pod) for pod in pods] or [self.guest.credentials.server]
-                self._sweeper.start(self._owner, SweepPlan(self.guest, servers, patterns, delay), self._wake)
+                self._sweeper.start(
+                    self._owner, SweepPlan(self.guest, servers, patterns, delay, marking=marking), self._wake
+                )
             case actions.CancelSweep(why):
                 if why:
                     log.info("sweep void", why=why)

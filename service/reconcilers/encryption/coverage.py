@@ -14,10 +14,10 @@ async def covered(guest: Client, wanted: Sequence[str]) -> Discovered:
     groups = {patterns.group(pattern) for pattern in wanted}
 
     def wants_group(group: str) -> bool:
-        return group != _SAME_STORAGE and bool(groups & {group, "*"})
+        return group not in (_SAME_STORAGE, patterns.CANARY_GROUP) and bool(groups & {group, "*"})
 
     def is_wanted(resource: str) -> bool:
-        return any(coverer in wanted for coverer in patterns.coverers(resource))
+        return wants_group(patterns.group(resource)) and any(c in wanted for c in patterns.coverers(resource))
 
     found = await discover(guest, wants_group, core_only=groups <= {""})
     return Discovered(

@@ -20,6 +20,7 @@ from service.reconcilers.encryption.slots import Slots
 from service.reconcilers.encryption.sweeper import Sweeper
 from service.rotation import pacing
 from service.rotation.memory import Memory
+from service.rotation.snapshot import Intervals
 from service.rotation.status import Status
 from service.runtime.controller import Result
 from service.runtime.manager import Manager
@@ -36,7 +37,7 @@ class Limits:
     rotations: int
     sweep_concurrency: int
     sweep_total_concurrency: int
-    key_id_poll_seconds: float
+    intervals: Intervals
 
 
 class Shared:
@@ -70,7 +71,7 @@ class Engine:
         workloads: list[Resource],
         reconcile: Callable[[ObjectKey], Awaitable[Result]],
     ) -> None:
-        self._poll_seconds, self._sweeper = shared.limits.key_id_poll_seconds, shared.sweeper
+        self._intervals, self._sweeper = shared.limits.intervals, shared.sweeper
         self.reporter = Reporter(manager, owners.resource, shared.durations)
         self._client, self._slots, self._owners = manager.client, shared.slots, owners
         self._memories: dict[ObjectKey, Memory] = {}
@@ -101,7 +102,7 @@ class Engine:
             self.wake(key)
 
         cluster = ControlledCluster(self.reader(key), who, self.tracker, self._sweeper, self._slots, wake)
-        decision = await run_once(subject, cluster, self._memories.get(key, Memory()), self._poll_seconds)
+        decision = await run_once(subject, cluster, self._memories.get(key, Memory()), self._intervals)
         self._memories[key], status = decision.memory, decision.status
         self.reporter.announce(subject, status.notices)
         if decision.stale:

@@ -12,14 +12,18 @@ _FRUITLESS_RESTARTS = 10
 
 
 async def names(
-    server: Client, resource: Resource, namespace: str | None, on_total: Callable[[int], None]
+    server: Client,
+    resource: Resource,
+    namespace: str | None,
+    on_total: Callable[[int], None],
+    after: str = "",
 ) -> AsyncIterator[ObjectKey]:
-    """Every object that exists throughout, at least once.
+    """Every object that exists throughout and comes `after` that name, at least once.
 
     After a 410 the list starts again, but what was given already is passed over. Otherwise a collection
     that takes longer to rewrite than etcd keeps its history would never be finished.
     """
-    given, ordered, fruitless = "", True, 0
+    given, ordered, fruitless = after, True, 0
     while True:
         given_before, previous, listed = given, "", 0
         try:

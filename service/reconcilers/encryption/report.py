@@ -16,7 +16,7 @@ from service.runtime.metrics import Family, Sample
 PHASE = Family("planekeeper_rotation_phase", "1 for the phase that the rotation is in.")
 PHASE_SECONDS = Family("planekeeper_rotation_phase_seconds", "Time in the present phase.", age=True)
 KEY_AGE = Family("planekeeper_key_age_seconds", "Time since the active key entered the keyring.", age=True)
-DUE = Family("planekeeper_rotation_due_timestamp_seconds", "When the next scheduled rotation is due.")
+DUE = Family("planekeeper_rotation_due_timestamp_seconds", "When the schedule wants a new key.")
 READY = Family("planekeeper_ready", "1 if the wanted key is active and everything is swept.")
 STALLED = Family("planekeeper_stalled", "1 if someone has to change something.")
 PAUSED = Family("planekeeper_paused", "1 if paused.")
@@ -27,6 +27,8 @@ TERMINATING_SECONDS = Family(
 )
 SWEEP_DONE = Family("planekeeper_sweep_objects_done", "Objects of the resource being swept that are done.")
 SWEEP_REMAINING = Family("planekeeper_sweep_objects_remaining", "Objects of that resource still to do.")
+VERIFIED = Family("planekeeper_verified", "1 if the last check of the idle guest passed, 0 if it failed.")
+VERIFIED_AT = Family("planekeeper_last_verified_timestamp_seconds", "When a check last passed.")
 FAILURES = Family("planekeeper_rotation_failures_total", "Times that a rotation stalled or its sweep failed.")
 
 _MAX_EVENTS = 10  # a guest decides how many ghosts it shows, and all guests share the backlog of Events
@@ -36,6 +38,8 @@ _MAX_EVENTS = 10  # a guest decides how many ghosts it shows, and all guests sha
 class _Tally:
     failures: int = 0
     failing: bool = False
+    verified: bool | None = None
+    verified_at: float | None = None
     terminating_since: dict[str, float] = field(default_factory=dict)
 
 
@@ -52,6 +56,9 @@ class Reporter:
         tally = self._tallies.setdefault(subject.object.key, _Tally())
         tally.failures += status.failing and not tally.failing
         tally.failing = status.failing
+        if check := status.verification:
+            tally.verified = check.passed
+            tally.verified_at = check.time.timestamp() if check.passed else tally.verified_at
         now = datetime.now(UTC).timestamp()
         tally.terminating_since = {uid: tally.terminating_since.get(uid, now) for uid in status.terminating}
         self._metrics.set(self._resource.kind, subject.object.key, self._samples(subject, status, tally))
@@ -86,6 +93,9 @@ class Reporter:
             yield Sample(PHASE_SECONDS, ring.phase_since.timestamp(), kind)
             if (active := ring.keys[ring.active]).created:
                 yield Sample(KEY_AGE, active.created.timestamp(), kind | {"provider": active.provider})
+        for family, value in ((VERIFIED, tally.verified), (VERIFIED_AT, tally.verified_at)):
+            if value is not None:
+                yield Sample(family, value, kind)
         if status.due:
             yield Sample(DUE, status.due.timestamp(), kind)
         if progress := status.progress:

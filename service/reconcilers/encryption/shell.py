@@ -12,7 +12,7 @@ from service.reconcilers.encryption.cluster import Cluster
 from service.reconcilers.encryption.reader import Reader
 from service.reconcilers.encryption.store import KeyringStore, still_claims
 from service.rotation import template
-from service.rotation.actions import AskPods
+from service.rotation.actions import TryKey
 from service.rotation.blockers import Blocked, Blocker, Reason
 from service.rotation.delivery import Delivery
 from service.rotation.delivery.rollout import CONFIG_LABEL, config_files
@@ -20,7 +20,7 @@ from service.rotation.intent import Intent
 from service.rotation.keyring import Keyring, Owner, workload_slug
 from service.rotation.memory import Memory
 from service.rotation.reconcile import Decision, cut_short, reconcile
-from service.rotation.snapshot import Replicas, Request, Snapshot
+from service.rotation.snapshot import Intervals, Replicas, Request, Snapshot
 
 
 @dataclass(frozen=True, slots=True)
@@ -35,8 +35,8 @@ class Subject:
     read: Callable[[Reader, Replicas, Secret | None, Keyring | None], Awaitable[tuple[Delivery, Intent]]]
 
 
-async def run_once(subject: Subject, cluster: Cluster, memory: Memory, poll_seconds: float) -> Decision:
-    snapshot, decision = await decide(subject, cluster, memory, poll_seconds)
+async def run_once(subject: Subject, cluster: Cluster, memory: Memory, intervals: Intervals) -> Decision:
+    snapshot, decision = await decide(subject, cluster, memory, intervals)
     for done, action in enumerate(decision.actions):
         if failure := await cluster.perform(action, subject.api_server):
             return cut_short(snapshot, memory, cluster.now(), decision, done, failure)
@@ -44,18 +44,19 @@ async def run_once(subject: Subject, cluster: Cluster, memory: Memory, poll_seco
 
 
 async def decide(
-    subject: Subject, cluster: Cluster, memory: Memory, poll_seconds: float
+    subject: Subject, cluster: Cluster, memory: Memory, intervals: Intervals
 ) -> tuple[Snapshot, Decision]:
-    """Writes nothing."""
-    snapshot = await _observe(
-        subject, cluster, Snapshot(subject.request, poll_seconds, await cluster.sweep())
-    )
+    """Writes nothing but the canary."""
+    snapshot = await _observe(subject, cluster, Snapshot(subject.request, intervals, await cluster.sweep()))
     while True:
         # Nothing is awaited between this look at the slots and the action that takes one.
         snapshot = replace(snapshot, may_start=cluster.has_slot())
         result = reconcile(snapshot, memory, cluster.now(), cluster.entropy)
-        if not isinstance(result, AskPods):
+        if isinstance(result, Decision):
             return snapshot, result
+        if isinstance(result, TryKey):
+            snapshot = replace(snapshot, proof=await cluster.try_key(result))
+            continue
         assert snapshot.replicas
         try:
             snapshot = replace(snapshot, answers=await cluster.ask(result, snapshot.replicas.workload))

@@ -1,5 +1,6 @@
 """The sweep: rewrites every stored object of the encrypted resources, for as long as that takes."""
 
+import re
 from collections.abc import AsyncIterator, Callable, Sequence
 from dataclasses import dataclass
 
@@ -7,7 +8,7 @@ import anyio
 import structlog
 from anyio.streams.memory import MemoryObjectReceiveStream
 
-from service.api.meta import Named, ObjectKey
+from service.api.meta import NO_KEY, Named, ObjectKey
 from service.api.policy import Progress
 from service.kube.client import Client, connect
 from service.kube.errors import ApiError, KubeError
@@ -16,8 +17,10 @@ from service.kube.transport import TIMEOUT
 from service.reconcilers.encryption.coverage import covered
 from service.reconcilers.encryption.guest import Guest
 from service.reconcilers.encryption.listing import names
+from service.reconcilers.encryption.mark import Marker
 from service.reconcilers.encryption.rewriter import NOT_SERVED, Rewriter
 from service.rotation.blockers import Blocker, Reason
+from service.rotation.canary import Marking
 
 log = structlog.get_logger()
 
@@ -37,6 +40,7 @@ class SweepPlan:
     patterns: Sequence[str]
     delay: float = 0  # to outlast the writes that began under the last config
     timeout: float = TIMEOUT  # for each object
+    marking: Marking | None = None
 
 
 class Sweep:
@@ -52,6 +56,12 @@ class Sweep:
         self._failed: dict[tuple[Resource, ObjectKey], str] = {}
         self._gaps: dict[str, Blocker] = {}  # what the last pass could not even list
         self._overflowed = False
+        self._marker = Marker(plan.marking)
+        self.mark = ""  # the id of the one that it left at its end
+
+    @property
+    def lacks_key(self) -> bool:
+        return any(re.search(NO_KEY, blocker.message) for blocker in self.blockers)
 
     @property
     def blockers(self) -> list[Blocker]:
@@ -74,29 +84,33 @@ class Sweep:
 
     async def run(self) -> None:
         """Returns only when every object has been rewritten."""
-        await anyio.sleep(self.plan.delay)
-        self._waiting = False
         guest, backoff, listed_at = self.plan.guest, MIN_BACKOFF, None
         async with connect(guest.credentials, guest.options) as client:
             servers = [client.at(server) for server in self.plan.servers]
+            if self._waiting and not await self._marker.can_resume(servers[0]):
+                await anyio.sleep(self.plan.delay)
+            self._waiting = False
             rewriter = Rewriter(servers, self._concurrency, self._shared, self.plan.timeout)
             while True:
+                whole = False
                 try:
                     if listed_at is None or self._must_list_again():
                         await self._go_through_everything(servers[0], rewriter)
                         listed_at = anyio.current_time()
                     else:
                         await self._rewrite_all(rewriter, _each(list(self._failed)))
+                    if not (self._failed or self._gaps) and anyio.current_time() - listed_at > _STALE_SECONDS:
+                        listed_at = None
+                    elif not (self._failed or self._gaps or self._overflowed):
+                        self.mark, whole = await self._marker.finish(servers[0]), True
                 except* KubeError as errors:
-                    self._gaps[""] = Blocker(Reason.SWEEP_FAILED, f"The sweep failed: {errors.exceptions[0]}")
+                    self._gaps[""] = Blocker(Reason.SWEEP_FAILED, f"The sweep failed: {_first(errors)}")
+                if whole:
+                    return
                 if self._failed or self._gaps:
                     log.info("sweep incomplete", failed=len(self._failed), retry_in=backoff)
                     await anyio.sleep(backoff)
                     backoff = min(2 * backoff, MAX_BACKOFF)
-                elif listed_at is not None and anyio.current_time() - listed_at > _STALE_SECONDS:
-                    listed_at = None
-                elif not self._overflowed:
-                    return
 
     def _must_list_again(self) -> bool:
         # Only discovery can tell a CRD that was deleted from one that has changed its versions.
@@ -111,8 +125,15 @@ class Sweep:
         for name in found.unserved if found else ():
             message = f"CRD {name} serves no version, so its stored objects cannot be rewritten"
             gaps[name] = Blocker(Reason.SWEEP_BLOCKED, message)
-        for resource in found.resources if found else ():
-            await self._rewrite_all(rewriter, self._objects(server, resource, gaps, earlier_failures))
+        async with self._marker.keeping(server) as begun:
+            if gaps:
+                self._marker.freeze()
+            for resource in sorted(found.resources if found and not begun.done else (), key=str):
+                if str(resource) >= begun.resource:
+                    after = begun.after if str(resource) == begun.resource else ""
+                    await self._rewrite_all(
+                        rewriter, self._objects(server, resource, after, gaps, earlier_failures)
+                    )
         for gone in earlier_failures:
             self._failed.pop(gone, None)
         self._gaps = gaps
@@ -121,21 +142,25 @@ class Sweep:
         self,
         server: Client,
         resource: Resource,
+        after: str,
         gaps: dict[str, Blocker],
         unlisted: set[tuple[Resource, ObjectKey]],
     ) -> AsyncIterator[tuple[Resource, ObjectKey]]:
         def on_total(total: int) -> None:
+            self._marker.heard()
             done = self.progress.done if self.progress else 0
             self.progress = Progress(str(resource), done, max(done, total))
 
         scopes: list[str | None] = [None]
         for namespace in scopes:
-            self.progress = Progress(str(resource), 0, 0)
+            self.progress = Progress(str(resource), self._marker.done_of(resource) if after else 0, 0)
             try:
-                async for key in names(server, resource, namespace, on_total):
+                async for key in names(server, resource, namespace, on_total, after):
                     unlisted.discard((resource, key))
+                    self._marker.listed(resource, key)
                     yield resource, key
             except ApiError as error:
+                self._marker.freeze()
                 what = f"{resource} in {namespace}" if namespace else str(resource)
                 reason = Reason.SWEEP_FAILED if error.code in _PASSING else Reason.SWEEP_BLOCKED
                 if len(gaps) < _REMEMBERED_FAILURES:
@@ -163,7 +188,10 @@ class Sweep:
     ) -> None:
         async for each in objects:
             cause = await rewriter.rewrite(*each)
+            if cause is not None:
+                self._marker.freeze()
             if cause is None:
+                self._marker.rewritten(*each)
                 self._failed.pop(each, None)
                 self._on_rewrite()
                 if (progress := self.progress) and progress.resource == str(each[0]):
@@ -174,6 +202,10 @@ class Sweep:
                 self._failed[each] = cause
             else:
                 self._overflowed = True
+
+
+def _first(error: BaseException) -> BaseException:
+    return _first(error.exceptions[0]) if isinstance(error, BaseExceptionGroup) else error
 
 
 async def _each(items: list[tuple[Resource, ObjectKey]]) -> AsyncIterator[tuple[Resource, ObjectKey]]:

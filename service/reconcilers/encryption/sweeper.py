@@ -44,9 +44,10 @@ class Sweeper:
 
     def report(self, owner: Hashable) -> SweepReport | None:
         running = self._running.get(owner)
-        return (
-            SweepReport(running.whole_at, running.sweep.blockers, running.sweep.progress) if running else None
-        )
+        if running is None:
+            return None
+        sweep = running.sweep
+        return SweepReport(running.whole_at, sweep.blockers, sweep.progress, sweep.mark, sweep.lacks_key)
 
     async def _run(self, owner: Hashable, running: _Running, on_whole: Callable[[], None]) -> None:
         with running.scope:

@@ -8,18 +8,23 @@ from msgspec.structs import replace
 
 from service.api.meta import Condition, Json, timestamp
 from service.api.policy import BlockerStatus, EncryptionPolicy, PolicyStatus
+from service.rotation.keyring import Phase
 from service.rotation.status import Status
 
 _MAX_BLOCKERS = 25
+_NOT_CHECKED = Condition("Verified", "Unknown", "NotChecked", "The guest is checked once it is idle")
 
 
 def project(policy: EncryptionPolicy, outcome: Status, now: datetime) -> PolicyStatus:
     old, generation = policy.status, policy.metadata.generation
     since = {(blocker.reason, blocker.message): blocker.since for blocker in old.blockers}
+    check = outcome.verification
+    verified = check.condition if check else old.condition("Verified") or _NOT_CHECKED
     status = replace(
         old,  # what the keyring last said stands while it cannot be read
         observed_generation=generation,
         progress=outcome.progress,
+        last_verified_time=timestamp(check.time) if check and check.passed else old.last_verified_time,
         vanished_pods=outcome.vanished,
         blockers=tuple(
             BlockerStatus(
@@ -29,13 +34,21 @@ def project(policy: EncryptionPolicy, outcome: Status, now: datetime) -> PolicyS
         ),
         conditions=tuple(
             replace(condition, observed_generation=generation).following(old.conditions, now)
-            for condition in _conditions(outcome)
+            for condition in (*_conditions(outcome), verified)
         ),
     )
     if not (ring := outcome.ring):
         return status
+    swept = bool(ring.swept_at) and not ring.sweep_owed and ring.phase is not Phase.WRITE_PROMOTE
+    created = ring.keys[ring.active].created  # one that was adopted has never been rotated to
+    rotated = ring.history and ring.swept_at and (created is None or created < ring.key_since)
     return replace(
         status,
+        resources=tuple(
+            {"resource": pattern, "key": _json(ring.keys[entry.write].base.ref), "swept": swept}
+            for pattern, entry in ring.resources.items()
+        ),
+        last_rotation_time=timestamp(ring.key_since) if rotated else None,
         phase=ring.phase.value,
         active_key=_json(ring.keys[ring.active].ref),
         target_key=_json(ring.keys[ring.target].ref) if ring.target else None,

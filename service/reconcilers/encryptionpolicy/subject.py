@@ -38,6 +38,7 @@ def subject_of(policy: EncryptionPolicy) -> Subject:
         policy.metadata.generation,
         paused=spec.paused,
         attest=spec.api_server.attestation == "Auto",
+        canary=spec.api_server.canary,
         approvals=approvals(policy),
         vanished=status.vanished_pods,
         active_key=active or None,

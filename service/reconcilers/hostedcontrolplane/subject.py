@@ -7,7 +7,7 @@ from msgspec.structs import replace
 
 from service.api.hypershift import IBM, Aescbc, HostedControlPlane, Kms, Reference
 from service.api.meta import Secret
-from service.api.policy import ApiServer, KubeconfigRef, approvals
+from service.api.policy import ApiServer, CanaryUse, KubeconfigRef, approvals
 from service.kube.resources import HOSTED_CONTROL_PLANES, SECRETS
 from service.reconcilers.encryption.reader import Reader
 from service.reconcilers.encryption.shell import Subject, config_secrets
@@ -25,6 +25,9 @@ from service.rotation.keys import Key, checked_secret
 from service.rotation.snapshot import Replicas, Request
 
 API_SERVER = ApiServer("kube-apiserver", KubeconfigRef("service-network-admin-kubeconfig"))
+# Off unless asked for, so that the config stays exactly HyperShift's.
+CANARY_ANNOTATION = "planekeeper.io/canary"
+_CANARY_USES: dict[str, CanaryUse] = {"auto": "Auto", "true": "Auto", "required": "Required"}
 
 
 class Translation:
@@ -43,7 +46,10 @@ class Translation:
     @property
     def subject(self) -> Subject:
         plane = self._plane
-        request = Request(plane.metadata.generation, self.seconds_paused > 0, approvals=approvals(plane))
+        canary = _CANARY_USES.get(plane.metadata.annotations.get(CANARY_ANNOTATION, "").lower(), "Disabled")
+        request = Request(
+            plane.metadata.generation, self.seconds_paused > 0, canary=canary, approvals=approvals(plane)
+        )
         return Subject(HOSTED_CONTROL_PLANES, plane, API_SERVER, request, CONFIG_SECRET, self._read)
 
     async def _read(

@@ -45,11 +45,6 @@ class Reload:
         return self._content == revision.config
 
     def refusal(self, verdict: Verdict, ring: Keyring | None) -> Refusal | None:
-        for pod in verdict.too_old:
-            message = (
-                f"{pod} is older than Kubernetes 1.34 and cannot say what it has loaded; use Rollout delivery"
-            )
-            return Refusal(Blocker(Reason.ATTESTATION_UNSUPPORTED, message))
         if self._content is None and not (ring and self._mounts):
             return self._bootstrap(verdict, ring)
         if self._immutable:

@@ -4,13 +4,12 @@ from msgspec.structs import replace
 
 from service.api.meta import Json
 from service.api.workloads import PodSpec
-from service.rotation import config
 from service.rotation.blockers import Blocked, Reason
 from service.rotation.hypershift import sidecars
 from service.rotation.hypershift.sources import Source, socket, source_of
 from service.rotation.keyring import Keyring
 from service.rotation.keys import PLAINTEXT, Key, Plugin
-from service.rotation.revision import Revision
+from service.rotation.revision import Revision, written
 from service.rotation.template import Injected, Layout
 
 CONFIG_SECRET = "kas-secret-encryption-config"
@@ -66,7 +65,7 @@ def render(ring: Keyring) -> Revision:
         last = () if any(key.id == PLAINTEXT.id for key in keys) else (PLAINTEXT,)
         return (*(placed.get(key.id, key) for key in keys), *last)
 
-    return Revision(config.write({pattern: in_roles(keys) for pattern, keys in providers.items()}), plugins)
+    return Revision(written(ring, {pattern: in_roles(keys) for pattern, keys in providers.items()}), plugins)
 
 
 def _source(key: Key) -> Source:

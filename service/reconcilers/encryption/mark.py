@@ -1,0 +1,144 @@
+"""The mark in a guest, which a sweep moves along behind its writes. See `rotation.canary`."""
+
+from collections import OrderedDict
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager, suppress
+from datetime import UTC, datetime
+
+import anyio
+import msgspec
+from msgspec.structs import replace
+
+from service.api.meta import MANAGED_BY, Object, ObjectKey
+from service.kube.client import Client, decode
+from service.kube.errors import KubeError
+from service.kube.resources import LEASES, Resource
+from service.rotation.canary import Mark, Marking
+
+NAMESPACE, NAME, ANNOTATION = "kube-system", "planekeeper-mark", "planekeeper.io/mark"
+_EVERY = 50  # objects, at least; at a high rate the mark's own round trip sets the pace
+# A restore stops every apiserver for longer than this. What was rewritten before a silence may have been
+# undone in it, so no mark may vouch for that afterwards.
+_SILENCE_SECONDS = 2.5
+
+
+async def read(server: Client) -> tuple[Mark, str | None]:
+    """With its resourceVersion. An empty one if there is none, or none that makes sense."""
+    lease = await server.find(LEASES, NAMESPACE, NAME, Object)
+    if lease is None:
+        return Mark(), None
+    try:
+        mark = msgspec.json.decode(lease.metadata.annotations.get(ANNOTATION, ""), type=Mark)
+    except msgspec.DecodeError:
+        mark = Mark()
+    return mark, lease.metadata.resource_version
+
+
+class Marker:
+    """With no `Marking` it writes nothing, and every pass starts at the beginning."""
+
+    def __init__(self, marking: Marking | None) -> None:
+        self._marking = marking
+        self._mark = Mark()  # as far as the sweep has come, which may be ahead of what is written
+        self._written = Mark()
+        self._version: str | None = None
+        self._pending: OrderedDict[tuple[Resource, ObjectKey], bool] = OrderedDict()
+        self._frozen = True
+        self._heard_at = 0.0
+        self._unwritten = 0
+        self._due = anyio.Event()
+
+    async def can_resume(self, server: Client) -> bool:
+        with suppress(KubeError):
+            return bool(
+                self._marking and self._marking.may_resume((await read(server))[0], datetime.now(UTC))
+            )
+        return False
+
+    @asynccontextmanager
+    async def keeping(self, server: Client) -> AsyncIterator[Mark]:
+        """For one pass, which goes on from the mark that this gives."""
+        if self._marking is None:
+            yield Mark()
+            return
+        found, self._version = await read(server)
+        self._heard_at, self._frozen, self._unwritten = anyio.current_time(), False, 0
+        self._pending.clear()
+        begun = found if self._marking.may_resume(found, datetime.now(UTC)) else Mark()
+        self._mark = replace(begun, count=found.count % 10**15, keys=self._marking.keys_before)
+        await self._write(server)
+        over = False
+
+        async def keep() -> None:
+            while not over:
+                await self._due.wait()
+                self._due, self._unwritten = anyio.Event(), 0
+                if not over:
+                    self.heard()
+                    await self._write(server)
+
+        async with anyio.create_task_group() as tasks:
+            tasks.start_soon(keep)
+            yield begun
+            over = True  # a write is never cancelled half-way, which would lose the version
+            self._due.set()
+
+    def done_of(self, resource: Resource) -> int:
+        return self._mark.passed if self._mark.resource == str(resource) else 0
+
+    def heard(self) -> None:
+        now = anyio.current_time()
+        if now - self._heard_at > _SILENCE_SECONDS:
+            self._mark = self._written
+            self.freeze()
+        self._heard_at = now
+
+    def freeze(self) -> None:
+        """For the rest of this pass."""
+        self._frozen = True
+        self._pending.clear()
+
+    def listed(self, resource: Resource, key: ObjectKey) -> None:
+        if not self._frozen:
+            self._pending[resource, key] = False
+
+    def rewritten(self, resource: Resource, key: ObjectKey) -> None:
+        self.heard()
+        if (resource, key) not in self._pending:
+            return
+        self._pending[resource, key] = True
+        while self._pending and self._pending[next(iter(self._pending))]:
+            (resource, key), _ = self._pending.popitem(last=False)
+            passed = self.done_of(resource) + 1
+            self._mark = replace(self._mark, resource=str(resource), after=str(key), passed=passed)
+            self._unwritten += 1
+        if self._unwritten >= _EVERY:
+            self._due.set()
+
+    async def finish(self, server: Client) -> str:
+        """Returns the id of the last mark."""
+        if self._marking is None:
+            return ""
+        self.heard()
+        self._mark = replace(
+            self._mark, done=self._mark.done or not self._frozen, keys=self._marking.keys_after
+        )
+        await self._write(server)
+        return self._mark.id
+
+    async def _write(self, server: Client) -> None:
+        """Fails if the mark is not the one that we left, as after a restore."""
+        assert self._marking
+        now = datetime.now(UTC).replace(microsecond=0)
+        self._written = self._mark = replace(
+            self._mark, sweep=self._marking.token, count=self._mark.count + 1, time=now
+        )
+        metadata = {"annotations": {ANNOTATION: msgspec.json.encode(self._mark).decode()}}
+        if self._version:
+            written = await server.patch(
+                LEASES, NAMESPACE, NAME, {"metadata": metadata}, if_version=self._version
+            )
+        else:
+            body = {"metadata": {"name": NAME, "labels": MANAGED_BY, **metadata}}
+            written = await server.create(LEASES, NAMESPACE, body)
+        self._version = decode(msgspec.json.encode(written), Object, "the mark").metadata.resource_version

@@ -1,0 +1,215 @@
+"""Questions put to a guest's apiservers. A guest is not trusted to be quick, brief or well-formed."""
+
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from dataclasses import replace
+
+import anyio
+
+from service.api.meta import Model, Named, Object
+from service.kube.client import METADATA, METADATA_LIST, Client, Page, connect, decode
+from service.kube.errors import ApiError, CredentialsError, KubeError, ReplyTooLarge
+from service.kube.lines import LineSplitter
+from service.kube.resources import LEASES, SECRETS
+from service.kube.transport import Request
+from service.reconcilers.encryption import canary, mark
+from service.reconcilers.encryption.coverage import covered
+from service.reconcilers.encryption.guest import TIMEOUT, Guest, invalid_kubeconfig
+from service.rotation import attestation, patterns, versions
+from service.rotation.actions import AskPods
+from service.rotation.attestation import Attestation
+from service.rotation.ghosts import IdentityLease
+from service.rotation.snapshot import Answers
+
+_READ_TIMEOUT = 3.0
+_MAX_METRICS_BYTES = 32 << 20
+_MAX_METRICS_LINE = 64 << 10
+_MAX_METRICS_LINES = 500_000
+_MAX_SERIES = 2000
+_MAX_SERIES_BYTES = 1 << 20
+_MAX_LEASES = 1000
+_MAX_LEASES_BYTES = 2 << 20
+
+
+class _Version(Model, frozen=True):
+    git_version: str = ""
+
+
+class _LeaseSpec(Model, frozen=True):
+    renew_time: str = ""
+
+
+class _Lease(Object, frozen=True):
+    spec: _LeaseSpec = _LeaseSpec()
+
+
+async def ask(guest: Guest, asked: AskPods) -> Answers:
+    """All but `pods_after`, which is the management cluster's to say."""
+    if not (asked.pods or asked.gate or asked.version):
+        return Answers()
+    try:
+        async with connect(guest.credentials, guest.options) as client:
+            pods = {pod.name: client.at(guest.url_of(pod)) for pod in asked.pods}
+            ready = (pods[pod.name] for pod in asked.pods if pod.ready)
+            return await _ask(next(ready, None) or next(iter(pods.values()), client), pods, asked)
+    except CredentialsError as error:
+        return Answers(refusal=invalid_kubeconfig(guest.secret_name, error).blocker)
+
+
+async def _ask(server: Client, pods: dict[str, Client], asked: AskPods) -> Answers:
+    attestations: dict[str, Attestation | str] = dict.fromkeys(pods, "")
+    answers = Answers(
+        attestations, rights_missing=await canary.missing_rights(server) if asked.canary else ()
+    )
+    if answers.rights_missing:
+        asked = replace(asked, mark=False, serial=False, write=False)
+    # The canary has one object of each kind, which the pods would delete under each other.
+    turn = anyio.Lock()
+
+    async def ask_pod(name: str) -> None:
+        attestations[name] = await attest(pods[name], asked, turn)
+
+    async with anyio.create_task_group() as tasks:
+        for name in pods:
+            tasks.start_soon(ask_pod, name)
+        if asked.gate:
+            answers = replace(answers, leases=await identity_leases(server), leases_at=anyio.current_time())
+        with suppress(KubeError), anyio.move_on_after(TIMEOUT):
+            if asked.mark:
+                answers = replace(answers, mark=(await mark.read(server))[0])
+        with suppress(KubeError), anyio.move_on_after(TIMEOUT):
+            if asked.version:
+                answers = replace(answers, version=await _version(server, _READ_TIMEOUT))
+            if asked.resources:
+                answers = replace(answers, unserved=await _unserved(server, asked.resources))
+    return answers
+
+
+async def attest(
+    pod: Client, asked: AskPods | None = None, turn: anyio.Lock | None = None
+) -> Attestation | str:
+    """What the pod has loaded, or why that is not known."""
+    asked, turn = asked or AskPods((), gate=False, thorough=False), turn or anyio.Lock()
+    seconds = TIMEOUT * (1 + asked.serial + asked.write)
+    with anyio.move_on_after(seconds):
+        try:
+            wrote = False
+            if asked.write:
+                async with turn:
+                    wrote = await canary.write_a_secret(pod)
+            lines = await _metrics(pod, attestation.is_wanted, attestation.KEY_ID_STATUS)
+            answer = attestation.parse(lines, after_a_write=wrote)
+            if not answer.config_hash:
+                answer = replace(answer, version=await _version(pod, TIMEOUT))
+            if asked.serial and answer.too_old:
+                before = await _metrics(pod, attestation.is_serial, attestation.TRANSFORMED)
+                async with turn:
+                    await canary.write_a_serial(pod)
+                after = await _metrics(pod, attestation.is_serial, attestation.TRANSFORMED)
+                answer = replace(answer, serial=attestation.serial_used(before, after))
+            # After the key_id was read: the check that reports one fails unless the pod could take it up.
+            unhealthy = await _kms_failures(pod) if asked.kms_health else {}
+            return replace(
+                answer, unhealthy=unhealthy, unreadable=await unreadable(pod) if asked.thorough else ""
+            )
+        except (KubeError, attestation.UnreadableMetrics) as error:
+            return str(error)
+    return f"no answer within {seconds:g} s"
+
+
+async def _kms_failures(pod: Client) -> dict[str, str]:
+    """Only the check's own path has the plugin's words, but it needs a right, and KMS v1 moves it."""
+    for path in ("/readyz/kms-providers", "/readyz"):
+        try:
+            await pod.send(Request("GET", path, accept="text/plain", timeout=TIMEOUT, quote=True))
+        except ApiError as error:
+            if error.code == 500:
+                return (
+                    {"": "its /readyz fails"} if path == "/readyz" else attestation.kms_failures(error.cause)
+                )
+            if error.code not in (403, 404) or path == "/readyz":
+                raise
+        else:
+            break
+    return {}
+
+
+async def _unserved(server: Client, wanted: Sequence[str]) -> list[str]:
+    found = await covered(server, wanted)
+    served = {
+        coverer
+        for name in (*map(str, found.resources), *found.unserved)
+        for coverer in patterns.coverers(name)
+    }
+    return [pattern for pattern in wanted if pattern not in served]
+
+
+async def unreadable(pod: Client) -> str:
+    """Why the pod cannot decrypt the guest's first Secret. Empty if it can, or if that cannot be told."""
+
+    async def get(path: str, accept: str, **query: str) -> bytes:
+        request = Request("GET", path, query, accept=accept, timeout=_READ_TIMEOUT)
+        return await pod.transport.send(pod.server, request)
+
+    try:
+        page = decode(await get(SECRETS.path(), METADATA_LIST, limit="1"), Page, "secrets")
+        for item in (page.items or ())[:1]:  # the list may have come from its cache; this does not
+            await get(SECRETS.path(*decode(item, Named, "secrets").key), METADATA)
+    except KubeError as error:
+        if isinstance(error, ApiError) and error.undecryptable:
+            return error.cause
+    return ""
+
+
+async def _version(server: Client, timeout: float) -> versions.Version | None:
+    return versions.parse((await server.fetch("/version", _Version, timeout=timeout)).git_version)
+
+
+async def identity_leases(server: Client) -> list[IdentityLease] | str:
+    """The Lease of each apiserver that has lately used this cluster's etcd, or why they are not known."""
+    with anyio.move_on_after(TIMEOUT):
+        try:
+            return await _leases(server)
+        except KubeError as error:
+            return str(error)
+    return f"no answer within {TIMEOUT:g} s"
+
+
+async def _leases(server: Client) -> list[IdentityLease]:
+    leases, size = list[IdentityLease](), 0
+    labels = "apiserver.kubernetes.io/identity=kube-apiserver"
+    async for page in server.pages(LEASES, "kube-system", labels=labels):
+        for item in page.items or ():
+            size += len(item)
+            if size > _MAX_LEASES_BYTES or len(leases) == _MAX_LEASES:
+                raise ReplyTooLarge("there are more of them than the limit")
+            lease = decode(item, _Lease, str(LEASES))
+            hostname = lease.metadata.labels.get("kubernetes.io/hostname", "")
+            leases.append(
+                IdentityLease(lease.name[:253], hostname[:63], renew_time=lease.spec.renew_time[:63])
+            )
+    return leases
+
+
+async def _metrics(pod: Client, is_wanted: Callable[[bytes], bool], last: str) -> list[bytes]:
+    splitter, wanted, size, lines = LineSplitter(_MAX_METRICS_LINE), list[bytes](), 0, 0
+    async with pod.transport.open(pod.server, Request("GET", "/metrics", accept="text/plain")) as response:
+        async for chunk in response.content.iter_any():
+            past = False
+            for line in splitter.feed(chunk):
+                if past := attestation.is_past(line, last):
+                    break
+                if is_wanted(line):
+                    wanted.append(line)
+            size, lines = size + len(chunk), lines + chunk.count(b"\n")
+            # Lines cost CPU, and the wanted ones most of all, on the event loop that all guests share.
+            if (
+                size > _MAX_METRICS_BYTES
+                or lines > _MAX_METRICS_LINES
+                or len(wanted) > _MAX_SERIES
+                or sum(map(len, wanted)) > _MAX_SERIES_BYTES
+            ):
+                raise ReplyTooLarge("its metrics are larger than the limit")
+            if past:
+                break
+    return wanted

@@ -1,0 +1,224 @@
+"""What a snapshot and the guest's answers say of the apiservers, before anything is decided."""
+
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+
+from service.api.meta import NO_KEY
+from service.rotation import canary, gate, ghosts, verification, versions
+from service.rotation.adoption import Server
+from service.rotation.attestation import Attestation
+from service.rotation.blockers import Blocked, Blocker, Reason
+from service.rotation.delivery import Delivery
+from service.rotation.gate import Evidence, Expectation, Mode, Verdict
+from service.rotation.ghosts import Departures, Orphan
+from service.rotation.intent import Intent
+from service.rotation.keyring import Keyring, Phase
+from service.rotation.keys import Key
+from service.rotation.memory import Memory
+from service.rotation.revision import Revision, short
+from service.rotation.snapshot import Answers, Replicas, Request, Snapshot
+from service.rotation.status import Notice
+
+_SHOWN_RIGHTS = 14
+
+
+def departures(snapshot: Snapshot, leaseless: str, clock: float) -> Departures:
+    noted = (*(snapshot.ring.vanished if snapshot.ring else ()), *snapshot.request.vanished)
+    approvals, replicas = snapshot.request.approvals, snapshot.replicas
+    if replicas is None:
+        return Departures(untraceable=tuple(pod for pod in dict.fromkeys(noted) if pod.uid not in approvals))
+    workload, pods, watched = replicas.workload, replicas.pods, replicas.watched
+    return Departures.of(
+        workload, pods, watched, clock, noted=noted, approvals=approvals, leaseless=bool(leaseless)
+    )
+
+
+@dataclass(frozen=True, slots=True)
+class View:
+    snapshot: Snapshot
+    answers: Answers
+    delivery: Delivery
+    stored: Revision | None  # the keyring's
+    carried: bool  # that is the one that has been delivered
+    evidence: Evidence
+    verdict: Verdict  # shut if nobody has asked
+    servers: Sequence[Server]
+    orphans: tuple[Orphan, ...]
+    leaseless: str
+
+    @classmethod
+    def of(
+        cls, snapshot: Snapshot, replicas: Replicas, delivery: Delivery, memory: Memory, clock: float
+    ) -> "View":
+        ring, answers = snapshot.ring, snapshot.answers or Answers()
+        stored = delivery.render(ring) if ring else None
+        carried = bool(stored and delivery.carries(stored))
+        evidence = Evidence(
+            replicas.workload,
+            replicas.pods,
+            _expectation(snapshot.request, ring, delivery),
+            departures(snapshot, memory.leaseless, clock),
+            _by_serial(answers.attestations, ring, stored),
+            answers.leases,
+            answers.pods_after,
+        )
+        orphans, leaseless = memory.orphans, memory.leaseless
+        if not isinstance(answers.leases, str):
+            leases, orphans = ghosts.timed(answers.leases, evidence.active, orphans, answers.leases_at)
+            leaseless = next(
+                iter(ghosts.leaseless(leases, evidence.active, evidence.answers, evidence.departures)), ""
+            )
+            evidence = replace(evidence, leases=leases, departures=departures(snapshot, leaseless, clock))
+        verdict = gate.judge(evidence) if snapshot.answers else Verdict()
+        servers = list(_servers(replicas, delivery, evidence, verdict, ring))
+        return cls(
+            snapshot, answers, delivery, stored, carried, evidence, verdict, servers, orphans, leaseless
+        )
+
+    # Who is on which config.
+
+    @property
+    def proven(self) -> set[str]:
+        """The uids of pods that have never served with another config than the delivered one."""
+        delivered, loaded = short(self.delivery.config_hash), self.verdict.loaded
+        return {
+            pod.metadata.uid
+            for pod in self.evidence.pods
+            if delivered
+            == (short(loaded[pod.name]) if pod.name in loaded else self.delivery.config_of(pod)[0])
+        }
+
+    @property
+    def wrong(self) -> list[str]:
+        """The servers that are known to be on another."""
+        delivered = short(self.delivery.config_hash)
+        unnamed = self.verdict.too_old if self.delivery.mode is Mode.RELOAD and not self.no_canary else ()
+        return [s.name for s in self.servers if s.config not in (None, delivered) or s.name in unnamed]
+
+    @property
+    def unreadable(self) -> Blocker | None:
+        """A pod on another config that cannot read is only in need of a repair."""
+        for pod, answer in self.evidence.answers.items():
+            if answer.unreadable and self.carried and pod not in self.wrong:
+                return verification.unreadable(
+                    pod, answer.unreadable, lacks_key=bool(re.search(NO_KEY, answer.unreadable))
+                )
+        return None
+
+    @property
+    def lacks_key(self) -> bool:
+        return bool(self.unreadable and re.search(NO_KEY, self.unreadable.message))
+
+    # What the guest can do.
+
+    @property
+    def no_canary(self) -> str:
+        """Why it is not used, or nothing if it is."""
+        if self.snapshot.request.canary == "Disabled":
+            return "the canary is off"
+        missing = ", ".join(self.answers.rights_missing[:_SHOWN_RIGHTS])
+        return missing and f"the guest's kubeconfig may not {missing}"
+
+    @property
+    def can_try(self) -> bool:
+        return self.snapshot.request.attest and not self.no_canary
+
+    @property
+    def needs_serial(self) -> bool:
+        return self.delivery.mode is Mode.RELOAD and bool(self.verdict.too_old)
+
+    def allowed(self, intent: Intent) -> Intent:
+        """The intent, refused if this guest cannot carry it out."""
+        request, kms = self.snapshot.request, intent.key.kms if isinstance(intent.key, Key) else None
+        reported = (self.answers.version, *(answer.version for answer in self.evidence.answers.values()))
+        refusal = self.answers.refusal
+        if oldest := min(filter(None, reported), default=None):
+            kms_v2 = bool(kms and kms.api_version == "v2")
+            refusal = refusal or versions.refusal(oldest, kms_v2=kms_v2, resources=intent.resources)
+        if request.canary == "Required" and not self.can_try:
+            why = self.no_canary or "attestation is Disabled"
+            refusal = Blocker(Reason.CANARY_UNAVAILABLE, f"The canary is Required, but {why}")
+        elif self.needs_serial and self.no_canary:
+            message = f"{self.verdict.too_old[0]} is older than Kubernetes 1.34, so Reload needs the canary"
+            refusal = Blocker(Reason.ATTESTATION_UNSUPPORTED, f"{message}, but {self.no_canary}")
+        return intent.refused(refusal) if refusal else intent
+
+    # What a person should know.
+
+    def first_contact(self, request: Request) -> list[Notice]:
+        """Raises `Blocked` where a new keyring could only lose a key, or write plaintext beside lost ones."""
+        for blocker in () if request.previewing else self.verdict.unanswered:
+            raise Blocked(blocker.reason, blocker.message)  # it may run a config whose keys are nowhere else
+        configs, active = self.delivery.configs, request.active_key
+        keys = {key.base.name for each in configs for keys in each.providers.values() for key in keys} - {""}
+        ours, remedy = any(each.serial for each in configs), "import an export that holds it"
+        if active and active.name and active.name not in keys and not ours:
+            raise Blocked(Reason.KEYRING_LOST, f"The keyring is gone, and no config holds {active}; {remedy}")
+        for pod, answer in self.evidence.answers.items():
+            if answer.unreadable and not keys:
+                raise Blocked(
+                    Reason.KEYRING_LOST,
+                    f"{pod} has no key for what is stored ({answer.unreadable}); {remedy}",
+                )
+        message = (
+            "The keyring was missing, and is rebuilt from the configs. Its retired keys are in none of them: "
+            "import your latest export"
+        )
+        return [Notice(Reason.KEYRING_LOST, message, warning=True)] if active or ours else []
+
+    def warnings(self, ring: Keyring) -> Iterator[Notice]:
+        if self.answers.rights_missing and self.snapshot.request.canary == "Auto":
+            uses_kms = (
+                ring.kms_names() and "that a KMS key decrypts, which key_id is really written with, or "
+            )
+            message = f"Nothing shows {uses_kms or ''}that etcd has not been restored, as {self.no_canary}"
+            yield Notice("Unproven", message, warning=True)
+        stored, key_ids = self.snapshot.ring, self.verdict.key_ids
+        if stored and stored.phase is Phase.READ_ONLY_DEPLOY and stored.target not in (None, stored.active):
+            old, new = (stored.keys[id_].name for id_ in (stored.active, stored.target or ""))
+            if new in key_ids and key_ids[new] == key_ids.get(old):
+                message = f"KMS plugin {new} reports the key_id of {old}, so this is no new key"
+                yield Notice("KeyIDUnchanged", message, warning=True)
+
+
+def _expectation(request: Request, ring: Keyring | None, delivery: Delivery) -> Expectation:
+    expected = Expectation(
+        delivery.config_hash, delivery.annotations, attest=request.attest, mode=delivery.mode
+    )
+    if ring is None or not (names := ring.kms_names()):
+        return expected
+    secrets = ring.keys[ring.entry("secrets").write]
+    others = any(key.kms and key.name not in names for keys in ring.providers().values() for key in keys)
+    secrets_kms = secrets.name if secrets.kms and secrets.name in names else ""
+    return replace(expected, kms_names=names, secrets_kms=secrets_kms, reads_other_kms=others)
+
+
+def _by_serial(
+    answers: Mapping[str, Attestation | str], ring: Keyring | None, stored: Revision | None
+) -> Mapping[str, Attestation | str]:
+    """A pod that wrote with the keyring's throwaway key has as good as reported that config's hash."""
+    if not (ring and stored and ring.names_serial):
+        return answers
+    name = canary.serial_name(ring)
+    return {
+        pod: replace(it, config_hash=stored.config_hash)
+        if isinstance(it, Attestation) and it.serial == name
+        else it
+        for pod, it in answers.items()
+    }
+
+
+def _servers(
+    replicas: Replicas, delivery: Delivery, evidence: Evidence, verdict: Verdict, ring: Keyring | None
+) -> Iterator[Server]:
+    latest = max((ring.serial if ring else 0, *(each.serial for each in delivery.configs)))
+    for pod in replicas.pods:
+        if pod.status.exited or not pod.has_started(replicas.container["name"]):
+            continue
+        (config, lost), answer = delivery.config_of(pod), evidence.answers.get(pod.name, Attestation())
+        if pod.name in verdict.loaded:
+            config = short(verdict.loaded[pod.name])
+        elif answer.serial and int(answer.serial.split("-")[1]) > latest:
+            config = answer.serial  # from a keyring that is gone, so its keys are not known
+        yield Server(pod.name, config, (pod.ready or pod.terminating) and not answer.unreadable, lost)
