@@ -28,6 +28,7 @@ sweep:
   concurrency: 12
   totalConcurrency: 128
 keyIdPollInterval: 5m
+verifyInterval: 10m
 
 log:
   level: info

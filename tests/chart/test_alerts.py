@@ -79,6 +79,10 @@ CASES = {
         [([series("planekeeper_stalled", "1x120")], OBJECT)],
         [[series("planekeeper_stalled", "0x115 1x5")]],
     ),
+    "PlanekeeperVerificationFailed": (
+        [([series("planekeeper_verified", "1x100 0x20")], OBJECT)],
+        [[series("planekeeper_verified", values)] for values in ("1x120", "1x117 0x3", "0x60 stale")],
+    ),
     "PlanekeeperPrematureConfigChange": (
         [([series("planekeeper_premature_config_changes_total", "0x110 1x10")], OBJECT)],
         [[series("planekeeper_premature_config_changes_total", "0x10 1x110")]],

@@ -45,6 +45,12 @@ rules:
   labels: {severity: warning}
   annotations:
     summary: "{{ $labels.namespace }}/{{ $labels.name }} cannot go on until someone acts."
+- alert: PlanekeeperVerificationFailed
+  expr: min by (namespace, name, kind) (planekeeper_verified) == 0
+  for: 5m
+  labels: {severity: critical}
+  annotations:
+    summary: "The apiservers of {{ $labels.namespace }}/{{ $labels.name }} may not be able to read what is stored."
 - alert: PlanekeeperPrematureConfigChange
   expr: sum by (namespace, name, kind) (increase(planekeeper_premature_config_changes_total[1h])) > 0
   labels: {severity: critical}

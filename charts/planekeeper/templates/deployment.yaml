@@ -78,6 +78,9 @@ spec:
         - --max-concurrent-rotations={{ int .Values.maxConcurrentRotations }}
         - --sweep-concurrency={{ int .Values.sweep.concurrency }}
         - --sweep-total-concurrency={{ int .Values.sweep.totalConcurrency }}
+        {{- with .Values.verifyInterval }}
+        - --verify-interval={{ . }}
+        {{- end }}
         - --key-id-poll-interval={{ .Values.keyIdPollInterval }}
         - --log-level={{ .Values.log.level }}
         - --log-format={{ .Values.log.format }}
