@@ -17,12 +17,12 @@ from service.reconcilers.encryptionpolicy.subject import subject_of
 from service.rotation.actions import PatchWorkload
 from service.rotation.attestation import Attestation
 from service.rotation.blockers import Blocked, Blocker, Reason
+from service.rotation.decision import Decision
 from service.rotation.delivery import Delivery
 from service.rotation.forecast import Action, Forecast, forecast
 from service.rotation.gate import Mode, Verdict
 from service.rotation.keyring import Keyring
 from service.rotation.memory import Memory
-from service.rotation.reconcile import Decision
 from service.rotation.snapshot import Intervals, Replicas, Snapshot
 from service.rotation.stored import StoredKey
 

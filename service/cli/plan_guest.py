@@ -6,12 +6,12 @@ from service.api.meta import Json
 from service.api.policy import PolicySpec
 from service.cli.plan_report import Plan
 from service.cli.text import counted
+from service.guest import canary
+from service.guest.access import TIMEOUT, Guest
+from service.guest.coverage import covered
 from service.kube.client import Client, connect
 from service.kube.errors import ApiError, KubeError
 from service.kube.resources import LEASES, Resource
-from service.reconcilers.encryption import canary
-from service.reconcilers.encryption.coverage import covered
-from service.reconcilers.encryption.guest import TIMEOUT, Guest
 from service.rotation import patterns, versions
 
 _SHOWN = 5

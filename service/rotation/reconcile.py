@@ -6,18 +6,13 @@ controller, `plan` and the model check all call this, and differ only in what th
 
 import os
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
-from typing import Any
+from dataclasses import replace
 
 from service.api.meta import FIELD_MANAGER
 from service.rotation import canary, gate, machine, pacing, sweeps, verification
 from service.rotation.actions import (
     Action,
     AskPods,
-    CancelSweep,
-    Cause,
-    Failure,
-    PatchWorkload,
     Question,
     RemoveTrials,
     StartSweep,
@@ -27,152 +22,35 @@ from service.rotation.actions import (
 )
 from service.rotation.blockers import Blocked, Blocker, Reason
 from service.rotation.canary import Proof
+from service.rotation.decision import Decision, Draft
 from service.rotation.delivery import Delivery
 from service.rotation.gate import Mode
 from service.rotation.intent import Intent
 from service.rotation.keyring import Keyring, Phase
 from service.rotation.keys import Entropy
 from service.rotation.machine import Observed, Step
-from service.rotation.memory import Memory, Rejection, Tried
+from service.rotation.memory import Memory, Tried
 from service.rotation.revision import Revision
 from service.rotation.snapshot import Answers, Now, Replicas, Snapshot
-from service.rotation.status import Announced, Notice, Status, Verification
+from service.rotation.status import Notice, Status
 from service.rotation.sweeps import Sweep
-from service.rotation.view import View, departures
+from service.rotation.view import View
 
 WRITE_DRAIN_SECONDS = 60  # an apiserver's default --request-timeout
 _REJECTION_SECONDS = 30
-
-
-@dataclass(frozen=True, slots=True)
-class Decision:
-    """`memory` and `status` hold once every action is done. If one fails, `cut_short` gives the true ones."""
-
-    memory: Memory
-    actions: Sequence[Action]
-    status: Status
-    requeue: pacing.Requeue
-    seen: Observed | None = None  # what the state machine was told, from which `plan` looks ahead
-    revision: Revision | None = None  # the one that the actions deliver
-    stale: bool = False  # a write met a newer object, so of the status only the notices are worth telling
 
 
 def reconcile(
     snapshot: Snapshot, memory: Memory, now: Now, entropy: Entropy = os.urandom
 ) -> Decision | Question:
     if snapshot.problem or not (snapshot.replicas and snapshot.delivery and snapshot.intent):
-        return _Reconcile(snapshot, memory, now, entropy).blocked(snapshot.problem)
+        return Draft(snapshot, memory, now, entropy).blocked(snapshot.problem)
     return _Rotation(
         snapshot, memory, now, entropy, snapshot.replicas, snapshot.delivery, snapshot.intent
     ).decide()
 
 
-def cut_short(
-    snapshot: Snapshot, before: Memory, now: Now, decision: Decision, done: int, failure: Failure
-) -> Decision:
-    """What holds if the first `done` actions were performed, and the next one failed."""
-    performed, failed = decision.actions[:done], decision.actions[done]
-    memory = replace(decision.memory, announced=before.announced)
-    if not any(isinstance(action, CancelSweep) for action in performed):
-        memory = replace(
-            memory, sweep=before.sweep, voided=before.voided
-        )  # the next reconcile judges it again
-    blocker = Blocker(Reason.API_ERROR, failure.message)
-    if revision := decision.revision:
-        memory = replace(memory, reverts=replace(memory.reverts, delivered=""))
-        if failure.cause is Cause.REJECTED and not isinstance(failed, StoreKeyring):
-            blocker = Blocker(Reason.DELIVERY_REJECTED, f"The new revision was refused: {failure.message}")
-            if isinstance(failed, PatchWorkload) and failed.if_version is None:
-                memory = replace(memory, rejection=Rejection(revision.encoded_plugins, blocker, now.clock))
-    stored = (action.ring for action in performed if isinstance(action, StoreKeyring))
-    status = replace(
-        decision.status, ring=next(stored, snapshot.ring), settled=False, blockers=[blocker], notices=()
-    )
-    result = _concluded(snapshot, memory, now, performed, status)
-    retry = blocker.reason is Reason.API_ERROR or memory.rejection != decision.memory.rejection
-    return replace(
-        result, requeue=pacing.RETRY if retry else result.requeue, stale=failure.cause is Cause.CONFLICT
-    )
-
-
-def _concluded(
-    snapshot: Snapshot, memory: Memory, now: Now, actions: Sequence[Action], status: Status
-) -> Decision:
-    if status.ring:
-        news = (memory.announced or Announced.of(snapshot.ring)).news(status.ring)
-        status = replace(status, notices=[*status.notices, *news])
-        memory = replace(memory, announced=Announced.of(status.ring))
-    if (waiting_for := hash((snapshot.request.generation, *status.blockers))) != memory.waiting_for:
-        memory = replace(memory, waiting_for=waiting_for, waiting_since=now.clock)
-    return Decision(memory, actions, status, pacing.next_run(status, memory, snapshot.request, now))
-
-
-class _Reconcile:
-    """What is decided even if the snapshot is not whole."""
-
-    def __init__(self, snapshot: Snapshot, memory: Memory, now: Now, entropy: Entropy) -> None:
-        self.snapshot, self.memory, self.now, self.entropy = snapshot, memory, now, entropy
-        self.request, self.ring = snapshot.request, snapshot.ring
-        self.actions: list[Action] = []
-        self.notices: list[Notice] = []
-        self.sweep = snapshot.sweep
-        if not (self.sweep and memory.sweep and memory.sweep.servers):
-            self.interrupt_sweep()
-
-    def remember(self, **changes: Any) -> None:
-        self.memory = replace(self.memory, **changes)
-
-    def blocked(self, blocker: Blocker | None) -> Decision:
-        """A sweep outlasts a failed read. Whether it still counts is judged once reads work again."""
-        if self.request.paused or (blocker and blocker.reason.stalls):
-            self.end_sweep()
-        if blocker and blocker.reason.stalls:
-            self.cannot_verify(blocker)
-        return self.conclude(Status(self.ring, blockers=[blocker] if blocker else []))
-
-    def cannot_verify(self, why: Blocker) -> None:
-        """A check that passed before says nothing of a guest that we have lost hold of."""
-        if not self.memory.verification or self.memory.verification.passed is not False:
-            self.remember(verification=Verification(None, why.reason, why.message, self.now.wall))
-        self.remember(next_check=self.now.clock)
-
-    def interrupt_sweep(self, why: str = "") -> None:
-        self.actions += [CancelSweep(why)] if self.sweep else []
-        self.sweep, sweep = None, self.memory.sweep
-        self.remember(sweep=replace(sweep, servers=frozenset()) if sweep else None)
-
-    def void_sweep(self, why: str) -> None:
-        if self.memory.sweep:
-            self.interrupt_sweep(why)
-            self.remember(sweep=None, voided=why)
-            self.notices.append(Notice("SweepRestarted", f"The sweep has to start again: {why}"))
-
-    def end_sweep(self) -> None:
-        self.interrupt_sweep()
-        self.remember(sweep=None, voided="")
-
-    def conclude(self, status: Status) -> Decision:
-        replicas, intent, ring = self.snapshot.replicas, self.snapshot.intent, status.ring
-        if pod := self.memory.leaseless:
-            message = (
-                f"{pod} has no identity Lease, so an apiserver that outlives its pod cannot be seen; "
-                "a pod that vanishes will need approval"
-            )
-            self.notices.append(Notice("NoIdentityLease", message, warning=True))
-        status = replace(
-            status,
-            due=intent.schedule.due(ring) if intent and intent.schedule and ring else None,
-            next_start=intent.schedule.next_start(ring) if intent and intent.schedule and ring else None,
-            verification=self.memory.verification,
-            restarted=self.memory.voided,
-            vanished=departures(self.snapshot, self.memory.leaseless, self.now.clock).untraceable,
-            terminating=tuple(p.metadata.uid for p in (replicas.pods if replicas else ()) if p.terminating),
-            notices=self.notices,
-        )
-        return _concluded(self.snapshot, self.memory, self.now, self.actions, status)
-
-
-class _Rotation(_Reconcile):
+class _Rotation(Draft):
     def __init__(
         self,
         snapshot: Snapshot,

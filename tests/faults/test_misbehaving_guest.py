@@ -8,9 +8,9 @@ from pathlib import Path
 import anyio
 import pytest
 
+from service.guest import questions
 from service.kube.client import connect
 from service.kube.resources import SECRETS
-from service.reconcilers.encryption import questions
 from service.rotation.attestation import CONFIG_INFO, KEY_ID_STATUS
 from service.rotation.keyring import Phase
 from tests.faults.misbehaviour import OUTLASTING, REFUSED_AT_ONCE, endless_pages, streaming

@@ -10,11 +10,12 @@ from types import SimpleNamespace
 import anyio
 from aiohttp import web
 
+from service.api.policy import ApiServer, KubeconfigRef
+from service.guest.access import Guest
+from service.guest.sweep import Sweep, SweepPlan
 from service.kube.client import JSON_PATCH
 from service.kube.errors import ApiError
 from service.kube.resources import SECRETS
-from service.reconcilers.encryption.guest import Guest
-from service.reconcilers.encryption.sweep import Sweep, SweepPlan
 from service.sandbox.pki import encode
 from tests.support import eventually, webhooks
 
@@ -22,17 +23,7 @@ from tests.support import eventually, webhooks
 async def guest_of(kubeconfig):
     """With the limits that the controller sets."""
 
-    async def secret_value(*_):
-        return kubeconfig
-
-    spec = SimpleNamespace(
-        kubeconfig=SimpleNamespace(secret_name="it", data_key="it", server=None, tls_server_name=None),
-        port=6443,
-        attestation="Auto",
-    )
-    return await Guest.read(
-        SimpleNamespace(namespace="it", secret_value=secret_value), spec, {}, lambda: None
-    )
+    return Guest.of(kubeconfig, "it", ApiServer("it", KubeconfigRef("it"), port=6443), {}, lambda: None)
 
 
 class Sweeping:

@@ -1,4 +1,4 @@
-from service.reconcilers.encryption.window import Window
+from service.guest.window import Window
 
 
 def answer(window, count, seconds=0.01):

@@ -12,15 +12,15 @@ import structlog
 from service.api.meta import Json, Named, ObjectKey
 from service.api.policy import ApiServer
 from service.api.workloads import Pod, Workload
+from service.guest import canary, questions
+from service.guest.access import Guest
+from service.guest.sweep import SweepPlan
+from service.guest.sweeper import Sweeper
 from service.kube.errors import ApiError, Conflict, Details, KubeError, NotFound
 from service.kube.resources import PODS, SECRETS, WORKLOADS, Resource
-from service.reconcilers.encryption import canary, questions
-from service.reconcilers.encryption.guest import Guest
 from service.reconcilers.encryption.reader import Reader
 from service.reconcilers.encryption.slots import Slots
 from service.reconcilers.encryption.store import KeyringStore, keyring_name
-from service.reconcilers.encryption.sweep import SweepPlan
-from service.reconcilers.encryption.sweeper import Sweeper
 from service.rotation import actions
 from service.rotation.actions import Action, AskPods, Cause, Failure, TryKey
 from service.rotation.canary import Proof
@@ -55,8 +55,10 @@ class Cluster:
 
     async def reach(self, spec: ApiServer, container: Json) -> bytes:
         """Reads the guest's kubeconfig, and returns a digest of how the guest is reached."""
-        self.guest = await Guest.read(
-            self.reader, spec, container, self.reader.client.transport.options.fence
+        reader, ref = self.reader, spec.kubeconfig
+        kubeconfig = await reader.secret_value(ref.secret_name, ref.data_key, "the guest's kubeconfig")
+        self.guest = Guest.of(
+            kubeconfig, reader.namespace, spec, container, reader.client.transport.options.fence
         )
         return self.guest.digest
 

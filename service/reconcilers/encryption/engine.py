@@ -11,13 +11,13 @@ from prometheus_client import Counter, Histogram
 from service.api.meta import Json, Named, Object, ObjectKey
 from service.api.policy import approvals
 from service.api.workloads import PodSummary
+from service.guest.sweeper import Sweeper
 from service.kube.resources import PODS, SECRETS, Resource
 from service.reconcilers.encryption.cluster import ControlledCluster
 from service.reconcilers.encryption.reader import Reader
 from service.reconcilers.encryption.report import Reporter
 from service.reconcilers.encryption.shell import Subject, run_once
 from service.reconcilers.encryption.slots import Slots
-from service.reconcilers.encryption.sweeper import Sweeper
 from service.rotation import pacing
 from service.rotation.memory import Memory
 from service.rotation.snapshot import Intervals

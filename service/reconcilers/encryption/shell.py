@@ -14,12 +14,13 @@ from service.reconcilers.encryption.store import KeyringStore, still_claims
 from service.rotation import template
 from service.rotation.actions import TryKey
 from service.rotation.blockers import Blocked, Blocker, Reason
+from service.rotation.decision import Decision, cut_short
 from service.rotation.delivery import Delivery
 from service.rotation.delivery.rollout import CONFIG_LABEL, config_files
 from service.rotation.intent import Intent
 from service.rotation.keyring import Keyring, Owner, workload_slug
 from service.rotation.memory import Memory
-from service.rotation.reconcile import Decision, cut_short, reconcile
+from service.rotation.reconcile import reconcile
 from service.rotation.snapshot import Intervals, Replicas, Request, Snapshot
 
 

@@ -9,12 +9,12 @@ import anyio
 from service.api.meta import Json, Object, ObjectKey
 from service.api.policy import approvals
 from service.api.workloads import Pod, Workload
+from service.guest.access import Guest
+from service.guest.questions import identity_leases
 from service.kube.client import connect
 from service.kube.resources import DEPLOYMENTS, HOSTED_CONTROL_PLANES
 from service.reconcilers.encryption.cluster import Cluster
 from service.reconcilers.encryption.engine import RESYNC_SECONDS, Engine
-from service.reconcilers.encryption.guest import Guest
-from service.reconcilers.encryption.questions import identity_leases
 from service.reconcilers.encryption.reader import Reader
 from service.reconcilers.encryption.report import BLOCKERS
 from service.reconcilers.hostedcontrolplane.subject import API_SERVER

@@ -7,7 +7,7 @@ import anyio
 import structlog
 from anyio.abc import TaskGroup
 
-from service.reconcilers.encryption.sweep import Sweep, SweepPlan
+from service.guest.sweep import Sweep, SweepPlan
 from service.rotation.snapshot import SweepReport
 
 log = structlog.get_logger()

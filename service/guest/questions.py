@@ -7,14 +7,14 @@ from dataclasses import replace
 import anyio
 
 from service.api.meta import Model, Named, Object
+from service.guest import canary, mark
+from service.guest.access import TIMEOUT, Guest, invalid_kubeconfig
+from service.guest.coverage import covered
 from service.kube.client import METADATA, METADATA_LIST, Client, Page, connect, decode
 from service.kube.errors import ApiError, CredentialsError, KubeError, ReplyTooLarge
 from service.kube.lines import LineSplitter
 from service.kube.resources import LEASES, SECRETS
 from service.kube.transport import Request
-from service.reconcilers.encryption import canary, mark
-from service.reconcilers.encryption.coverage import covered
-from service.reconcilers.encryption.guest import TIMEOUT, Guest, invalid_kubeconfig
 from service.rotation import attestation, patterns, versions
 from service.rotation.actions import AskPods
 from service.rotation.attestation import Attestation

@@ -10,15 +10,15 @@ from anyio.streams.memory import MemoryObjectReceiveStream
 
 from service.api.meta import NO_KEY, Named, ObjectKey
 from service.api.policy import Progress
+from service.guest.access import Guest
+from service.guest.coverage import covered
+from service.guest.listing import names
+from service.guest.mark import Marker
+from service.guest.rewriter import NOT_SERVED, Rewriter
 from service.kube.client import Client, connect
 from service.kube.errors import ApiError, KubeError
 from service.kube.resources import NAMESPACES, Resource
 from service.kube.transport import TIMEOUT
-from service.reconcilers.encryption.coverage import covered
-from service.reconcilers.encryption.guest import Guest
-from service.reconcilers.encryption.listing import names
-from service.reconcilers.encryption.mark import Marker
-from service.reconcilers.encryption.rewriter import NOT_SERVED, Rewriter
 from service.rotation.blockers import Blocker, Reason
 from service.rotation.canary import Marking
 
@@ -188,8 +188,6 @@ class Sweep:
     ) -> None:
         async for each in objects:
             cause = await rewriter.rewrite(*each)
-            if cause is not None:
-                self._marker.freeze()
             if cause is None:
                 self._marker.rewritten(*each)
                 self._failed.pop(each, None)
@@ -198,7 +196,9 @@ class Sweep:
                     self.progress = Progress(
                         progress.resource, min(progress.done + 1, progress.total), progress.total
                     )
-            elif each in self._failed or len(self._failed) < _REMEMBERED_FAILURES:
+                continue
+            self._marker.freeze()
+            if each in self._failed or len(self._failed) < _REMEMBERED_FAILURES:
                 self._failed[each] = cause
             else:
                 self._overflowed = True

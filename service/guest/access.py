@@ -11,7 +11,6 @@ from service.kube.credentials import Credentials
 from service.kube.errors import CredentialsError
 from service.kube.guest_credentials import guest_credentials, server_url
 from service.kube.transport import Options
-from service.reconcilers.encryption.reader import Reader
 from service.rotation import template
 from service.rotation.blockers import Blocked, Reason
 
@@ -31,14 +30,13 @@ class Guest:
     digest: bytes = field(default=b"", repr=False)  # differs if it is to be reached in another way
 
     @classmethod
-    async def read(
-        cls, reader: Reader, spec: ApiServer, container: Json, fence: Callable[[], None]
+    def of(
+        cls, kubeconfig: bytes, namespace: str, spec: ApiServer, container: Json, fence: Callable[[], None]
     ) -> "Guest":
         ref = spec.kubeconfig
-        kubeconfig = await reader.secret_value(ref.secret_name, ref.data_key, "the guest's kubeconfig")
         try:
             credentials = guest_credentials(
-                kubeconfig, reader.namespace, server=ref.server, tls_server_name=ref.tls_server_name
+                kubeconfig, namespace, server=ref.server, tls_server_name=ref.tls_server_name
             )
         except CredentialsError as error:
             raise invalid_kubeconfig(ref.secret_name, error) from None

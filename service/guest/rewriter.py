@@ -7,11 +7,11 @@ from contextlib import asynccontextmanager
 import anyio
 
 from service.api.meta import FIELD_MANAGER, ObjectKey
+from service.guest.window import Window
 from service.kube.client import JSON_PATCH, METADATA, Client, UnexpectedReply
 from service.kube.errors import ApiError, Conflict, NotFound, ReplyTooLarge, Throttled, TransportError
 from service.kube.resources import Resource
 from service.kube.transport import TIMEOUT, Request
-from service.reconcilers.encryption.window import Window
 
 NOT_SERVED = "its resource is no longer served"
 

@@ -15,11 +15,11 @@ import msgspec
 
 from service.api.meta import MANAGED_BY, Json, Model, Named
 from service.api.workloads import Pod
+from service.guest.access import TIMEOUT, Guest
 from service.kube.client import JSON_PATCH, Client, connect
 from service.kube.errors import ApiError, Conflict, KubeError, NotFound, TransportError
 from service.kube.resources import CRDS, LEASES, SECRETS, Resource
 from service.kube.transport import Request
-from service.reconcilers.encryption.guest import TIMEOUT, Guest
 from service.rotation.actions import TryKey
 from service.rotation.attestation import plugin_message
 from service.rotation.blockers import Blocker, Reason
