@@ -7,7 +7,7 @@ from service.rotation.blockers import Blocker
 from service.rotation.canary import Proof
 from service.rotation.ghosts import Orphan
 from service.rotation.status import Announced, Verification
-from service.rotation.sweeps import Sweep
+from service.rotation.sweeps import Servers, Sweep
 
 MAX_REPAIRS = 3
 REVERT_WINDOW_SECONDS = 600
@@ -59,7 +59,8 @@ class Memory:
     sweep: Sweep | None = None
     voided: str = ""  # why the last sweep does not count, until one does
     next_check: float | None = None  # of the idle guest
-    checked_pods: frozenset[tuple[str, int]] | None = None  # their uids and restarts
+    checked: tuple[int, Servers] | None = None  # the owner's generation and the pods, at the last one
+    refused: bool = False  # the guest's last answers ruled out what is wanted
     unreadable: Blocker | None = None  # as the last check found
 
     # These decide only what is said, and how soon we look again.

@@ -100,7 +100,12 @@ class _Rotation(Draft):
             )
         if draft.ring != self.ring or draft.deliver or self.request.previewing or self._check_is_due():
             return self._ask(thorough=True, decrypts=bool(draft.ring.decrypting()))
-        if self._is_long_unready():  # the pod may know why
+        # An unready pod may know why. What only the guest could tell us, only it can take back.
+        if (
+            self._is_long_unready()
+            or self.memory.refused
+            or (self.memory.unreadable and not self._is_at_rest())
+        ):
             return self._ask(thorough=True)
         if self.sweep and self.sweep.whole_at is None and not self._has_unproven_pods():
             return self._report(self.ring, False, [*draft.blockers, *gate.judge_objects(evidence)])
@@ -114,14 +119,14 @@ class _Rotation(Draft):
         running = [pod for pod in evidence.active if pod.status.pod_ip and pod.runs(container)]
         uses_canary = request.canary != "Disabled"
         writes = uses_canary and not request.previewing and ring is not None
-        around_a_sweep = ring is not None and ring.phase in (Phase.MIGRATING, Phase.IDLE)
+        around_a_sweep = ring is not None and ring.phase not in (Phase.READ_ONLY_DEPLOY, Phase.WRITE_PROMOTE)
         return AskPods(
             running if request.attest and (may_open or thorough) else [],
             gate=may_open,
             thorough=thorough,
             version=thorough and not request.attest,
             kms_health=bool(evidence.expected.kms_names)
-            and (may_open or self._is_long_unready() or self._check_is_due()),
+            and (may_open or self._is_long_unready() or self._is_at_rest()),
             resources=(self.intent.resources or ()) if decrypts else (),
             canary=uses_canary,
             mark=uses_canary and thorough and bool(ring and ring.mark),
@@ -137,9 +142,12 @@ class _Rotation(Draft):
 
     def _check_is_due(self) -> bool:
         """A restore of etcd restarts every apiserver, so new ones are checked as soon as they are Ready."""
-        changed = self.memory.checked_pods not in (None, sweeps.servers(self.replicas))
+        changed = self.memory.checked not in (None, self._checking())
         due = self.now.clock >= (self.memory.next_check or 0)
         return self._is_at_rest() and (due or (changed and not gate.judge_objects(self.view.evidence)))
+
+    def _checking(self) -> tuple[int, sweeps.Servers]:
+        return self.request.generation, sweeps.servers(self.replicas)
 
     def _is_long_unready(self) -> bool:
         active, container = self.view.evidence.active, self.replicas.container["name"]
@@ -157,6 +165,7 @@ class _Rotation(Draft):
     # With the guest's answers.
 
     def _advance(self) -> Decision | TryKey:
+        self.remember(refused=self.view.allowed(self.intent) != self.intent)
         if self.ring is None:
             self.notices += self.view.first_contact(self.request)
         if refusal := self.delivery.refusal(self.view.verdict, self.ring):
@@ -215,8 +224,9 @@ class _Rotation(Draft):
 
     def _verify(self, step: Step) -> bool:
         """Returns whether this was a check of an idle guest."""
-        view, ring, due = self.view, self.ring, self._check_is_due()
-        if due or not self._is_at_rest():
+        # A check may have fallen due while the guest was being asked for less.
+        view, ring, due = self.view, self.ring, self._check_is_due() and self.answers.thorough
+        if due or (self.answers.thorough and not self._is_at_rest()):
             # A key that is being put back may help.
             self.remember(unreadable=None if step.deliver else view.unreadable)
         if not (ring and due):
@@ -240,7 +250,7 @@ class _Rotation(Draft):
             else min(self._interval(), pacing.RECHECK_SECONDS)
         )
         next_check = self.now.clock + (wait if step.ring.phase is Phase.IDLE else 0)
-        self.remember(verification=result, next_check=next_check, checked_pods=sweeps.servers(self.replicas))
+        self.remember(verification=result, next_check=next_check, checked=self._checking())
         return True
 
     # The trial of a KMS key.

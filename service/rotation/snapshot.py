@@ -73,6 +73,7 @@ class Answers:
 
     attestations: Mapping[str, Attestation | str] = field(default_factory=dict)
     leases: Sequence[IdentityLease] | str = "they were not asked for"
+    thorough: bool = False  # as it was asked
     leases_at: float = 0.0
     pods_after: Sequence[Pod] | None = None
     version: Version | None = None

@@ -60,7 +60,8 @@ async def decide(
             continue
         assert snapshot.replicas
         try:
-            snapshot = replace(snapshot, answers=await cluster.ask(result, snapshot.replicas.workload))
+            answers = await cluster.ask(result, snapshot.replicas.workload)
+            snapshot = replace(snapshot, answers=replace(answers, thorough=result.thorough))
         except Blocked as blocked:
             snapshot = replace(snapshot, problem=blocked.blocker)
 
