@@ -17,7 +17,7 @@ from service.rotation import collisions, config, patterns, recovery
 from service.rotation.blockers import Blocked, Blocker, Reason
 from service.rotation.keyring import Entry, Keyring, Phase, Providers
 from service.rotation.keys import PLAINTEXT, Key, Plugin
-from service.rotation.revision import Renderer, short
+from service.rotation.revision import SOME_SERIAL, Renderer, short
 
 
 @dataclass(frozen=True, slots=True)
@@ -191,13 +191,15 @@ def _write_key(ring: Keyring, pattern: str, found: Findings, *, restored: bool) 
     if any(each.keys_of(pattern)[0] == write for each in working):
         return write
     # A server that works, and writes with a key that never wrote for us, has had a rotation that we missed.
-    past = {PLAINTEXT.id, entry.write, *entry.earlier, *(k for each in later for k in each.keys_of(pattern))}
+    past = {PLAINTEXT.id, entry.write, *entry.earlier}
     past -= {entry.target} - {PLAINTEXT.id}  # an import counts it among the earlier keys
-    ahead = [
-        each
-        for each in working
-        if each.keys_of(pattern)[0] not in past or (unproven and write not in each.keys_of(pattern))
-    ]
+    superseded = {key for each in later for key in each.keys_of(pattern)}
+
+    def is_ahead(keys: list[str], serial: int) -> bool:
+        new = keys[0] not in past and (keys[0] not in superseded or serial == SOME_SERIAL)
+        return new or (unproven and write not in keys)
+
+    ahead = [each for each in working if is_ahead(each.keys_of(pattern), each.serial)]
     return _most_advanced(ahead, pattern) or write
 
 

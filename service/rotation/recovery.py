@@ -10,7 +10,7 @@ from service.rotation import canary, collisions, config, patterns
 from service.rotation.blockers import Blocked
 from service.rotation.keyring import Entry, Imported, Keyring, Phase, Providers
 from service.rotation.keys import PLAINTEXT, Key
-from service.rotation.revision import Renderer, for_rollout
+from service.rotation.revision import SOME_SERIAL, Renderer, for_rollout
 
 _SERIALS_TRIED = 6  # on either side of the keyring's; a rotation takes three
 
@@ -82,7 +82,7 @@ def _before_promotion(ring: Keyring, promoting: list[str]) -> Keyring:
 
 def _numbered(ring: Keyring, render: Renderer) -> Iterator[tuple[str, Keyring]]:
     # Where the serial is no part of a config, any would fit, and so none may count as a later one.
-    first = replace(ring, serial=1)
+    first = replace(ring, serial=SOME_SERIAL)
     yield (config_hash := render(first).config_hash), first
     if render(replace(ring, serial=2)).config_hash != config_hash:
         for serial in range(max(2, ring.serial - _SERIALS_TRIED), ring.serial + _SERIALS_TRIED + 1):

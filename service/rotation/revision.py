@@ -13,6 +13,7 @@ from service.rotation.blockers import Blocked, Reason
 from service.rotation.keyring import Keyring, Providers
 from service.rotation.keys import Plugin
 
+SOME_SERIAL = 1  # for a config of ours whose serial is not known. It is the lowest, so it outranks no keyring
 _HEADER = "# Written by Planekeeper, serial "
 
 

@@ -15,7 +15,7 @@ from service.rotation.delivery import Refusal
 from service.rotation.gate import Expectation, Mode, Verdict, is_outdated
 from service.rotation.keyring import Keyring, workload_slug
 from service.rotation.keys import Plugin
-from service.rotation.revision import Revision, for_rollout, short
+from service.rotation.revision import SOME_SERIAL, Revision, for_rollout, short
 from service.rotation.template import CONFIG_KEY, REVISION_ANNOTATION, Layout, SecretFile
 
 CONFIG_LABEL = "planekeeper.io/config-of"
@@ -161,7 +161,7 @@ class Rollout:
         plugins, serial = {}, 0
         if secret.name.startswith(self._prefix):
             noted = secret.metadata.annotations.get(SERIAL_ANNOTATION, "")
-            serial = int(noted) if noted.isdecimal() and len(noted) < 16 else 1
+            serial = int(noted) if noted.isdecimal() and len(noted) < 16 else SOME_SERIAL
             try:
                 plugins = msgspec.json.decode(secret.data.get(PLUGINS_KEY, b"{}"), type=dict[str, Plugin])
             except msgspec.DecodeError:
