@@ -78,12 +78,15 @@ def import_(cluster: Cluster, target: Target, filename: str, force: bool) -> Non
 
     async def main() -> Exit:
         async with cluster.open() as reader:
-            added = await restore(reader, target, backup)
-        if added:
+            before, after = await restore(reader, target, backup)
+        if added := [key for key in _keys(after) if not before or key.id not in before.keys]:
             names = ", ".join(str(key.ref) for key in added)
             Terminal().say(f"Added {counted(len(added), 'key')} to the keyring of {target}: {names}")
         else:
-            Terminal().say(f"The keyring of {target} has every key in {filename} already.")
+            again = (
+                "" if after == before else " Those that had left the config go back in until the next sweep."
+            )
+            Terminal().say(f"The keyring of {target} has every key in {filename} already.{again}")
         return Exit.OK
 
     finish(main)
@@ -157,8 +160,8 @@ def _read_export(filename: str) -> Keyring:
         raise Failure(Exit.BAD_INPUT, f"{filename} is not an exported keyring: {error}") from None
 
 
-async def restore(reader: Reader, target: Target, backup: Keyring) -> list[Key]:
-    """The keys that were added. If the controller writes in between, it starts again from what that wrote."""
+async def restore(reader: Reader, target: Target, backup: Keyring) -> tuple[Keyring | None, Keyring]:
+    """The keyring before and after. If the controller writes in between, it starts again from that."""
     for _ in range(_ATTEMPTS):
         store = await keyring_of(reader, target)
         before, now = store.ring, datetime.now(UTC).replace(microsecond=0)
@@ -171,7 +174,7 @@ async def restore(reader: Reader, target: Target, backup: Keyring) -> list[Key]:
             raise Failure(Exit.NO, f"the two keyrings cannot be joined, as {error}") from None
         except Conflict:
             continue
-        return [key for key in _keys(after) if not before or key.id not in before.keys]
+        return before, after
     raise Failure(Exit.UNKNOWN, "the keyring keeps changing, so nothing was imported; try again")
 
 
