@@ -1,5 +1,6 @@
 """Planes that HyperShift set up, and specs that must change nothing."""
 
+import hashlib
 import json
 from datetime import UTC, datetime, timedelta
 
@@ -18,6 +19,7 @@ from tests.hostedcontrolplane.planes import (
     chain,
     key,
 )
+from tests.rotation_e2e.steps import until_a_pod_answers
 from tests.support import eventually, upstream
 
 ONE, TWO, THREE = (key(azure(version), THEIR_IMAGES) for version in "123")
@@ -101,6 +103,38 @@ async def test_a_backup_key_is_swept_out_before_a_target_takes_its_socket(make_h
     await hosted.assert_all_under(THREE)
     sets = await hosted.client.list(REPLICA_SETS, hosted.namespace)
     assert max(len(each["spec"]["template"]["spec"]["containers"]) for each in sets) == 3
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("provider", ["aescbc", "azure"])
+async def test_a_backup_key_is_honoured_though_hypershift_has_set_its_active_key(
+    make_hosted, start, provider
+):
+    """HyperShift copies the spec's key into an empty status with no sweep, and then leaves backupKey out."""
+    if provider == "azure":
+        old, new, spec = ONE, TWO, azure("2", backupKey=azure_key("1"))
+        active = {"provider": "Azure", "azure": azure_key("2")}
+    else:
+        old, new = aescbc_key("old", b"\xf1" * 32), aescbc_key("new", b"\xf2" * 32)
+        spec = aescbc("new", backupKey={"name": "old"})
+        source = {"secret": {"name": "new"}, "dataHash": hashlib.sha256(new.secret).hexdigest()}
+        active = {"provider": "AESCBC", "aescbc": source}
+    hosted = await make_hosted(old)
+    for name, each in (("old", old), ("new", new)):
+        await hosted.plane.put_secret(name, key=each.secret)
+    await hosted.create(spec, status={"secretEncryption": {"activeKey": active}}, pausedUntil="true")
+    await start()
+    await hosted.until("ReEncryptionWaitingForKASConvergence", "paused")
+    await hosted.guest.scale(0)
+    await hosted.guest.settled()
+    await hosted.hypershift_rolls_out(new)
+    await hosted.guest.scale(1)
+    await until_a_pod_answers(hosted.plane)
+
+    await hosted.patch({"spec": {"pausedUntil": None}})
+    await hosted.done()
+    await hosted.assert_all_under(new)
+    assert old.name.encode() not in await hosted.mirror()
 
 
 @pytest.mark.long
