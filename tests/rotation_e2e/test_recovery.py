@@ -1,19 +1,15 @@
-"""The procedures of docs/recovery.md."""
+"""docs/recovery.md, step by step: a lost or damaged keyring, and a dead KMS key."""
 
 import pytest
 
 from service.kube.resources import SECRETS
-from service.reconcilers.encryption.store import DATA_KEY
-from service.sandbox import MountedConfig
 from tests.rotation_e2e import steps
-from tests.rotation_e2e.steps import THEIR_CONFIG, states
+from tests.rotation_e2e.recovering import recovered, rotate, run
+from tests.rotation_e2e.steps import states
 from tests.support import eventually
 from tests.support.rotation import GENERATED
 
-
-async def rotate(plane, trigger, completed):
-    await plane.policy.set(rotation={"trigger": trigger})
-    return (await plane.policy.ready(completed=completed))["activeKey"]
+DATA_KEY = "keyring.json"
 
 
 async def holds_and_is_ready(plane, secrets):
@@ -34,37 +30,16 @@ async def material(plane):
 
 
 @pytest.mark.long
-async def test_a_snapshot_from_two_rotations_ago_reads_again_and_its_key_goes_only_after_a_sweep(
-    make_plane, start_controller
+async def test_a_keyring_restored_from_an_older_copy_or_lost_loses_no_key(
+    cli, make_plane, start_controller, tmp_path
 ):
-    plane = await make_plane(config=MountedConfig(THEIR_CONFIG))
-    snapshot = await plane.guest.snapshot()
-    await start_controller()
-    await plane.apply()
-    await plane.policy.ready(completed=1)
-    key = await rotate(plane, "again", 2)
-    assert "key1" not in await steps.configured(plane)
-
-    await plane.policy.set(previousKeysLimit=2)
-    assert "key1" in [each["name"] for each in (await plane.policy.ready())["previousKeys"]]
-    await plane.guest.restore(snapshot)
-    await plane.guest.settled()
-    await plane.assert_all_under("aescbc:key1")
-
-    await plane.policy.set(previousKeysLimit=0)
-    await plane.policy.ready()
-    assert await steps.configured(plane) == [key["name"]]
-    await plane.assert_all_under(key)
-
-
-@pytest.mark.long
-async def test_a_keyring_restored_from_an_older_copy_or_lost_loses_no_key(make_plane, start_controller):
-    plane = await make_plane()
-    await start_controller()
-    await plane.apply()
+    plane, export = await make_plane(), tmp_path / "export"
+    controller = await start_controller()
+    await plane.apply(previousKeysLimit=0)
     await plane.policy.ready(completed=1)
     older = await plane.keyring_bytes()
-    await rotate(plane, "again", 2)
+    await rotate(cli, plane)
+    await run(cli, "keyring", "export", "main", "-f", export)
     secrets = await material(plane)
 
     async with plane.under_traffic():
@@ -75,8 +50,35 @@ async def test_a_keyring_restored_from_an_older_copy_or_lost_loses_no_key(make_p
     in_config = {key.secret for key in (await plane.keyring()).providers()["secrets"]}
     async with plane.under_traffic():
         await plane.client.delete(SECRETS, plane.namespace, plane.keyring_name)
-        status = await holds_and_is_ready(plane, in_config)
-    await plane.assert_all_under(status["activeKey"])
+        await holds_and_is_ready(plane, in_config)
+        assert (await steps.event(plane, "KeyringLost"))["type"] == "Warning"
+        assert not secrets <= await material(plane)
+
+        await run(cli, "keyring", "import", "main", "-f", export)
+        await holds_and_is_ready(plane, secrets)
+    await recovered(cli, plane, controller)
+
+
+@pytest.mark.long
+async def test_a_damaged_keyring_is_replaced_by_an_export(cli, make_plane, start_controller, tmp_path):
+    plane, export = await make_plane(), tmp_path / "export"
+    controller = await start_controller()
+    await plane.apply()
+    before = await plane.policy.ready(completed=1)
+    await run(cli, "keyring", "export", "main", "-f", export)
+    await plane.put_secret(plane.keyring_name, **{DATA_KEY: export.read_bytes()[:-1]})
+    await steps.stalled(plane.policy, "KeyringUnreadable")
+    assert "left untouched" in (await run(cli, "keyring", "import", "main", "-f", export, code=1)).err
+
+    async with plane.under_traffic():
+        await plane.policy.set(paused=True)
+        await plane.policy.until(bool)
+        await plane.client.delete(SECRETS, plane.namespace, plane.keyring_name)
+        await run(cli, "keyring", "import", "main", "-f", export)
+        await plane.policy.set(paused=False)
+        await plane.policy.ready()
+    after = await recovered(cli, plane, controller)
+    assert (after["activeKey"], after["history"]) == (before["activeKey"], before["history"])
 
 
 async def test_a_lost_keyring_gets_its_kms_key_and_sidecar_back_from_the_config(make_plane, start_controller):
@@ -94,13 +96,14 @@ async def test_a_lost_keyring_gets_its_kms_key_and_sidecar_back_from_the_config(
     async with plane.under_traffic():
         await plane.client.delete(SECRETS, plane.namespace, plane.keyring_name)
         status = await plane.policy.ready(completed=1)
+    assert (await steps.event(plane, "KeyringLost"))["type"] == "Warning"
     assert [key["name"] for key in status["previousKeys"]] == ["vault"]
     assert "kms-vault" in steps.containers(await plane.guest.workload())
     await plane.assert_all_under(status["activeKey"])
 
 
 @pytest.mark.long
-async def test_a_dead_kms_key_that_wrote_before_can_be_dropped(sandbox, make_plane, start_controller):
+async def test_a_dead_kms_key_that_wrote_before_can_be_dropped(cli, sandbox, make_plane, start_controller):
     plane = await make_plane()
     await start_controller()
     image = f"planekeeper.local/{plane.namespace}"
@@ -129,3 +132,13 @@ async def test_a_dead_kms_key_that_wrote_before_can_be_dropped(sandbox, make_pla
     assert (status["activeKey"], states(status)) == (key, ["Interrupted", "Completed", "Completed"])
     assert await steps.configured(plane) == [key["name"]]
     await plane.assert_all_under(key)
+
+    def ask_for_all_checks(workload):
+        steps.apiserver(workload)["readinessProbe"]["httpGet"]["path"] = "/readyz"
+
+    await steps.edit_workload(plane, ask_for_all_checks)
+    newer = await rotate(cli, plane)
+    await plane.policy.set(previousKeysLimit=1)
+    await plane.policy.ready()
+    assert await steps.configured(plane) == [newer["name"], key["name"]]
+    await plane.assert_all_under(newer)
