@@ -19,6 +19,9 @@ KEPT, LOST, OLDER = "kept", "lost", "older"
 MIXES = [
     (OLDER, OLDER, OLDER),
     (LOST, LOST, KEPT),
+    (OLDER, KEPT, LOST),
+    (KEPT, LOST, OLDER),
+    (LOST, OLDER, LOST),
 ]
 
 

@@ -99,10 +99,14 @@ async def test_a_renewed_lease_outranks_a_pod_that_is_reported_to_have_exited(ma
     await plane.assert_all_under("aescbc:key1")
 
 
+def with_another_hostname(workload):
+    steps.pod_spec(workload)["hostnameOverride"] = "apiserver.example"
+
+
 @pytest.mark.parametrize(
     "options",
-    [{"host_network": True, "nodes": ["kernel-name"]}],
-    ids=["a kernel hostname"],
+    [{"host_network": True, "nodes": ["kernel-name"]}, {"edit": with_another_hostname}],
+    ids=["a kernel hostname", "hostnameOverride"],
 )
 async def test_a_pod_older_than_1_34_is_not_its_own_ghost_with(make_plane, start_controller, options):
     plane = await make_plane(version="1.29", config=MountedConfig(THEIR_CONFIG), **options)
