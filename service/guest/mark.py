@@ -39,6 +39,7 @@ class Marker:
 
     def __init__(self, marking: Marking | None) -> None:
         self._marking = marking
+        self.restarted = ""
         self._mark = Mark()  # as far as the sweep has come, which may be ahead of what is written
         self._written = Mark()
         self._version: str | None = None
@@ -64,7 +65,9 @@ class Marker:
         found, self._version = await read(server)
         self._heard_at, self._frozen, self._unwritten = anyio.current_time(), False, 0
         self._pending.clear()
-        begun = found if self._marking.may_resume(found, datetime.now(UTC)) else Mark()
+        begun = found
+        if not self._marking.may_resume(found, datetime.now(UTC)):
+            begun, self.restarted = Mark(), self._marking.why_again(found)
         self._mark = replace(begun, count=found.count % 10**15, keys=self._marking.keys_before)
         await self._write(server)
         over = False

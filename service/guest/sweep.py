@@ -60,6 +60,10 @@ class Sweep:
         self.mark = ""  # the id of the one that it left at its end
 
     @property
+    def restarted(self) -> str:
+        return self._marker.restarted
+
+    @property
     def lacks_key(self) -> bool:
         return any(re.search(NO_KEY, blocker.message) for blocker in self.blockers)
 

@@ -47,7 +47,9 @@ class Sweeper:
         if running is None:
             return None
         sweep = running.sweep
-        return SweepReport(running.whole_at, sweep.blockers, sweep.progress, sweep.mark, sweep.lacks_key)
+        return SweepReport(
+            running.whole_at, sweep.blockers, sweep.progress, sweep.mark, sweep.lacks_key, sweep.restarted
+        )
 
     async def _run(self, owner: Hashable, running: _Running, on_whole: Callable[[], None]) -> None:
         with running.scope:

@@ -58,11 +58,19 @@ class Marking:
     resumes: frozenset[str]  # the tokens of earlier runs whose work still counts
     keys_before: tuple[str, ...]
     keys_after: tuple[str, ...]
+    # Why work has been lost, if there is no mark to go on from.
+    if_gone: str = ""
+    if_unfinished: str = ""  # and another's is there, which is not `last`
+    last: str = ""
 
     def may_resume(self, mark: Mark, now: datetime) -> bool:
         """Our own token on a mark may be from a leader before us, whose pods we have not watched since."""
         recent = bool(mark.time and mark.time.tzinfo and (now - mark.time).total_seconds() < RESUME_SECONDS)
         return mark.sweep in self.resumes or (mark.sweep == self.token and recent)
+
+    def why_again(self, unusable: Mark) -> str:
+        unfinished = unusable.passed and not unusable.done and unusable.id != self.last
+        return self.if_gone or (self.if_unfinished if unfinished else "")
 
 
 def is_restored(ring: Keyring, mark: Mark | None) -> bool:

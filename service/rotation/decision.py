@@ -113,8 +113,12 @@ class Draft:
     def void_sweep(self, why: str) -> None:
         if self.memory.sweep:
             self.interrupt_sweep(why)
-            self.remember(sweep=None, voided=why)
-            self.notices.append(Notice("SweepRestarted", f"The sweep has to start again: {why}"))
+            self.remember(sweep=None)
+            self.say_why_again(why)
+
+    def say_why_again(self, why: str) -> None:
+        self.remember(voided=why)
+        self.notices.append(Notice("SweepRestarted", f"The sweep has to start again: {why}"))
 
     def end_sweep(self) -> None:
         self.interrupt_sweep()

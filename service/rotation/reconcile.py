@@ -293,6 +293,10 @@ class _Rotation(Draft):
         if self.memory.sweep is None:
             return
         sweep = self.memory.sweep.proving(self.replicas, self.view.proven)
+        if self.sweep and self.sweep.progress:
+            sweep = replace(sweep, has_marked=True)
+        if self.sweep and self.sweep.restarted:
+            self.say_why_again(self.sweep.restarted)
         self.remember(sweep=sweep)
         if why := sweep.why_void(self._basis(), self.replicas, self.view.wrong, self.sweep, self.now.clock):
             self.void_sweep(why)

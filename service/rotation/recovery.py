@@ -62,7 +62,7 @@ def neighbours(
 
     A pod may run a config that no Secret holds any more. A hash that matches proves which keys it has.
     """
-    origins = [ring, *(_as_deployed(ring, serial, providers) for serial, providers in found)]
+    origins = [ring, *(each for serial, providers in found for each in _as_deployed(ring, serial, providers))]
     if ring.imported:
         origins.insert(0, replace(ring, resources=ring.imported.resources, serial=ring.imported.serial))
     # A pod may be a step behind or ahead in the trial too.
@@ -89,15 +89,16 @@ def _numbered(ring: Keyring, render: Renderer) -> Iterator[tuple[str, Keyring]]:
             yield render(numbered := replace(ring, serial=serial)).config_hash, numbered
 
 
-def _as_deployed(ring: Keyring, serial: int, providers: Providers) -> Keyring:
-    """The keyring that would have this config in ReadOnlyDeploy."""
-    resources = {}
-    for pattern, (write, *others) in providers.items():
-        target = next((key.id for key in reversed(others) if key != PLAINTEXT), None)
-        read = tuple(key.id for key in others if key.id != target)
-        resources[pattern] = Entry(write.id, target, read, earlier=read)
-    keys = [key for keys in providers.values() for key in keys]
-    return replace(ring.with_keys(keys, ring.phase_since), resources=resources, serial=serial, trial=None)
+def _as_deployed(ring: Keyring, serial: int, providers: Providers) -> Iterator[Keyring]:
+    """The keyrings that would have this config: with its last key as the target, and with no target."""
+    held = ring.with_keys([key for keys in providers.values() for key in keys], ring.phase_since)
+    for has_target in (True, False):
+        resources = {}
+        for pattern, (write, *others) in providers.items():
+            target = next((key.id for key in reversed(others) if has_target and key != PLAINTEXT), None)
+            read = tuple(key.id for key in others if key.id != target)
+            resources[pattern] = Entry(write.id, target, read, earlier=read)
+        yield replace(held, resources=resources, serial=serial, trial=None)
 
 
 def _keeping(ring: Keyring, count: int) -> Keyring:

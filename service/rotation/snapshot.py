@@ -65,6 +65,7 @@ class SweepReport:
     progress: Progress | None = None
     mark: str = ""  # the id of the one that it left at its end
     lacks_key: bool = False  # it has met an object that no key in the config can read
+    restarted: str = ""  # why it could not go on from the mark, if work was lost by that
 
 
 @dataclass(frozen=True, slots=True)

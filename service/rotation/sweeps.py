@@ -52,6 +52,7 @@ class Sweep:
     servers: Servers = frozenset()
     access: bytes | None = None
     tokens: tuple[str, ...] = ()  # on the marks of its runs; none without the canary
+    has_marked: bool = False  # one of them got far enough to have left one
 
     @classmethod
     def begin(cls, basis: Basis, replicas: Replicas, clock: float, salt: str) -> "Sweep":
@@ -110,6 +111,9 @@ class Sweep:
             frozenset(self.tokens),
             keys_before=tuple(dict.fromkeys(key for entry in entries for key in entry.configured)),
             keys_after=tuple(dict.fromkeys(entry.write for entry in entries)),
+            if_gone="its mark is gone from etcd, as after a restore" * self.has_marked,
+            if_unfinished="the workload or its pods changed while no one was sweeping" * (not self.salt),
+            last=ring.mark,
         )
 
 
