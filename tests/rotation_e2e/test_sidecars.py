@@ -1,5 +1,7 @@
 """A KMS plugin exits on SIGTERM, which a kubelet sends to all of a pod's ordinary containers at once."""
 
+import pytest
+
 from service.sandbox import UNPULLABLE_IMAGE
 from tests.rotation_e2e import steps
 from tests.support import eventually
@@ -10,6 +12,7 @@ def linger(workload):
     steps.pod_spec(workload)["terminationGracePeriodSeconds"] = 630
 
 
+@pytest.mark.long
 async def test_a_terminating_pod_keeps_its_plugin_and_a_blocker_names_the_one_that_fails(
     make_plane, start_controller
 ):

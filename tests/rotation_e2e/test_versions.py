@@ -7,14 +7,14 @@ from service.sandbox import MountedConfig, binaries
 from tests.rotation_e2e import steps
 from tests.rotation_e2e.steps import THEIR_CONFIG
 
-OLDEST, *LATER = binaries.RELEASES
+pytestmark = pytest.mark.long
 
 
 async def runs(server, version):
     return f'"v{version}.'.encode() in await server.client.send(Request("GET", "/version"))
 
 
-@pytest.mark.parametrize("version", [OLDEST, *(pytest.param(v, marks=pytest.mark.long) for v in LATER)])
+@pytest.mark.parametrize("version", binaries.RELEASES)
 async def test_an_adopted_key_is_rotated_to_kms_and_dropped(make_plane, start_controller, version):
     plane = await make_plane(version=version, config=MountedConfig(THEIR_CONFIG))
     await start_controller()
@@ -28,7 +28,6 @@ async def test_an_adopted_key_is_rotated_to_kms_and_dropped(make_plane, start_co
     assert await runs(server, version)
 
 
-@pytest.mark.long
 async def test_a_guest_is_upgraded_in_mid_rotation(make_plane, start_controller):
     plane = await make_plane(version="1.33", replicas=2, config=MountedConfig(THEIR_CONFIG))
     controller = await start_controller()

@@ -31,6 +31,7 @@ async def strand(guest):
     return old
 
 
+@pytest.mark.long
 async def test_a_dead_kubelets_pod_serves_on_under_its_kernels_hostname(sandbox, make_guest):
     needs_hostnames(sandbox)
     guest = await make_guest(replicas=1, nodes=["kernel-a", "kernel-b"], host_network=True)

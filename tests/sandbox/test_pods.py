@@ -122,6 +122,7 @@ async def test_a_kms_sidecar_encrypts_with_the_config_left_as_it_is(sandbox, mak
 
 
 @pytest.mark.parametrize("native", [False, True])
+@pytest.mark.long
 async def test_only_a_native_sidecar_outlives_sigterm(sandbox, make_guest, native):
     guest = await make_guest(replicas=1, grace=600, **kms_guest(sandbox.kms_key("x", native=native)))
     (server,) = guest.servers()
