@@ -19,12 +19,14 @@ class Reverts:
 
     delivered: str = ""  # the revision that the target last carried
     times: tuple[float, ...] = ()
+    by: str = ""  # who had last written the target when the last one was seen
 
-    def seeing(self, stored: str, clock: float, *, carried: bool) -> "Reverts":
+    def seeing(self, stored: str, clock: float, writer: str, *, carried: bool) -> "Reverts":
         """A keyring that has moved on, by an import or another controller's step, is no revert."""
         times = tuple(time for time in self.times if clock - time < REVERT_WINDOW_SECONDS)
-        reverted = self.delivered == stored and not carried
-        return Reverts(stored if carried else "", (*times, clock) if reverted else times)
+        if self.delivered == stored and not carried:
+            return Reverts("", (*times, clock), writer)
+        return Reverts(stored if carried else "", times, self.by if times else "")
 
     @property
     def repeated(self) -> bool:

@@ -15,6 +15,7 @@ RETRIAL_SECONDS = 15  # after a trial that failed
 RECHECK_SECONDS = 30  # after a check of an idle guest that did not pass
 START_UP_SECONDS = 30  # an apiserver that is unready for longer is asked why
 _MIN_POLL, _MAX_POLL = 3.0, 30.0
+_MIN_SERIAL_POLL = 10.0  # to find its config that way, a pod has to render all its metrics three times
 _SLOT_TIME = timedelta(minutes=30)  # a phase that takes longer stops counting toward the limit
 
 
@@ -43,7 +44,8 @@ def next_run(status: Status, memory: Memory, request: Request, now: Now) -> Requ
     if status.waits_for(Reason.AWAITING_SLOT):
         return Requeue()
     if not status.settled:
-        return Requeue(min(max((now.clock - memory.waiting_since) / 30, _MIN_POLL), _MAX_POLL))
+        least = _MIN_SERIAL_POLL if status.ring and status.ring.names_serial else _MIN_POLL
+        return Requeue(min(max((now.clock - memory.waiting_since) / 30, least), _MAX_POLL))
     delays: list[float] = []
     if memory.unready[0] and not request.paused:
         delays.append(START_UP_SECONDS)

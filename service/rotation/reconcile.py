@@ -74,10 +74,8 @@ class _Rotation(Draft):
             )
             self.remember(orphans=view.orphans, leaseless=view.leaseless)
             self._judge_sweep()
-            if self.ring and view.stored and not self.request.paused:
-                self.remember(
-                    reverts=self.memory.reverts.seeing(view.stored.name, self.now.clock, carried=view.carried)
-                )
+            if view.stored and not self.request.paused:
+                self._count_reverts(view.stored)
             return self._advance() if self.snapshot.answers else self._without_answers()
         except Blocked as blocked:
             # A pod's own word may explain a config that is missing, and lift the refusal.
@@ -85,6 +83,12 @@ class _Rotation(Draft):
             if unasked and blocked.blocker.reason in (Reason.CONFIG_UNREADABLE, Reason.UNKNOWN_CONFIG):
                 return self._ask(thorough=True)
             return self.blocked(blocked.blocker)
+
+    def _count_reverts(self, stored: Revision) -> None:
+        writer = target.last_writer(FIELD_MANAGER) if (target := self.delivery.target) else "Someone"
+        self.remember(
+            reverts=self.memory.reverts.seeing(stored.name, self.now.clock, writer, carried=self.view.carried)
+        )
 
     # Whether the guest has to be asked, and what.
 
@@ -178,7 +182,7 @@ class _Rotation(Draft):
         blockers, deliver = list(step.blockers), step.deliver
         if deliver and self.memory.reverts.repeated and (target := self.delivery.target):
             message = (
-                f"{target.last_writer(FIELD_MANAGER)} keeps reverting {target.name}; "
+                f"{self.memory.reverts.by} keeps reverting {target.name}; "
                 "make it leave our fields alone, or use Reload delivery"
             )
             deliver, blockers = False, [Blocker(Reason.REPEATEDLY_REVERTED, message)]
