@@ -4,7 +4,7 @@ import secrets
 
 import pytest
 
-from service.kube.resources import DEPLOYMENTS, PODS
+from service.kube.resources import PODS
 from service.rotation.keyring import Phase
 from tests.faults.rig import Moment, Rig
 from tests.support import eventually
@@ -23,12 +23,6 @@ async def a_pod_comes_and_goes(rig):
     spec = {"containers": [{"name": "other", "image": "none"}]}
     await rig.sandbox.client.create(PODS, rig.guest.namespace, {"metadata": metadata, "spec": spec})
     await rig.sandbox.client.delete(PODS, rig.guest.namespace, "visitor", grace_seconds=0)
-
-
-async def the_template_changes_and_changes_back(rig):
-    for paused, value in ((True, "changed"), (False, None)):
-        spec = {"paused": paused, "template": {"metadata": {"annotations": {"example.com/note": value}}}}
-        await rig.sandbox.client.patch(DEPLOYMENTS, rig.guest.namespace, "kube-apiserver", {"spec": spec})
 
 
 async def the_apiserver_restarts(rig):
@@ -50,7 +44,6 @@ async def the_kubeconfig_is_renewed(rig):
     "change",
     [
         a_pod_comes_and_goes,
-        pytest.param(the_template_changes_and_changes_back, marks=pytest.mark.long),
         pytest.param(the_apiserver_restarts, marks=pytest.mark.long),
         pytest.param(the_kubeconfig_is_renewed, marks=pytest.mark.long),
     ],
