@@ -90,7 +90,9 @@ class Rollout:
     def refusal(self, verdict: Verdict, ring: Keyring | None) -> Refusal | None:
         """With a keyring, a missing config that no pod has loaded is simply replaced."""
         if ring is None and self.file and not self._found[self.file]:
-            return Refusal(self._lost(str(self.workload), self.file))
+            users = (pod for pod in self.pods if self._files.get(pod.name) == self.file)
+            started = (pod.name for pod in users if pod.has_started(self.container["name"]))
+            return Refusal(self._lost(next(started, str(self.workload)), self.file))
         return None
 
     def rehearse(self, revision: Revision) -> list[Action]:
