@@ -42,7 +42,8 @@ async def test_one_rotation_outlives_a_terminated_a_killed_and_a_frozen_leader(
 
     async def finished():
         now = await status()
-        assert ("Ready", "True") in {(c["type"], c["status"]) for c in now["conditions"]}, now
+        # The check that follows a rotation is the leader's last write.
+        assert {"Ready", "Verified"} <= {c["type"] for c in now["conditions"] if c["status"] == "True"}, now
         return now
 
     async def versions():
