@@ -137,8 +137,9 @@ async def test_another_guest_rotates_meanwhile_and_the_controller_stays_small(
             rig.pods.heal()
             rule = rig.pods.inject(fault, times=None)
             rig.pods.cut()
-            # A change of the workload voids the sweep, and has the gate ask the guest again at once.
-            await rig.guest._patch({"spec": {"revisionHistoryLimit": 100 + len(rig.pods.requests)}})
+            # A change of the kubeconfig interrupts the sweep, and has the gate ask the guest again at once.
+            changed = rig.guest.kubeconfig.read_bytes() + b"\n" * len(rig.pods.requests)
+            await rig.plane.put_secret("admin-kubeconfig", kubeconfig=changed)
             await eventually(lambda rule=rule: rule.hits >= 2, timeout=200)
             assert rig.phase is Phase.MIGRATING, name
         await good.assert_all_under((await good.policy.ready(completed=1, timeout=400))["activeKey"])
