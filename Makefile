@@ -25,7 +25,7 @@ test-long: .venv/.dev binaries
 # These two need root, and Debian or Ubuntu. The scenarios mostly wait, so many run at once.
 test-node: .venv/.dev
 	$(NODES) --release=$(OLD_RELEASE) $(BIN)/pytest --dist=loadgroup --no-loadscope-reorder --numprocesses=8 \
-		-m '' $(or $(PYTEST_ARGS),tests/node)
+		-m node $(or $(PYTEST_ARGS),tests/node)
 
 test-node-short: .venv/.dev
 	$(NODES) $(BIN)/pytest -m node tests/node/test_install.py

@@ -7,15 +7,12 @@ from service.sandbox.realnodes.site import Site
 
 # A scenario is many waits, each with a limit of its own. This one is only for a test that hangs.
 TIMEOUT = 840
-SLOW_FIRST = ("stand-in", "kms_to_kms", "helm_upgrade", "test_lost_node", "test_reload", "long_grace")
+SLOW_FIRST = ("kms_to_kms", "helm_upgrade", "test_lost_node", "test_reload", "long_grace")
 
 
 def pytest_itemcollected(item):
     if item.get_closest_marker("node"):
         item.add_marker(pytest.mark.timeout(TIMEOUT))
-    elif "stand-in" in item.name:
-        # Two workers take them all, since each worker starts a sandbox of its own.
-        item.add_marker(pytest.mark.xdist_group("slow" if item.get_closest_marker("long") else "quick"))
 
 
 def pytest_collection_modifyitems(items):
