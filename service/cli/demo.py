@@ -1,12 +1,10 @@
 """`planekeeper demo`: two rotations on real apiservers, under live traffic, judged by etcd's bytes."""
 
 import shutil
-import signal
 import tempfile
 from importlib.util import find_spec
 from pathlib import Path
 
-import anyio
 import click
 
 from service.cli import flags
@@ -35,18 +33,11 @@ def command(timeout: float) -> None:
 
 
 async def _until_signal(timeout: float) -> Exit:
-    from service.sandbox.waiting import task_group
+    from service.sandbox.waiting import cancelled_by_signal
 
-    with anyio.open_signal_receiver(signal.SIGINT, signal.SIGTERM, signal.SIGHUP) as signals:
-        async with task_group() as tasks:
-
-            async def stop_on_signal() -> None:
-                await anext(signals)
-                tasks.cancel_scope.cancel()
-
-            tasks.start_soon(stop_on_signal)
-            await _in_a_temporary_folder(timeout)
-            return Exit.OK
+    async with cancelled_by_signal():
+        await _in_a_temporary_folder(timeout)
+        return Exit.OK
     click.echo("Stopped. Nothing is left behind.", err=True)
     return Exit.INTERRUPTED
 

@@ -1,5 +1,6 @@
 """Small helpers over anyio."""
 
+import signal
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
 
@@ -41,3 +42,17 @@ async def task_group() -> AsyncIterator[TaskGroup]:
             raise
         error = group.exceptions[0]
         raise error from error.__cause__
+
+
+@asynccontextmanager
+async def cancelled_by_signal() -> AsyncIterator[None]:
+    """SIGINT, SIGTERM or SIGHUP cancels the block, and the code after it runs."""
+    with anyio.open_signal_receiver(signal.SIGINT, signal.SIGTERM, signal.SIGHUP) as signals:
+        async with task_group() as tasks:
+
+            async def stop_on_signal() -> None:
+                await anext(signals)
+                tasks.cancel_scope.cancel()
+
+            tasks.start_soon(stop_on_signal)
+            yield

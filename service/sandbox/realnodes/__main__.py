@@ -2,7 +2,6 @@
 
 import os
 import shutil
-import signal
 import sys
 import tempfile
 import time
@@ -21,7 +20,7 @@ from service.sandbox.realnodes.cluster import MAIN, Cluster
 from service.sandbox.realnodes.commands import run
 from service.sandbox.realnodes.namespaces import KernelRefuses, check_machine
 from service.sandbox.realnodes.site import CURRENT, VARIABLE, Site
-from service.sandbox.waiting import task_group
+from service.sandbox.waiting import cancelled_by_signal, task_group
 
 NODES = ("node-1", "node-2")
 REFUSED, INTERRUPTED = 77, 130
@@ -65,16 +64,9 @@ def _in_a_temporary_folder(releases: Sequence[str], command: Sequence[str]) -> i
 
 
 async def _until_signal(directory: Path, releases: Sequence[str], command: Sequence[str]) -> int:
-    with anyio.open_signal_receiver(signal.SIGINT, signal.SIGTERM, signal.SIGHUP) as signals:
-        async with task_group() as tasks:
-
-            async def stop_on_signal() -> None:
-                await anext(signals)
-                tasks.cancel_scope.cancel()
-
-            tasks.start_soon(stop_on_signal)
-            await _gather(directory, releases)
-            return await _serve(directory, releases, command)
+    async with cancelled_by_signal():
+        await _gather(directory, releases)
+        return await _serve(directory, releases, command)
     return INTERRUPTED
 
 
