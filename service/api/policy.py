@@ -5,6 +5,9 @@ from typing import Literal
 from service.api.meta import Condition, Json, Model, Object
 
 APPROVE_ANNOTATION = "planekeeper.io/approve"
+# While it equals spec.rotation.trigger, the rotation that this trigger asks for does not wait for the window.
+NOW_ANNOTATION = "planekeeper.io/now"
+STATIC_POD = "StaticPod"
 
 Cipher = Literal["secretbox", "aescbc", "aesgcm"]
 CanaryUse = Literal["Auto", "Required", "Disabled"]
@@ -13,14 +16,15 @@ CanaryUse = Literal["Auto", "Required", "Disabled"]
 class KubeconfigRef(Model, frozen=True):
     secret_name: str
     data_key: str = "kubeconfig"
+    tls_secret_name: str | None = None
     server: str | None = None
     tls_server_name: str | None = None
 
 
 class ApiServer(Model, frozen=True):
     name: str
-    kubeconfig: KubeconfigRef
-    kind: Literal["Deployment", "StatefulSet"] = "Deployment"
+    kubeconfig: KubeconfigRef | None = None  # None: a StaticPod, whose guest is this cluster
+    kind: Literal["Deployment", "StatefulSet", "StaticPod"] = "Deployment"
     container: str = "kube-apiserver"
     port: int | None = None
     attestation: Literal["Auto", "Disabled"] = "Auto"
@@ -28,7 +32,8 @@ class ApiServer(Model, frozen=True):
 
 
 class ReloadRef(Model, frozen=True):
-    secret_name: str
+    secret_name: str = ""
+    host_path: str = ""
     data_key: str = "config.yaml"
 
 
@@ -63,10 +68,30 @@ class KeySource(Model, frozen=True):
     plaintext: Json | None = None
 
 
+class Hook(Model, frozen=True):
+    before: Literal["ReadOnlyDeploy", "WritePromote", "Migrating", "Retiring"]
+    cron_job: str
+
+
+class Window(Model, frozen=True):
+    schedule: str
+    duration: str
+    time_zone: str = "UTC"
+
+
+class Datastore(Model, frozen=True):
+    endpoints: tuple[str, ...]
+    secret_name: str | None = None
+    prefix: str | None = None
+    erase: bool = False
+
+
 class RotationRules(Model, frozen=True):
     trigger: str = ""
     every: str | None = None
-    hold_before: tuple[Literal["WritePromote", "Retiring"], ...] = ()
+    hold_before: tuple[Literal["ReadOnlyDeploy", "WritePromote", "Retiring"], ...] = ()
+    hooks: tuple[Hook, ...] = ()
+    window: Window | None = None
 
 
 class PolicySpec(Model, frozen=True):
@@ -77,6 +102,8 @@ class PolicySpec(Model, frozen=True):
     rotation: RotationRules = RotationRules()
     previous_keys_limit: int = 1
     keep_keys: tuple[str, ...] = ()
+    revoked_keys: tuple[str, ...] = ()
+    datastore: Datastore | None = None
     paused: bool = False
 
 
@@ -101,6 +128,13 @@ class Vanished(Model, frozen=True):
     node: str
 
 
+class DatastoreStatus(Model, frozen=True):
+    checked_time: str | None = None
+    revision: int | None = None
+    erased_time: str | None = None
+    notes: tuple[str, ...] = ()
+
+
 class PolicyStatus(Model, frozen=True):
     observed_generation: int = -1
     phase: str | None = None
@@ -109,6 +143,10 @@ class PolicyStatus(Model, frozen=True):
     previous_keys: tuple[Json, ...] = ()
     resources: tuple[Json, ...] = ()
     last_rotation_time: str | None = None
+    key_creation_time: str | None = None
+    next_rotation_time: str | None = None
+    revoked_keys: tuple[Json, ...] = ()
+    datastore: DatastoreStatus | None = None
     last_verified_time: str | None = None
     progress: Progress | None = None
     blockers: tuple[BlockerStatus, ...] = ()

@@ -11,13 +11,17 @@ from click.shell_completion import CompletionItem
 # Listed here so that `--help` imports none of them.
 _COMMANDS = {
     "run": "Run the controllers.",
-    "crds": "Print the EncryptionPolicy CRD.",
+    "crds": "Print the CRDs.",
     "status": "Show the fleet, or one rotation.",
+    "init": "Print a policy for a control plane.",
     "plan": "Check a policy and show what it would do.",
     "rotate": "Start a rotation.",
     "approve": "Let a held rotation go on.",
+    "revoke": "Retire a leaked key for good.",
+    "report": "List every apiserver, and whether it is within policy.",
     "audit": "Count what etcd holds, by resource and key.",
     "keyring": "Back up or restore a keyring.",
+    "agent": "Keep a control-plane node's config file, for static pods.",
     "completion": "Print the completion script for a shell.",
     "sandbox": "Run real control planes on this machine.",
     "demo": "Rotate a real control plane's key under live traffic.",

@@ -34,6 +34,7 @@ class Guest:
         cls, kubeconfig: bytes, namespace: str, spec: ApiServer, container: Json, fence: Callable[[], None]
     ) -> "Guest":
         ref = spec.kubeconfig
+        assert ref
         try:
             credentials = guest_credentials(
                 kubeconfig, namespace, server=ref.server, tls_server_name=ref.tls_server_name

@@ -47,12 +47,18 @@ SECRETS = Resource("", "v1", "secrets", "Secret")
 CONFIG_MAPS = Resource("", "v1", "configmaps", "ConfigMap")
 DEPLOYMENTS = Resource("apps", "v1", "deployments", "Deployment")
 STATEFUL_SETS = Resource("apps", "v1", "statefulsets", "StatefulSet")
+DAEMON_SETS = Resource("apps", "v1", "daemonsets", "DaemonSet")
+JOBS = Resource("batch", "v1", "jobs", "Job")
+CRON_JOBS = Resource("batch", "v1", "cronjobs", "CronJob")
 LEASES = Resource("coordination.k8s.io", "v1", "leases", "Lease")
 API_SERVICES = Resource("apiregistration.k8s.io", "v1", "apiservices", "APIService", namespaced=False)
 CRDS = Resource(
     "apiextensions.k8s.io", "v1", "customresourcedefinitions", "CustomResourceDefinition", namespaced=False
 )
 ENCRYPTION_POLICIES = Resource("planekeeper.io", "v1alpha1", "encryptionpolicies", "EncryptionPolicy")
+ENCRYPTION_POLICY_SETS = Resource(
+    "planekeeper.io", "v1alpha1", "encryptionpolicysets", "EncryptionPolicySet", namespaced=False
+)
 HOSTED_CONTROL_PLANES = Resource(
     "hypershift.openshift.io", "v1beta1", "hostedcontrolplanes", "HostedControlPlane"
 )

@@ -51,21 +51,30 @@ spec:
                 (!has(self.key.kms.volumes) || size(self.key.kms.volumes) == 0) &&
                 (!has(self.key.kms.volumeMounts) || size(self.key.kms.volumeMounts) == 0))
               message: Reload delivery never touches the workload, so it cannot add sidecars, volumes or volumeMounts
+            - rule: >-
+                (self.apiServer.kind == 'StaticPod') ==
+                (has(self.delivery.reload) && has(self.delivery.reload.hostPath))
+              message: a StaticPod needs delivery.mode Reload with delivery.reload.hostPath, and no other kind may have that
+            - rule: "!has(self.keepKeys) || !has(self.revokedKeys) || !self.keepKeys.exists(k, k in self.revokedKeys)"
+              message: a key cannot be in both keepKeys and revokedKeys
             properties:
               apiServer:
                 description: The workload that runs kube-apiserver, and how to reach it.
                 type: object
-                required: [name, kubeconfig]
+                required: [name]
+                x-kubernetes-validations:
+                - rule: has(self.kubeconfig) || self.kind == 'StaticPod'
+                  message: kubeconfig is required, except for a StaticPod
                 properties:
                   kind:
                     description: The workload's kind. Immutable.
                     type: string
-                    enum: [Deployment, StatefulSet]
+                    enum: [Deployment, StatefulSet, StaticPod]
                     default: Deployment
                     x-kubernetes-validations:
                     - {rule: self == oldSelf, message: kind is immutable}
                   name:
-                    description: The workload's name. Immutable.
+                    description: The workload's name. For a StaticPod, the mirror pods' name without "-<node>". Immutable.
                     type: string
                     maxLength: 253
                     pattern: '^[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*$'
@@ -101,7 +110,7 @@ spec:
                   kubeconfig:
                     description: >-
                       A kubeconfig for the guest cluster, with an embedded CA and an embedded token or
-                      client certificate.
+                      client certificate. A StaticPod needs none, as its guest is this cluster.
                     type: object
                     required: [secretName]
                     properties:
@@ -116,6 +125,13 @@ spec:
                         default: kubeconfig
                         maxLength: 253
                         pattern: '^[-._a-zA-Z0-9]+$'
+                      tlsSecretName:
+                        description: >-
+                          A kubernetes.io/tls Secret whose ca.crt, tls.crt and tls.key stand in for the files
+                          that the kubeconfig names.
+                        type: string
+                        maxLength: 253
+                        pattern: '^[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*$'
                       server:
                         description: Replaces the kubeconfig's server.
                         type: string
@@ -143,10 +159,17 @@ spec:
                     enum: [Rollout, Reload]
                     default: Rollout
                   reload:
-                    description: The Secret that the apiserver reloads its config from.
+                    description: Where the apiserver reloads its config from.
                     type: object
-                    required: [secretName]
+                    x-kubernetes-validations:
+                    - rule: has(self.secretName) != has(self.hostPath)
+                      message: set exactly one of secretName and hostPath
                     properties:
+                      hostPath:
+                        description: For a StaticPod, the config's path on each control-plane node.
+                        type: string
+                        maxLength: 512
+                        pattern: '^(/[-_a-zA-Z0-9][-._a-zA-Z0-9]*){2,}$'
                       secretName:
                         description: The Secret's name. It is created if it is missing and no config is in use.
                         type: string
@@ -298,9 +321,46 @@ spec:
                   holdBefore:
                     description: Phases that wait for `planekeeper approve`, so that you can take a backup first.
                     type: array
-                    maxItems: 2
+                    maxItems: 3
                     x-kubernetes-list-type: set
-                    items: {type: string, enum: [WritePromote, Retiring]}
+                    items: {type: string, enum: [ReadOnlyDeploy, WritePromote, Retiring]}
+                  hooks:
+                    description: Before a phase, a Job is made from each CronJob and must succeed, once for each rotation.
+                    type: array
+                    maxItems: 8
+                    x-kubernetes-list-type: map
+                    x-kubernetes-list-map-keys: [before, cronJob]
+                    items:
+                      type: object
+                      required: [before, cronJob]
+                      properties:
+                        before: {type: string, enum: [ReadOnlyDeploy, WritePromote, Migrating, Retiring]}
+                        cronJob:
+                          type: string
+                          maxLength: 52
+                          pattern: '^[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*$'
+                  window:
+                    description: >-
+                      A rotation starts only inside it, and goes on after it closes. Repairs, revocations and
+                      sweeps that are owed do not wait.
+                    type: object
+                    required: [schedule, duration]
+                    properties:
+                      schedule:
+                        description: When it opens, in cron's five fields.
+                        type: string
+                        minLength: 1
+                        maxLength: 200
+                      duration:
+                        description: How long it stays open, such as 4h, 1h30m or 2d.
+                        type: string
+                        maxLength: 20
+                        pattern: '^([0-9]{1,5}[smhd])+$'
+                      timeZone:
+                        description: The schedule's, such as Europe/Berlin.
+                        type: string
+                        default: UTC
+                        maxLength: 64
               previousKeysLimit:
                 description: How many earlier write keys stay readable, so that older etcd backups restore.
                 type: integer
@@ -315,6 +375,44 @@ spec:
                 maxItems: 32
                 x-kubernetes-list-type: set
                 items: {type: string, minLength: 1, maxLength: 253}
+              revokedKeys:
+                description: >-
+                  Names of keys to rotate away from, sweep and drop whatever previousKeysLimit says. Their bytes
+                  are then removed for good, and backups that need them no longer restore.
+                type: array
+                maxItems: 64
+                x-kubernetes-list-type: set
+                items: {type: string, minLength: 1, maxLength: 253}
+              datastore:
+                description: The guest's etcd. With it, no key leaves the config until etcd holds nothing under it.
+                type: object
+                required: [endpoints]
+                properties:
+                  endpoints:
+                    description: Client URLs, tried in order.
+                    type: array
+                    minItems: 1
+                    maxItems: 9
+                    items:
+                      type: string
+                      maxLength: 300
+                      pattern: '^https?://([-._a-zA-Z0-9]+|\[[0-9a-fA-F:]+\]):[0-9]{1,5}/?$'
+                  secretName:
+                    description: A Secret with ca.crt, and with tls.crt and tls.key or username and password.
+                    type: string
+                    maxLength: 253
+                    pattern: '^[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*$'
+                  prefix:
+                    description: Defaults to the workload's --etcd-prefix, else /registry.
+                    type: string
+                    minLength: 1
+                    maxLength: 253
+                  erase:
+                    description: >-
+                      After each sweep, compact and defragment etcd, and check a snapshot, before Ready. This acts
+                      on every tenant of a shared etcd.
+                    type: boolean
+                    default: false
               paused:
                 description: When true, nothing is written but status.
                 type: boolean
@@ -373,6 +471,37 @@ spec:
                 description: When a new key last became the active one. A sweep under an unchanged key is not that.
                 type: string
                 format: date-time
+              keyCreationTime:
+                description: When the active key was made or first seen. Its age counts from this.
+                type: string
+                format: date-time
+              nextRotationTime:
+                description: When rotation.every next starts a rotation, rotation.window included.
+                type: string
+                format: date-time
+              revokedKeys:
+                description: Keys whose bytes have been removed from the keyring and from every config.
+                type: array
+                items:
+                  type: object
+                  properties:
+                    provider: {type: string}
+                    fingerprint: {type: string}
+                    name: {type: string}
+              datastore:
+                description: What etcd's own bytes last showed.
+                type: object
+                properties:
+                  checkedTime: {type: string, format: date-time, description: When its objects were last read.}
+                  revision: {type: integer, format: int64, description: The revision that was read then.}
+                  erasedTime:
+                    description: When a snapshot was last found to hold nothing under an earlier key.
+                    type: string
+                    format: date-time
+                  notes:
+                    description: What was not seen, and what remains where.
+                    type: array
+                    items: {type: string}
               lastVerifiedTime:
                 description: When a check of the idle guest last passed.
                 type: string

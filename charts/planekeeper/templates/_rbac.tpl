@@ -7,6 +7,9 @@
 - {apiGroups: [apps], resources: [deployments, statefulsets], verbs: [get, list, watch, patch]}
 - {apiGroups: [""], resources: [pods], verbs: [list, watch, delete]}
 - {apiGroups: [""], resources: [secrets], verbs: [get, list, watch, create, patch, delete]}
+- {apiGroups: [""], resources: [configmaps], verbs: [get]}
+- {apiGroups: [batch], resources: [cronjobs], verbs: [get]}
+- {apiGroups: [batch], resources: [jobs], verbs: [get, create]}
 - {apiGroups: [hypershift.openshift.io], resources: [hostedcontrolplanes], verbs: [get]}
 {{- end }}
 {{- if has "hostedcontrolplane" .Values.controllers }}

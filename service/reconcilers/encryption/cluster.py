@@ -17,9 +17,10 @@ from service.guest.access import Guest
 from service.guest.sweep import SweepPlan
 from service.guest.sweeper import Sweeper
 from service.kube.errors import ApiError, Conflict, Details, KubeError, NotFound
-from service.kube.resources import PODS, SECRETS, WORKLOADS, Resource
+from service.kube.resources import PODS, SECRETS, WORKLOADS
 from service.reconcilers.encryption.reader import Reader
 from service.reconcilers.encryption.slots import Slots
+from service.reconcilers.encryption.sources import guest_of
 from service.reconcilers.encryption.store import KeyringStore, keyring_name
 from service.rotation import actions
 from service.rotation.actions import Action, AskPods, Cause, Failure, TryKey
@@ -55,11 +56,7 @@ class Cluster:
 
     async def reach(self, spec: ApiServer, container: Json) -> bytes:
         """Reads the guest's kubeconfig, and returns a digest of how the guest is reached."""
-        reader, ref = self.reader, spec.kubeconfig
-        kubeconfig = await reader.secret_value(ref.secret_name, ref.data_key, "the guest's kubeconfig")
-        self.guest = Guest.of(
-            kubeconfig, reader.namespace, spec, container, reader.client.transport.options.fence
-        )
+        self.guest = await guest_of(self.reader, spec, container)
         return self.guest.digest
 
     async def ask(self, asked: AskPods, workload: Workload) -> Answers:
@@ -110,7 +107,7 @@ class ControlledCluster(Cluster):
 
     async def perform(self, action: Action, spec: ApiServer) -> Failure | None:
         try:
-            await self._perform(action, WORKLOADS[spec.kind], spec.name)
+            await self._perform(action, spec.kind, spec.name)
         except KubeError as error:
             rejected = isinstance(error, ApiError) and error.code in (400, 403, 422)
             moved = isinstance(error, Conflict | NotFound)
@@ -119,7 +116,7 @@ class ControlledCluster(Cluster):
             )
         return None
 
-    async def _perform(self, action: Action, workloads: Resource, workload: str) -> None:
+    async def _perform(self, action: Action, workload_kind: str, workload: str) -> None:
         client, namespace = self.reader.client, self.reader.namespace
         match action:
             case actions.TakeSlot():
@@ -132,7 +129,7 @@ class ControlledCluster(Cluster):
                 if (now and now.metadata.resource_version) != version:
                     raise Conflict(f"{kind} {name}", 409, "it has changed since it was read", Details(), 0)
             case actions.StoreKeyring(ring, version):
-                name = keyring_name(workloads.kind, workload)
+                name = keyring_name(workload_kind, workload)
                 await KeyringStore(client, namespace, name, version=version or "").write(ring)
             case actions.WriteSecret(name, data, None, metadata, immutable):
                 body = {"metadata": {"name": name, **metadata}, "data": data}
@@ -143,7 +140,7 @@ class ControlledCluster(Cluster):
             case actions.DeleteSecret(name, uid):
                 await client.delete(SECRETS, namespace, name, if_uid=uid)
             case actions.PatchWorkload(patch, version):
-                dry_run = version is None
+                workloads, dry_run = WORKLOADS[workload_kind], version is None
                 await client.patch(
                     workloads, namespace, workload, patch, if_version=version, dry_run=dry_run, strict=True
                 )

@@ -10,15 +10,14 @@ from service.kube.errors import KubeError
 from service.kube.resources import SECRETS, WORKLOADS, Resource
 from service.reconcilers.encryption.cluster import Cluster
 from service.reconcilers.encryption.reader import Reader
+from service.reconcilers.encryption.sources import apiserver_container
 from service.reconcilers.encryption.store import KeyringStore, still_claims
-from service.rotation import template
 from service.rotation.actions import TryKey
 from service.rotation.blockers import Blocked, Blocker, Reason
 from service.rotation.decision import Decision, cut_short
 from service.rotation.delivery import Delivery
-from service.rotation.delivery.rollout import CONFIG_LABEL, config_files
 from service.rotation.intent import Intent
-from service.rotation.keyring import Keyring, Owner, workload_slug
+from service.rotation.keyring import Keyring, Owner
 from service.rotation.memory import Memory
 from service.rotation.reconcile import reconcile
 from service.rotation.snapshot import Intervals, Replicas, Request, Snapshot
@@ -84,7 +83,7 @@ async def _observe(subject: Subject, cluster: Cluster, snapshot: Snapshot) -> Sn
         snapshot = replace(snapshot, ring=store.ring, ring_version=store.version or None)
         if workload is None:
             raise Blocked(Reason.WORKLOAD_NOT_FOUND, f"{spec.kind} {spec.name} does not exist")
-        container = template.find_container(workload.spec.template.spec, spec.container, str(workload))
+        container = await apiserver_container(reader, workload, spec.container)
         replicas = Replicas(workload, container, *await cluster.pods(workload))
         snapshot = replace(snapshot, replicas=replicas)
         delivery, intent = await subject.read(reader, replicas, edited, store.ring)
@@ -97,19 +96,3 @@ async def _observe(subject: Subject, cluster: Cluster, snapshot: Snapshot) -> Sn
         return replace(snapshot, problem=blocked.blocker)
     except KubeError as error:
         return replace(snapshot, problem=Blocker(Reason.API_ERROR, str(error)))
-
-
-async def config_secrets(reader: Reader, replicas: Replicas) -> dict[str, Secret]:
-    """What a Rollout needs: our own configs, and any other that the template or a pod names."""
-    workload = replicas.workload
-    named = {
-        file.secret for file in config_files(workload, replicas.container, replicas.pods).values() if file
-    }
-    for name in named:
-        reader.depend_on(SECRETS, name)
-    ours = await reader.list(SECRETS, Secret, f"{CONFIG_LABEL}={workload_slug(workload.kind, workload.name)}")
-    secrets = {secret.name: secret for secret in ours}
-    for name in sorted(named - secrets.keys()):
-        if secret := await reader.find(SECRETS, name, Secret):
-            secrets[name] = secret
-    return secrets

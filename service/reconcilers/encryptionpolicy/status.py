@@ -49,6 +49,8 @@ def project(policy: EncryptionPolicy, outcome: Status, now: datetime) -> PolicyS
             for pattern, entry in ring.resources.items()
         ),
         last_rotation_time=timestamp(ring.key_since) if rotated else None,
+        key_creation_time=timestamp(created) if created else None,
+        next_rotation_time=timestamp(outcome.next_start) if outcome.next_start else None,
         phase=ring.phase.value,
         active_key=_json(ring.keys[ring.active].ref),
         target_key=_json(ring.keys[ring.target].ref) if ring.target else None,

@@ -10,7 +10,8 @@ from service.api.meta import Secret
 from service.api.policy import ApiServer, CanaryUse, KubeconfigRef, approvals
 from service.kube.resources import HOSTED_CONTROL_PLANES, SECRETS
 from service.reconcilers.encryption.reader import Reader
-from service.reconcilers.encryption.shell import Subject, config_secrets
+from service.reconcilers.encryption.shell import Subject
+from service.reconcilers.encryption.sources import config_secrets
 from service.reconcilers.secretproviderclass import identities
 from service.rotation.blockers import Blocked, Reason
 from service.rotation.hypershift import ibm, wishes

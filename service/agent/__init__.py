@@ -1,0 +1,1 @@
+"""The node agent, which keeps the config file of a static pod."""

@@ -1,0 +1,1 @@
+"""The only code that speaks to etcd or reads its files."""
