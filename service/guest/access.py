@@ -2,7 +2,7 @@
 
 import hashlib
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from service.api.meta import Json
 from service.api.policy import ApiServer
@@ -16,7 +16,7 @@ from service.rotation.blockers import Blocked, Reason
 
 TIMEOUT = 10.0
 MAX_REPLY_BYTES = 8 << 20
-_MAX_LIST_ITEMS = 100_000
+_OPTIONS = Options(discreet=True, max_reply_bytes=MAX_REPLY_BYTES, max_list_items=100_000)
 
 
 @dataclass(frozen=True, slots=True)
@@ -26,7 +26,7 @@ class Guest:
     credentials: Credentials
     options: Options
     port: int
-    secret_name: str
+    secret_name: str  # empty if the credentials are our own
     digest: bytes = field(default=b"", repr=False)  # differs if it is to be reached in another way
 
     @classmethod
@@ -41,16 +41,27 @@ class Guest:
             )
         except CredentialsError as error:
             raise invalid_kubeconfig(ref.secret_name, error) from None
-        options = Options(
-            fence=fence, discreet=True, max_reply_bytes=MAX_REPLY_BYTES, max_list_items=_MAX_LIST_ITEMS
-        )
         port = spec.port or template.secure_port(container)
         way = repr((kubeconfig, ref.server, ref.tls_server_name, port, spec.attestation))
-        return cls(credentials, options, port, ref.secret_name, hashlib.sha256(way.encode()).digest())
+        return cls(credentials, replace(_OPTIONS, fence=fence), port, ref.secret_name, _digest(way))
+
+    @classmethod
+    def itself(
+        cls, credentials: Credentials, spec: ApiServer, container: Json, fence: Callable[[], None]
+    ) -> "Guest":
+        """The management cluster. `credentials` is shared, so that a refreshed token is used at once."""
+        port = spec.port or template.secure_port(container)
+        way = repr((credentials.server, port, spec.attestation))
+        return cls(credentials, replace(_OPTIONS, fence=fence, replicas=True), port, "", _digest(way))
 
     def url_of(self, pod: Pod) -> str:
         return server_url(pod.status.pod_ip, self.port)
 
 
 def invalid_kubeconfig(secret: str, error: CredentialsError) -> Blocked:
-    return Blocked(Reason.INVALID_KUBECONFIG, f"The kubeconfig in Secret {secret} cannot be used: {error}")
+    which = f"The kubeconfig in Secret {secret}" if secret else "Planekeeper's own kubeconfig"
+    return Blocked(Reason.INVALID_KUBECONFIG, f"{which} cannot be used: {error}")
+
+
+def _digest(way: str) -> bytes:
+    return hashlib.sha256(way.encode()).digest()

@@ -19,6 +19,7 @@ from service.kube.proxies import proxy_for
 _SERVICE_ACCOUNT_NAMESPACE = Path("/var/run/secrets/kubernetes.io/serviceaccount/namespace")
 _PATH_FIELDS = ("certificate-authority", "client-certificate", "client-key", "tokenFile")
 _REFRESH_SECONDS = 60
+_IN_EVERY_CERTIFICATE = "kubernetes.default.svc"
 
 
 class Credentials:
@@ -31,6 +32,9 @@ class Credentials:
         # aiohttp would look for a proxy and read ~/.netrc for every request, each in a thread.
         self.configuration.trust_env = False
         self.namespace = "default"
+        # For one apiserver at its own address. `server` may be a name that only one of them has.
+        self.replica_tls_name = _IN_EVERY_CERTIFICATE
+        self.replica_proxy: str | None = None
         self.refresh: Callable[[], Awaitable[None]] | None = None
         self._fresh_until = time.monotonic() + _REFRESH_SECONDS
         self._refreshing = anyio.Lock()
@@ -73,6 +77,8 @@ async def load_credentials(kubeconfig: Path | str | None = None, context: str | 
     """From the given file, else $KUBECONFIG, else the service account, else ~/.kube/config."""
     credentials = await _load(str(kubeconfig or os.environ.get("KUBECONFIG", "")), context)
     configuration = credentials.configuration
+    credentials.replica_tls_name = configuration.tls_server_name or credentials.replica_tls_name
+    credentials.replica_proxy = configuration.proxy  # NO_PROXY seldom lists the nodes
     configuration.proxy = configuration.proxy or proxy_for(credentials.server)
     return credentials
 
@@ -96,6 +102,7 @@ def _from_service_account() -> Credentials:
         credentials.namespace = _SERVICE_ACCOUNT_NAMESPACE.read_text().strip()
     except Exception:
         raise CredentialsError("the service account's token is not mounted; pass --kubeconfig") from None
+    credentials.replica_tls_name = os.environ["KUBERNETES_SERVICE_HOST"]  # any of them may answer there
     return credentials
 
 

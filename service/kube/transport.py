@@ -45,6 +45,8 @@ class Options:
     observe: Callable[[str, str], None] = lambda method, code: None
     # Treat every reply as if it were about a Secret.
     discreet: bool = False
+    # Any address but the credentials' own is that of one apiserver of the same cluster.
+    replicas: bool = False
     max_reply_bytes: int = MAX_REPLY_BYTES
     max_list_items: int = 1_000_000
 
@@ -97,7 +99,8 @@ class Transport:
 
         pool = self.pool(watch="watch" in request.query)
         query = f"?{urlencode(request.query)}" if request.query else ""
-        code = "<error>"
+        credentials, code = self.credentials, "<error>"
+        replica = self.options.replicas and server != credentials.server
         try:
             # The library's own `request` follows redirects and cannot be told not to.
             async with pool.pool_manager.request(
@@ -105,8 +108,8 @@ class Transport:
                 URL(server + request.path + query, encoded=True),
                 data=request.body,
                 headers=headers,
-                proxy=pool.proxy,
-                server_hostname=pool.server_hostname,
+                proxy=credentials.replica_proxy if replica else pool.proxy,
+                server_hostname=credentials.replica_tls_name if replica else pool.server_hostname,
                 timeout=aiohttp.ClientTimeout(total=request.timeout, sock_connect=10),
                 allow_redirects=False,
                 auto_decompress=False,

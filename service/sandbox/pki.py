@@ -48,7 +48,7 @@ class Authority:
         return KeyPair(self._sign(template), _pem(key))
 
     def apiserver_files(self, *names: str) -> dict[str, bytes]:
-        serving = self.server(*names)
+        serving = self.server(*dict.fromkeys((*names, "kubernetes.default.svc")))
         return {
             "ca.crt": self.certificate,
             "tls.crt": serving.certificate,

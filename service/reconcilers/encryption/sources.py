@@ -7,9 +7,12 @@ from service.guest.access import Guest
 from service.kube.resources import SECRETS
 from service.reconcilers.encryption.reader import Reader
 from service.rotation import template
+from service.rotation.blockers import Blocked, Reason
 from service.rotation.delivery.rollout import CONFIG_LABEL, config_files
 from service.rotation.keyring import workload_slug
 from service.rotation.snapshot import Replicas
+
+OWN_CLUSTER_NAMESPACE = "kube-system"
 
 
 async def apiserver_container(reader: Reader, workload: Workload, name: str) -> Json:
@@ -33,7 +36,12 @@ async def config_secrets(reader: Reader, replicas: Replicas) -> dict[str, Secret
 
 
 async def guest_of(reader: Reader, spec: ApiServer, container: Json) -> Guest:
-    ref = spec.kubeconfig
-    assert ref
+    ref, transport = spec.kubeconfig, reader.client.transport
+    if ref is None:
+        # Or whoever may write a policy and a pod anywhere could have our credentials used on this cluster.
+        if reader.namespace != OWN_CLUSTER_NAMESPACE:
+            message = f"A policy with no kubeconfig acts on this cluster; move it to {OWN_CLUSTER_NAMESPACE}"
+            raise Blocked(Reason.INVALID_SPEC, message)
+        return Guest.itself(transport.credentials, spec, container, transport.options.fence)
     kubeconfig = await reader.secret_value(ref.secret_name, ref.data_key, "the guest's kubeconfig")
-    return Guest.of(kubeconfig, reader.namespace, spec, container, reader.client.transport.options.fence)
+    return Guest.of(kubeconfig, reader.namespace, spec, container, transport.options.fence)
