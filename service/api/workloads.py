@@ -1,10 +1,11 @@
-"""Pods, and the Deployments and StatefulSets that own them."""
+"""Pods, and the Deployments, StatefulSets and control-plane Nodes that they belong to."""
 
 from datetime import datetime
 
 import msgspec
 
 from service.api.meta import Identity, Json, ManagedMetadata, Metadata, Model, Named, Object, Selector
+from service.api.policy import STATIC_POD
 
 
 class ContainerState(Model, frozen=True):
@@ -29,6 +30,7 @@ class PodCondition(Model, frozen=True):
 class PodStatus(Model, frozen=True):
     phase: str = "Pending"
     reason: str = ""
+    message: str = ""
     pod_ip: str = msgspec.field(default="", name="podIP")
     conditions: tuple[PodCondition, ...] = ()
     init_container_statuses: tuple[ContainerStatus, ...] = ()
@@ -77,6 +79,7 @@ class PodSpec(Placement, frozen=True):
     containers: list[Json] = []
     init_containers: list[Json] = []
     volumes: list[Json] = []
+    security_context: Json = {}
 
 
 class PodMetadata(Metadata, frozen=True):
@@ -184,6 +187,29 @@ class Workload(Object, frozen=True):
         return f"{self.kind} {self.name}"
 
     @property
+    def is_static(self) -> bool:
+        """No such object is stored: see `rotation.staticpods`."""
+        return self.kind == STATIC_POD
+
+    @property
     def reuses_hostnames(self) -> bool:
-        """Whether a new pod can take the hostname, and so the identity Lease, of an old one."""
-        return self.kind == "StatefulSet" or self.spec.template.spec.fixes_hostname
+        """Whether a new pod can take the hostname, and so the identity Lease, of an old one that runs on."""
+        return self.kind == "StatefulSet" or (self.spec.template.spec.fixes_hostname and not self.is_static)
+
+
+class NodeAddress(Model, frozen=True):
+    type: str
+    address: str
+
+
+class NodeStatus(Model, frozen=True):
+    addresses: tuple[NodeAddress, ...] = ()
+    conditions: tuple[PodCondition, ...] = ()
+
+
+class ControlPlaneNode(Named, frozen=True):
+    status: NodeStatus = NodeStatus()
+
+    @property
+    def ready(self) -> bool:
+        return any((each.type, each.status) == ("Ready", "True") for each in self.status.conditions)

@@ -5,10 +5,12 @@ from dataclasses import dataclass
 from typing import TypeVar
 
 from service.api.meta import Secret
-from service.api.workloads import Pod, Workload
+from service.api.policy import STATIC_POD
+from service.api.workloads import ControlPlaneNode, Pod, Workload
 from service.kube.client import Client
-from service.kube.errors import KubeError
-from service.kube.resources import PODS, SECRETS, Resource
+from service.kube.errors import ApiError, KubeError
+from service.kube.resources import NODES, PODS, SECRETS, WORKLOADS, Resource
+from service.rotation import staticpods
 from service.rotation.blockers import Blocked, Reason
 
 T = TypeVar("T")
@@ -28,12 +30,43 @@ class Reader:
     async def list(self, resource: Resource, into: type[T], labels: str = "") -> Sequence[T]:
         return await self.client.list(resource, self.namespace, into, labels=labels)
 
+    async def workload(self, kind: str, name: str) -> Workload | None:
+        """Of any kind that `spec.apiServer` may name."""
+        if kind == STATIC_POD:
+            return staticpods.workload(name, await self._static_pods(name))
+        return await self.find(WORKLOADS[kind], name, Workload)
+
     async def pods(self, workload: Workload) -> Sequence[Pod]:
         """Terminating ones included. A list that fails is a blocker, never an empty list."""
         try:
+            if workload.is_static:
+                return await self._static_pods(workload.name)
             return await self.list(PODS, Pod, str(workload.spec.selector))
         except KubeError as error:
             raise Blocked(Reason.POD_LIST_FAILED, f"Cannot list the pods of {workload}: {error}") from None
+
+    async def _static_pods(self, name: str) -> Sequence[Pod]:
+        if self.namespace != staticpods.NAMESPACE:  # it acts on the whole cluster, with our own rights
+            message = f"A policy for a StaticPod must stand in {staticpods.NAMESPACE}, not {self.namespace}"
+            raise Blocked(Reason.INVALID_SPEC, message)
+        try:
+            listed = await self.list(NODES, ControlPlaneNode, staticpods.CONTROL_PLANE)
+        except ApiError as error:
+            if error.code != 403:
+                raise
+            message = (
+                f"A StaticPod needs the rights that the chart's staticPods.enabled grants: {error.cause}"
+            )
+            raise Blocked(Reason.INVALID_SPEC, message) from None
+        nodes = {node.name: node for node in listed}
+        mirrors = staticpods.mirrors(name, await self.list(PODS, Pod, str(staticpods.selector(name))))
+        for node in sorted(nodes.keys() - mirrors.keys()):  # a manifest need not have kubeadm's label
+            if pod := await self.find(PODS, f"{name}-{node}", Pod):
+                mirrors |= staticpods.mirrors(name, [pod])
+        for node in sorted(mirrors.keys() - nodes.keys()):  # one that joins is labelled last
+            if found := await self.find(NODES, node, ControlPlaneNode):
+                nodes[node] = found
+        return staticpods.pods(name, nodes, mirrors)
 
     async def secret_value(self, name: str, key: str, holding: str) -> bytes:
         secret = await self.find(SECRETS, name, Secret)

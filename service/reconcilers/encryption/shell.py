@@ -5,9 +5,8 @@ from dataclasses import dataclass, replace
 
 from service.api.meta import Object, Secret
 from service.api.policy import ApiServer
-from service.api.workloads import Workload
 from service.kube.errors import KubeError
-from service.kube.resources import SECRETS, WORKLOADS, Resource
+from service.kube.resources import SECRETS, Resource
 from service.reconcilers.encryption.cluster import Cluster
 from service.reconcilers.encryption.reader import Reader
 from service.reconcilers.encryption.sources import apiserver_container
@@ -71,7 +70,7 @@ async def _observe(subject: Subject, cluster: Cluster, snapshot: Snapshot) -> Sn
     try:
         # What a delivery writes to comes before the keyring. Whoever changes the keyring after our read then
         # changes that after it too, and our conditional write fails.
-        workload = await reader.find(WORKLOADS[spec.kind], spec.name, Workload)
+        workload = await reader.workload(spec.kind, spec.name)
         edited = await reader.find(SECRETS, subject.edited_secret, Secret) if subject.edited_secret else None
         store = await KeyringStore.read(reader, spec.kind, spec.name)
         owner = store.ring and store.ring.owner
