@@ -11,7 +11,7 @@ from statistics import median
 
 import anyio
 
-from benchmarks import machine, observing, rig, storage
+from benchmarks import machine, observing, rig
 from benchmarks.figures import Figures, Row, alternating, ratio, spread
 from benchmarks.planes import Planes, Stored
 from benchmarks.sizes import Sizes
@@ -41,7 +41,7 @@ async def measure(size: Sizes, directory: Path) -> Figures:
         planes = await Planes.create(sandbox, port)
         # It would make pods for every Deployment. Nothing from here on needs a rollout.
         os.kill(machine.child_named("kube-controller-manager"), signal.SIGKILL)
-        await storage.put_all(sandbox.etcd, planes.unrelated(size.unrelated))
+        await sandbox.etcd.put_all(planes.unrelated(size.unrelated))
         fleet = _Fleet(sandbox, [list(planes.plane(_name(number))) for number in range(size.fleet)])
         await fleet.resize(size.fleet)
         await _first_contact(launcher, size.fleet)
@@ -67,8 +67,8 @@ class _Fleet:
 
     async def resize(self, count: int) -> None:
         etcd, before, self._count = self._sandbox.etcd, self._count, count
-        await storage.put_all(etcd, (pair for plane in self._planes[before:count] for pair in plane))
-        await storage.delete_all(etcd, (key for plane in self._planes[count:before] for key, _ in plane))
+        await etcd.put_all(pair for plane in self._planes[before:count] for pair in plane)
+        await etcd.delete_all((key for plane in self._planes[count:before] for key, _ in plane))
         await machine.quiet(self._sandbox.apiserver, etcd.process)
 
     async def keep_statuses(self) -> None:
@@ -158,14 +158,14 @@ async def _disturb(launcher: Launcher, guest: StaleGuest, stuck: list[Stored], s
         return [each for _ in range(_SAMPLES) for each in await sample(answers)]
 
     async def one_stuck(answers: observing.Answers) -> list[float]:
-        await storage.put_all(sandbox.etcd, stuck)
+        await sandbox.etcd.put_all(stuck)
 
         async def hanging() -> bool:
             return (await controller.metrics()).value("workqueue_longest_running_processor_seconds") > 0.5
 
         await eventually(hanging, interval=0.5)
         seconds = await calm(answers)
-        await storage.delete_all(sandbox.etcd, (key for key, _ in stuck))
+        await sandbox.etcd.delete_all((key for key, _ in stuck))
         return seconds
 
     async def one_huge(answers: observing.Answers) -> list[float]:

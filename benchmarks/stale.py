@@ -8,7 +8,7 @@ from collections.abc import Iterator
 
 from cryptography.hazmat.primitives.ciphers import Cipher, algorithms, modes
 
-from benchmarks import machine, observing, rig, storage
+from benchmarks import machine, observing, rig
 from service.api.meta import Object
 from service.kube.resources import ENCRYPTION_POLICIES, LEASES, SECRETS
 from service.rotation.stored import key_of
@@ -63,8 +63,8 @@ class StaleGuest(Plane):
 
     async def fill(self, count: int, size: int = 1024) -> None:
         """Afterwards there are `count` Secrets, all under the old key."""
-        await storage.delete_all(self.guest.etcd, map(self._key, range(count, self.count)))
-        await storage.put_all(self.guest.etcd, self._copies(*await self._specimen(size), count))
+        await self.guest.etcd.delete_all(map(self._key, range(count, self.count)))
+        await self.guest.etcd.put_all(self._copies(*await self._specimen(size), count))
         self.count = count
         await self._assert_all_under("old")
         await machine.quiet(self.server.process, self.guest.etcd.process)

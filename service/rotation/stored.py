@@ -4,9 +4,15 @@ import re
 from collections.abc import Iterable
 from typing import NamedTuple
 
+from service.rotation.keys import Key
 from service.rotation.patterns import CANARY_GROUP
 
-_PREFIX = re.compile(rb"k8s:enc:([a-z]+):v[0-9]:([^:]{0,256}):")
+_ENCRYPTED = b"k8s:enc:"
+_PREFIX = re.compile(rb"k8s:enc:([a-z]+):v([0-9]):([^:]*):")
+# Nothing marks the end of a name that has colons in it, but the random bytes after it are seldom text.
+_MORE_NAME = re.compile(rb"(?:[ -9;-~]|[\xc2-\xdf][\x80-\xbf]|[\xe0-\xf4][\x80-\xbf]{2,3}){0,1024}:")
+_MAX_COLONS = 64
+_AES_BLOCK = 16
 
 # A built-in resource's folder does not name its group.
 _BUILT_IN = {
@@ -58,10 +64,54 @@ class StoredKey(NamedTuple):
         return "plaintext" if self.provider == "identity" else str(self)
 
 
+class KeyMatcher:
+    """Tells which of some known keys a value is under, whatever their names hold."""
+
+    def __init__(self, keys: Iterable[Key]) -> None:
+        by_prefix: dict[bytes, tuple[Key, ...]] = {}
+        for key in keys:
+            version = key.kms.api_version if key.kms else "v1"
+            prefix = (
+                b""
+                if key.provider == "identity"
+                else f"k8s:enc:{key.provider}:{version}:{key.name}:".encode()
+            )
+            by_prefix[prefix] = (*by_prefix.get(prefix, ()), key)
+        self._plaintext = by_prefix.pop(b"", ())
+        self._longest_first = sorted(by_prefix.items(), key=lambda item: -len(item[0]))
+
+    def match(self, value: bytes) -> tuple[Key, ...]:
+        """Several if they share a name, and none if its key is not among them.
+
+        A value under `a:b` begins as one under `a` does, so pass every key that may have written.
+        """
+        if not value.startswith(_ENCRYPTED):
+            return self._plaintext
+        found = [(prefix, keys) for prefix, keys in self._longest_first if value.startswith(prefix)]
+        fitting = (keys for prefix, keys in found if _fits(keys[0].provider, len(value) - len(prefix)))
+        return next(fitting, found[0][1] if found else ())
+
+
 def key_of(value: bytes) -> StoredKey:
-    if match := _PREFIX.match(value):
-        return StoredKey(match[1].decode(), match[2].decode(errors="replace"))
-    return StoredKey("unknown" if value.startswith(b"k8s:enc:") else "identity")
+    """With no key to compare it to, a name is taken to end at its first colon that it can end at."""
+    return readings(value)[0]
+
+
+def readings(value: bytes) -> list[StoredKey]:
+    """Each key that the value could be under, shortest name first."""
+    match = _PREFIX.match(value)
+    if not match:
+        return [StoredKey("unknown" if value.startswith(_ENCRYPTED) else "identity")]
+    provider, ends = match[1].decode(), [match.end()]
+    # An apiserver allows no colon in the name of a KMS v2 provider.
+    while match[2] == b"1" and len(ends) < _MAX_COLONS and (more := _MORE_NAME.match(value, ends[-1])):
+        ends.append(more.end())
+    ends = [end for end in ends if _fits(provider, len(value) - end)] or ends
+    return [StoredKey(provider, value[match.start(3) : end - 1].decode(errors="replace")) for end in ends]
+
+
+def _fits(provider: str, ciphertext_size: int) -> bool:
+    return provider != "aescbc" or ciphertext_size % _AES_BLOCK == 0
 
 
 def resource_of(path: str, named: Iterable[str] = ()) -> str | None:

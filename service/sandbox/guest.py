@@ -1,6 +1,7 @@
 """A guest control plane: apiserver pods in one namespace of the management cluster."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import AsyncIterator, Callable, Mapping
+from contextlib import asynccontextmanager
 from typing import TYPE_CHECKING, Any
 
 import anyio
@@ -50,7 +51,7 @@ class Guest:
     client: Client
     _direct: Client
 
-    def __init__(self, sandbox: "Sandbox", namespace: str, kind: str, etcd: Etcd) -> None:
+    def __init__(self, sandbox: "Sandbox", namespace: str, kind: str, etcd: Etcd, *, owns_etcd: bool) -> None:
         self.namespace = namespace
         self.kind = kind
         self.resource = resources.WORKLOADS[kind]
@@ -61,6 +62,7 @@ class Guest:
         self.kubeconfig = sandbox.directory / "guests" / namespace / "kubeconfig"
         self.nodes: list[Node] = []  # its own, if it asked for any
         self._sandbox = sandbox
+        self._owns_etcd = owns_etcd
         self._servers: dict[Run, Server] = {}
         self._controller_managers: list[Process] = []
         self._deleted = anyio.Event()
@@ -152,11 +154,17 @@ class Guest:
 
     async def restore(self, snapshot: Mapping[str, bytes]) -> None:
         """Stop the apiservers, put the stored bytes back and let them start again. Does not wait for them."""
+        async with self.stopped():
+            await self.etcd.replace(f"{self.etcd_prefix}/", snapshot)
+
+    @asynccontextmanager
+    async def stopped(self) -> AsyncIterator[None]:
+        """Kill the apiservers, and let them start again after the block. Does not wait for them."""
         pods = self.pods()
         for pod in pods:
             pod.kill(stay_down=True)
         await self._wait(lambda: not any(pod.ready for pod in pods))
-        await self.etcd.replace(f"{self.etcd_prefix}/", snapshot)
+        yield
         for pod in pods:
             pod.revive()
 
@@ -180,10 +188,10 @@ class Guest:
             self._sandbox.scheduler.nodes.remove(node)
             await node.delete()
         self._deleted.set()
-        if self.etcd is self._sandbox.etcd:
-            await self.etcd.replace(f"{self.etcd_prefix}/", {})
-        else:
+        if self._owns_etcd:
             await self.etcd.process.stop()
+        elif self.etcd.running:
+            await self.etcd.replace(f"{self.etcd_prefix}/", {})
 
     async def serve(self, *, task_status: TaskStatus[None]) -> None:
         """Own the balancer and the client until the guest is deleted."""

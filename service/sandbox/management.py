@@ -20,6 +20,7 @@ from service.kube.errors import Conflict
 from service.sandbox import binaries, kms, manifests
 from service.sandbox.errors import SandboxError
 from service.sandbox.etcd import Etcd
+from service.sandbox.etcd_cluster import EtcdCluster
 from service.sandbox.guest import Guest
 from service.sandbox.network import free_port, loopback_range
 from service.sandbox.node import Node
@@ -47,9 +48,7 @@ class Sandbox:
     apiserver: Process
     _tasks: TaskGroup
 
-    def __init__(
-        self, directory: Path, runtime: Runtime, http: aiohttp.ClientSession, addresses: Iterator[str]
-    ) -> None:
+    def __init__(self, directory: Path, runtime: Runtime, addresses: Iterator[str]) -> None:
         self.directory = directory
         self.isolated = runtime.isolated
         self.processes = runtime.processes
@@ -60,7 +59,6 @@ class Sandbox:
         self.port = free_port(self.address, 6443)
         self.url = f"https://{self.address}:{self.port}"
         self._runtime = runtime
-        self._http = http
         self._addresses = addresses
 
     @classmethod
@@ -76,11 +74,11 @@ class Sandbox:
             processes = stack.enter_context(ProcessGroup.open())
             http = await stack.enter_async_context(aiohttp.ClientSession(timeout=aiohttp.ClientTimeout(30)))
             runtime = Runtime(processes, programs["kube-apiserver"], directory / "kms", isolate)
-            self = cls(directory, runtime, http, addresses)
+            self = cls(directory, runtime, addresses)
             for name, content in self.authority.apiserver_files(self.address, "localhost").items():
                 write_private(directory / "pki" / name, content)
             write_private(self.kubeconfig, self.authority.kubeconfig(self.url))
-            self.etcd = await Etcd.start(processes, http, directory, next(addresses))
+            self.etcd = await Etcd.start(processes, directory, next(addresses))
             self.etcd_url = self.etcd.url
             self.client = await stack.enter_async_context(connect(await load_credentials(self.kubeconfig)))
             self._tasks = await stack.enter_async_context(task_group())
@@ -112,6 +110,22 @@ class Sandbox:
 
     async def compact_etcd(self) -> None:
         await self.etcd.compact()
+
+    @asynccontextmanager
+    async def etcd_cluster(
+        self, members: int = 3, flags: Sequence[str] = (), *, client_certificates: bool = True
+    ) -> AsyncIterator[EtcdCluster]:
+        """An etcd with TLS and auth. Guests that are still on it are deleted with it."""
+        addresses = [next(self._addresses) for _ in range(members)]
+        home = self.directory / "etcd-clusters" / addresses[0]
+        cluster = EtcdCluster(self.processes, home, addresses, flags, client_certificates=client_certificates)
+        try:
+            await cluster.create()
+            yield cluster
+        finally:
+            await cluster.stop()
+            for guest in [guest for guest in self.guests.values() if guest.etcd is cluster]:
+                await guest.delete()
 
     def kms_key(self, name: str, *, image: str = kms.IMAGE, native: bool = False) -> dict[str, Any]:
         """A value for an EncryptionPolicy's `spec.key.kms` that works in this sandbox."""
@@ -167,25 +181,27 @@ class Sandbox:
         config: manifests.MountedConfig | None = None,
         extra_args: Sequence[str] = (),
         edit: Callable[[dict[str, Any]], object] | None = None,
+        etcd: Etcd | None = None,
         etcd_flags: Sequence[str] | None = None,
         version: str = binaries.LATEST,
         nodes: int | Sequence[str] = 0,
         host_network: bool = False,
         wait: bool = True,
     ) -> Guest:
-        """Start a guest whose terminating pods serve for `grace` seconds. `etcd_flags` gives it an etcd.
+        """Start a guest whose terminating pods serve for `grace` seconds.
 
+        `etcd` puts it on that one, and `etcd_flags` starts one for it.
         `nodes` gives it Nodes of its own: their number, or their kernels' hostnames.
         """
         if namespace in self.guests:
             raise SandboxError(f"There is a guest in {namespace} already.")
         await binaries.ensure("kube-apiserver", kubernetes=version)
         await self.create_namespace(namespace)
-        etcd = self.etcd
+        etcd = etcd or self.etcd
         if etcd_flags is not None:
             home = self.directory / "guests" / namespace
-            etcd = await Etcd.start(self.processes, self._http, home, next(self._addresses), etcd_flags)
-        guest = self.guests[namespace] = Guest(self, namespace, kind, etcd)
+            etcd = await Etcd.start(self.processes, home, next(self._addresses), etcd_flags)
+        guest = self.guests[namespace] = Guest(self, namespace, kind, etcd, owns_etcd=etcd_flags is not None)
         await self._tasks.start(guest.serve)
         for hostname in [""] * nodes if isinstance(nodes, int) else nodes:
             await self.add_node(guest, hostname)
@@ -196,12 +212,14 @@ class Sandbox:
             ),
             "admin-kubeconfig": {"kubeconfig": guest.kubeconfig.read_bytes()},
         }
+        secrets[manifests.PKI_SECRET] |= etcd.apiserver_files()
         if config and config.content is not None:
             content = config.content.encode() if isinstance(config.content, str) else config.content
             secrets[config.secret_name] = {config.data_key: content}
         for name, data in secrets.items():
             await self.client.create(resources.SECRETS, namespace, manifests.secret(namespace, name, data))
         flags = manifests.apiserver_flags(etcd.url, guest.etcd_prefix, manifests.PKI_PATH, self.port)
+        flags += [f"--{name}={manifests.PKI_PATH}/{name}" for name in etcd.apiserver_files()]
         workload = manifests.workload(
             namespace,
             kind=kind,

@@ -9,11 +9,10 @@ from contextlib import suppress
 
 import pytest
 
+from service.etcd.values import EtcdError
 from service.kube.errors import ApiError
 from service.kube.resources import SECRETS
 from service.rotation.keyring import Phase
-from service.sandbox.errors import SandboxError
-from service.sandbox.pki import encode
 from tests.support import eventually
 from tests.support.proxy import cut, lose_reply, reply
 
@@ -71,7 +70,7 @@ async def scale_to_zero_and_up(rig):
 
 async def fill_etcd(rig):
     etcd, phase = rig.guest.etcd, rig.phase
-    with suppress(SandboxError):
+    with suppress(EtcdError):
         for number in range(2 * QUOTA >> 19):
             await etcd.put(f"/filler/{number}", os.urandom(1 << 19))
     server = (await eventually(rig.guest.servers))[0]
@@ -82,8 +81,8 @@ async def fill_etcd(rig):
         await rig.policy.blocked("SweepBlocked", "database space exceeded", phase=phase)
     else:
         await asyncio.sleep(2 * _OUTAGE_SECONDS)
-    freed = await etcd.call("kv/deleterange", {"key": encode(b"/filler/"), "range_end": encode(b"/filler0")})
-    await etcd.call("kv/compaction", {"revision": freed["header"]["revision"], "physical": True})
+    await etcd.replace("/filler/", {})
+    await etcd.compact(write=False)
     await etcd.ctl("defrag", "--command-timeout=120s", "--dial-timeout=60s")
     await etcd.ctl("alarm", "disarm", "--command-timeout=120s", "--dial-timeout=60s")
     return lambda: refusal.value
