@@ -9,14 +9,15 @@ COPY --chown=0:0 root/usr/bin/catatonit /pause
 USER 65535:65535
 ENTRYPOINT ["/pause", "-P"]
 
-FROM scratch AS kube-apiserver
-COPY --chown=0:0 root/usr/local/bin/kube-apiserver /usr/local/bin/
+FROM scratch AS kubernetes
+ARG PROGRAM
+COPY --chown=0:0 root/usr/local/bin/${PROGRAM} /usr/local/bin/
 # It needs no library, but it does name a loader.
 COPY --chown=0:0 root/usr/lib/x86_64-linux-gnu/ld-linux-x86-64.so.2 /lib64/
 ENV PATH=/usr/local/bin
 
 FROM localhost/python:1 AS sandbox-kms
-RUN python -m pip install --quiet --no-cache-dir --target=/plugin cryptography grpcio
+RUN python -m pip install --quiet --no-cache-dir --target=/plugin cryptography grpcio protobuf
 COPY --chown=0:0 root/usr/bin/catatonit plugin/kms_plugin.py plugin/kms-plugin.sh /plugin/
 # As a container's first process Python would ignore SIGTERM, on which real plugins exit.
 ENTRYPOINT ["/plugin/catatonit", "--", "sh", "/plugin/kms-plugin.sh"]

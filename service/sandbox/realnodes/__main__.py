@@ -125,7 +125,7 @@ async def _build(site: Site, versions: Sequence[str]) -> None:
     async with images.Builder.start(site) as builder, anyio.create_task_group() as builds:
         for version in versions:
             builds.start_soon(builder.build_project, version)
-        for image in (images.PAUSE, images.APISERVER, images.KMS_PLUGIN):
+        for image in (images.PAUSE, *images.CONTROL_PLANE, images.KMS_PLUGIN):
             builds.start_soon(builder.build, image)
 
 

@@ -33,7 +33,7 @@ class Cluster:
         self.name = name
         self.client = client
         self.http = http
-        self.directory = _folder(site, name)
+        self.directory = folder_of(site, name)
         self.kubeconfig = self.directory / "kubeconfig"
         self.address = urlsplit(client.server).hostname or ""
         self.etcd_url = f"http://{self.address}:{controlplane.ETCD_PORT}"
@@ -43,7 +43,7 @@ class Cluster:
     async def start(cls, site: Site, name: str) -> AsyncIterator["Cluster"]:
         """A control plane with no nodes yet."""
         async with Machine.start(site, f"{name}-control-plane") as machine:
-            await controlplane.start(site, machine, _folder(site, name))
+            await controlplane.start(site, machine, folder_of(site, name))
             async with cls.attach(site, name) as self:
                 yield self
 
@@ -51,7 +51,7 @@ class Cluster:
     @asynccontextmanager
     async def attach(cls, site: Site, name: str = MAIN) -> AsyncIterator["Cluster"]:
         async with (
-            connect(await load_credentials(_folder(site, name) / "kubeconfig")) as client,
+            connect(await load_credentials(folder_of(site, name) / "kubeconfig")) as client,
             aiohttp.ClientSession(timeout=aiohttp.ClientTimeout(60)) as http,
         ):
             yield cls(site, name, client, http)
@@ -70,8 +70,8 @@ class Cluster:
                 yaml.safe_load(admin)["clusters"][0]["cluster"]["certificate-authority-data"]
             )
             kubeconfigs = {
-                "kubelet": _acting_as(admin, f"system:node:{name}", ["system:nodes"]),
-                "kube-proxy": _acting_as(admin, "system:kube-proxy", []),
+                "kubelet": acting_as(admin, f"system:node:{name}", ["system:nodes"]),
+                "kube-proxy": acting_as(admin, "system:kube-proxy", []),
             }
             node.join(kubeconfigs, ca, self.address, settings or {})
 
@@ -83,13 +83,13 @@ class Cluster:
             await node.kubelet.until(ready)
             yield node
 
-    async def install(self, tag: str) -> None:
-        """Install or upgrade the release, in a `restricted` namespace, and wait for its pods."""
+    async def install(self, tag: str, *more: str) -> None:
+        """Install or upgrade the release, in a `restricted` namespace, and wait. `more` goes to helm."""
         chart = self.site.source(tag) / "charts" / "planekeeper"
         if not await self.client.find(resources.NAMESPACES, None, RELEASE_NAMESPACE):
             await self.create_namespace(RELEASE_NAMESPACE)
         values = f"--set-string=image.repository={images.PLANEKEEPER},image.tag={tag},{_PATIENT_LEASE}"
-        options = (f"--namespace={RELEASE_NAMESPACE}", values, "--wait", "--timeout=8m")
+        options = (f"--namespace={RELEASE_NAMESPACE}", values, *more, "--wait", "--timeout=8m")
         await self._run("helm", "upgrade", "--install", RELEASE, str(chart), *options)
 
     async def create_namespace(self, name: str) -> None:
@@ -122,11 +122,11 @@ CONFINED = {
 }
 
 
-def _folder(site: Site, name: str) -> Path:
+def folder_of(site: Site, name: str) -> Path:
     return site.directory / "clusters" / name
 
 
-def _acting_as(kubeconfig: bytes, user: str, groups: list[str]) -> bytes:
+def acting_as(kubeconfig: bytes, user: str, groups: list[str]) -> bytes:
     """Only the process that started the cluster has its CA's key. Authorization sees no difference."""
     document = yaml.safe_load(kubeconfig)
     document["users"][0]["user"] |= {"as": user, "as-groups": [*groups, "system:authenticated"]}

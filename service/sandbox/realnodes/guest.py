@@ -29,7 +29,7 @@ SERVICES = resources.Resource("", "v1", "services", "Service")
 TIMEOUT = 420.0
 
 
-class _RunningEtcd(Etcd):
+class RunningEtcd(Etcd):
     """One that another process started."""
 
     def __init__(self, cluster: Cluster) -> None:
@@ -60,7 +60,7 @@ class Guest:
         self.namespace = namespace
         self.kind = kind
         self.resource = resources.WORKLOADS[kind]
-        self.etcd, self.etcd_prefix = _RunningEtcd(cluster), _prefix(namespace)
+        self.etcd, self.etcd_prefix = RunningEtcd(cluster), _prefix(namespace)
         self._cluster = cluster
         self._grace = grace
         self._direct = direct

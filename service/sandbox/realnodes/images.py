@@ -15,6 +15,8 @@ from service.sandbox.realnodes.site import Site
 
 PAUSE = "localhost/pause:1"
 APISERVER = f"localhost/kube-apiserver:v{KUBERNETES_VERSION}"
+# By the names that kubeadm gives them.
+CONTROL_PLANE = (APISERVER, *(APISERVER.replace("apiserver", n) for n in ("controller-manager", "scheduler")))
 KMS_PLUGIN = f"{kms.IMAGE}:1"
 PLANEKEEPER = "localhost/planekeeper"
 _BASE = "localhost/python:1"
@@ -48,8 +50,12 @@ class Builder:
             yield self
 
     async def build(self, image: str) -> None:
-        """One of PAUSE, APISERVER and KMS_PLUGIN."""
-        await self._build_own(image.rpartition("/")[2].partition(":")[0], image)
+        """PAUSE, KMS_PLUGIN or one of CONTROL_PLANE."""
+        name = image.rpartition("/")[2].partition(":")[0]
+        if image in CONTROL_PLANE:
+            await self._build_own("kubernetes", image, f"--build-arg=PROGRAM={name}")
+        else:
+            await self._build_own(name, image)
         await self._save(image)
 
     async def build_project(self, tag: str) -> None:
@@ -57,10 +63,10 @@ class Builder:
         await self._bud(f"{PLANEKEEPER}:{tag}", f"--build-arg=BASE={_BASE}", self._site.source(tag))
         await self._save(f"{PLANEKEEPER}:{tag}")
 
-    async def _build_own(self, stage: str, image: str) -> None:
+    async def _build_own(self, stage: str, image: str, *arguments: str) -> None:
         directory = self._site.directory
         await self._bud(
-            image, f"--target={stage}", f"--file={directory / 'plugin' / 'Dockerfile'}", directory
+            image, *arguments, f"--target={stage}", f"--file={directory / 'plugin' / 'Dockerfile'}", directory
         )
 
     async def _bud(self, image: str, *arguments: str | Path) -> None:

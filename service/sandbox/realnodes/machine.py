@@ -36,8 +36,9 @@ class Machine:
 
     @classmethod
     @asynccontextmanager
-    async def start(cls, site: Site, name: str) -> AsyncIterator["Machine"]:
-        number = site.claim_number()
+    async def start(cls, site: Site, name: str, number: int | None = None) -> AsyncIterator["Machine"]:
+        """With the number of one that was powered off, it has that one's address and /etc/kubernetes."""
+        number = number or site.claim_number()
         directory = site.directory / "machines" / str(number)
         for folder in OWN_FOLDERS:
             make_folder(directory / folder.lstrip("/"))
@@ -47,13 +48,14 @@ class Machine:
         ) as host:
             address, pods, link = address_of(number), pod_range_of(number), f"machine{number}"
             outside = (
+                f"link delete {link} 2>/dev/null || true",  # the kernel removes the last one only by and by
                 f"link add {link} type veth peer name eth0 netns {_pid_in_site(host)}",
                 f"link set {link} master switch up",
-                f"route add {pods} via {address}",
+                f"route replace {pods} via {address}",
             )
             inside = (
                 f"address add {address}/24 dev eth0",
-                "link set eth0 up",
+                f"link set eth0 address 02:00:00:00:00:{number:02x} up",
                 f"route add default via {GATEWAY}",
                 # Or packets for a pod that is gone would circle between here and the gateway.
                 f"route add unreachable {pods} metric 9999",
@@ -66,9 +68,13 @@ class Machine:
     def address(self) -> str:
         return address_of(self.number)
 
+    def outside(self, path: str) -> Path:
+        """Where a file of /etc/cni or /etc/kubernetes lies, also while the machine is off."""
+        return self.directory / path.lstrip("/")
+
     def write(self, path: str, content: bytes) -> str:
         """Put a file in /etc/cni or /etc/kubernetes. Only root and the nodes' user can reach it."""
-        outside = self.directory / path.lstrip("/")
+        outside = self.outside(path)
         make_folder(outside.parent)
         outside.write_bytes(content)
         return path

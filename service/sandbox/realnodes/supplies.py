@@ -18,7 +18,7 @@ from service.sandbox.realnodes import debian
 from service.sandbox.realnodes.commands import run
 
 PROGRAMS = ("etcd", "helm", "kube-apiserver", "kube-controller-manager", "kubectl")
-BESIDE_THE_APISERVER = ("kube-proxy", "kube-scheduler", "kubelet")
+BESIDE_THE_APISERVER = ("kube-proxy", "kube-scheduler", "kubeadm", "kubelet")
 _SHELL = ("base-files", "coreutils", "dash")
 NODE_PACKAGES = (
     *_SHELL,
@@ -36,7 +36,7 @@ NODE_PACKAGES = (
 )
 # What python:3.11-slim has, as far as the Dockerfile needs it. No registry is used.
 BASE_PACKAGES = (*_SHELL, "libstdc++6", "python-is-python3", "python3-pip", "python3-venv")
-PLUGIN_REQUIREMENTS = ("cryptography", "grpcio")
+PLUGIN_REQUIREMENTS = ("cryptography", "grpcio", "protobuf")
 
 
 async def lay_out_root(root: Path) -> None:
@@ -50,8 +50,8 @@ async def lay_out_root(root: Path) -> None:
         if not path.exists():
             raise SandboxError(f"Real nodes need {name}, and {path.parent} has none. Add it there.")
         _link(path.resolve(), programs / name)
-    for name in ("etc/cni", "etc/kubernetes"):
-        (root / name).mkdir(exist_ok=True)
+    for name in ("etc/cni", "etc/kubernetes", "etc/ssl/certs"):  # kubeadm's manifests mount the last
+        (root / name).mkdir(parents=True, exist_ok=True)
     # An installation would have made this link.
     shutil.rmtree(root / "var" / "run", ignore_errors=True)
     (root / "var" / "run").symlink_to("../run")
