@@ -11,7 +11,7 @@ from service.kube.credentials import Credentials
 from service.kube.errors import CredentialsError
 from service.kube.guest_credentials import guest_credentials, server_url
 from service.kube.transport import Options
-from service.rotation import template
+from service.rotation import podspec
 from service.rotation.blockers import Blocked, Reason
 
 TIMEOUT = 10.0
@@ -41,7 +41,7 @@ class Guest:
             )
         except CredentialsError as error:
             raise invalid_kubeconfig(ref.secret_name, error) from None
-        port = spec.port or template.secure_port(container)
+        port = spec.port or podspec.secure_port(container)
         way = repr((kubeconfig, ref.server, ref.tls_server_name, port, spec.attestation))
         return cls(credentials, replace(_OPTIONS, fence=fence), port, ref.secret_name, _digest(way))
 
@@ -50,7 +50,7 @@ class Guest:
         cls, credentials: Credentials, spec: ApiServer, container: Json, fence: Callable[[], None]
     ) -> "Guest":
         """The management cluster. `credentials` is shared, so that a refreshed token is used at once."""
-        port = spec.port or template.secure_port(container)
+        port = spec.port or podspec.secure_port(container)
         way = repr((credentials.server, port, spec.attestation))
         return cls(credentials, replace(_OPTIONS, fence=fence, replicas=True), port, "", _digest(way))
 

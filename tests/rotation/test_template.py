@@ -2,11 +2,12 @@ import msgspec
 import pytest
 
 from service.api.workloads import Workload
-from service.rotation import template
+from service.rotation import podspec, template
 from service.rotation.blockers import Blocked
 from service.rotation.keys import Plugin
+from service.rotation.podspec import CONFIG_FLAG
 from service.rotation.revision import Revision
-from service.rotation.template import CONFIG_FLAG, Layout, SecretFile
+from service.rotation.template import Layout
 
 APISERVER = {"name": "kas", "command": ["kube-apiserver"], "args": ["--v=2"], "futureField": 1}
 THEIRS = {"name": "audit", "image": "audit"}
@@ -94,61 +95,4 @@ def test_a_container_of_the_users_is_never_replaced_or_removed():
 def test_the_flag_is_replaced_however_it_was_written(words):
     container = patched(workload({"name": "kas"} | words), revision()).spec.template.spec.containers[0]
     assert [*container["command"], *container.get("args", [])][:-1] == ["kube-apiserver", "--v=2"]
-    assert template.flag_value(container, CONFIG_FLAG) == "/etc/planekeeper/encryption/config.yaml"
-
-
-@pytest.mark.parametrize(
-    ("mount", "volume", "key"),
-    [
-        ({"mountPath": "/enc"}, {"secret": {"secretName": "s"}}, "c.yaml"),
-        (
-            {"mountPath": "/enc/"},
-            {"secret": {"secretName": "s", "items": [{"key": "k", "path": "c.yaml"}]}},
-            "k",
-        ),
-        ({"mountPath": "/enc/c.yaml", "subPath": "k"}, {"secret": {"secretName": "s"}}, "k"),
-        (
-            {"mountPath": "/enc"},
-            {"projected": {"sources": [{"configMap": {}}, {"secret": {"name": "s"}}]}},
-            "c.yaml",
-        ),
-        ({"mountPath": "/enc"}, {"hostPath": {"path": "/enc"}}, None),
-        ({"mountPath": "/encore"}, {"secret": {"secretName": "s"}}, None),
-    ],
-)
-def test_the_config_in_use_is_traced_to_its_secret_or_refused(mount, volume, key):
-    container = {
-        "name": "kas",
-        "args": [f"{CONFIG_FLAG}=/enc/c.yaml"],
-        "volumeMounts": [{"name": "v"} | mount],
-    }
-    spec = workload(container, volumes=[{"name": "v"} | volume]).spec.template.spec
-    if key:
-        assert template.config_file(spec, container, "it") == SecretFile("s", key)
-    else:
-        with pytest.raises(Blocked, match="comes from no Secret"):
-            template.config_file(spec, container, "it")
-
-
-@pytest.mark.parametrize(
-    ("container", "direct"),
-    [
-        ({"command": ["/usr/local/bin/kube-apiserver"]}, True),
-        ({"command": ["hyperkube"], "args": ["kube-apiserver"]}, True),
-        ({"image": "example.com/kube-apiserver:v1", "args": ["--v=2"]}, True),
-        ({"image": "example.com/kube-apiserver:v1", "command": ["sh", "-c", "kube-apiserver"]}, False),
-        ({"image": "example.com/k0s:v1", "args": ["--v=2"]}, False),
-    ],
-)
-def test_only_a_container_that_runs_the_apiserver_itself_takes_a_flag(container, direct):
-    assert template.runs_apiserver(container) is direct
-
-
-def test_the_port_is_the_flag_then_the_first_port_then_6443():
-    ports = {"ports": [{"containerPort": 7443}]}
-    containers = [
-        ports | {"args": ["--secure-port", "8443"]},
-        ports | {"args": ["--secure-port=$(PORT)"]},
-        {},
-    ]
-    assert [template.secure_port(container) for container in containers] == [8443, 7443, 6443]
+    assert podspec.flag_value(container, CONFIG_FLAG) == "/etc/planekeeper/encryption/config.yaml"

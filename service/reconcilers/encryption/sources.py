@@ -1,38 +1,69 @@
 """Reads the objects that a workload's pod spec refers to."""
 
-from service.api.meta import Json, Secret
+from service.api.meta import Json, ManagedMetadata, Model, Secret
 from service.api.policy import ApiServer
 from service.api.workloads import Workload
 from service.guest.access import Guest
-from service.kube.resources import SECRETS
+from service.kube.resources import CONFIG_MAPS, SECRETS
 from service.reconcilers.encryption.reader import Reader
-from service.rotation import template
+from service.rotation import podspec
 from service.rotation.blockers import Blocked, Reason
-from service.rotation.delivery.rollout import CONFIG_LABEL, config_files
+from service.rotation.delivery.rollout import CONFIG_LABEL, readers
 from service.rotation.keyring import workload_slug
+from service.rotation.podspec import CONFIG_MAP, Holders, SecretFile
 from service.rotation.snapshot import Replicas
 
 OWN_CLUSTER_NAMESPACE = "kube-system"
 
 
+class _ConfigMap(Model, frozen=True):
+    data: dict[str, str] = {}
+    binary_data: dict[str, bytes] = {}
+
+
 async def apiserver_container(reader: Reader, workload: Workload, name: str) -> Json:
-    return template.find_container(workload.spec.template.spec, name, str(workload))
+    """As the kubelet would run it. It may hold values from Secrets: never write it back, never quote it."""
+    container = podspec.find_container(workload.spec.template.spec, name, str(workload))
+    return podspec.resolved(container, workload, await _read(reader, podspec.holders_of(container), {}))
+
+
+async def config_in_template(
+    reader: Reader, workload: Workload, container: Json
+) -> tuple[SecretFile, bytes | None] | None:
+    """Where new pods read their config, and its content if it exists. None if they run without one."""
+    where = (workload.spec.template.spec, container, str(workload))
+    holders = await _read(reader, {file.secret for file in podspec.config_candidates(*where)}, {})
+    if (file := podspec.config_file(*where, holders)) is None:
+        return None
+    return file, holders[file.secret].data.get(file.key) if file.secret in holders else None
 
 
 async def config_secrets(reader: Reader, replicas: Replicas) -> dict[str, Secret]:
-    """What a Rollout needs: our own configs, and any other that the template or a pod names."""
-    workload = replicas.workload
+    """What a Rollout needs: our own configs, and whatever the template or a pod may read one from."""
+    workload, container, pods = replicas.workload, replicas.container, replicas.pods
+    written = (each for pod in pods for each in pod.spec.containers if each["name"] == container["name"])
+    variables = await _read(reader, {name for each in written for name in podspec.holders_of(each)}, {})
     named = {
-        file.secret for file in config_files(workload, replicas.container, replicas.pods).values() if file
+        file.secret
+        for each in readers(workload, container, pods, variables).values()
+        for file in podspec.config_candidates(*each)
     }
     for name in named:
         reader.depend_on(SECRETS, name)
     ours = await reader.list(SECRETS, Secret, f"{CONFIG_LABEL}={workload_slug(workload.kind, workload.name)}")
-    secrets = {secret.name: secret for secret in ours}
-    for name in sorted(named - secrets.keys()):
-        if secret := await reader.find(SECRETS, name, Secret):
-            secrets[name] = secret
-    return secrets
+    return await _read(reader, named, variables | {secret.name: secret for secret in ours})
+
+
+async def _read(reader: Reader, names: set[str], known: Holders) -> dict[str, Secret]:
+    holders = dict(known)
+    for name in sorted(names - holders.keys()):
+        if not name.startswith(CONFIG_MAP):
+            if secret := await reader.find(SECRETS, name, Secret):
+                holders[name] = secret
+        elif found := await reader.find(CONFIG_MAPS, name.removeprefix(CONFIG_MAP), _ConfigMap):
+            data = {key: text.encode() for key, text in found.data.items()} | found.binary_data
+            holders[name] = Secret(ManagedMetadata(name), data)
+    return holders
 
 
 async def guest_of(reader: Reader, spec: ApiServer, container: Json) -> Guest:

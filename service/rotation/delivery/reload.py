@@ -2,19 +2,20 @@
 
 from collections.abc import Mapping, Sequence
 from datetime import datetime
-from pathlib import PurePosixPath
 
 from service.api.meta import MANAGED_BY, Json, ManagedMetadata, Secret
 from service.api.workloads import Pod, Workload
-from service.rotation import config, template
+from service.rotation import config, podspec
 from service.rotation.actions import Action, Confirm, WriteSecret
 from service.rotation.adoption import FoundConfig
 from service.rotation.blockers import Blocker, Reason
 from service.rotation.delivery import Refusal
 from service.rotation.gate import Mode, Verdict
 from service.rotation.keyring import Keyring
+from service.rotation.podspec import CONFIG_FLAG, RELOAD_FLAG, SecretFile
 from service.rotation.revision import Revision, for_reload, serial_in
-from service.rotation.template import CONFIG_FLAG, RELOAD_FLAG, SecretFile
+
+CONFIG_FOLDER = "/etc/kubernetes/encryption"  # where we suggest that it is mounted
 
 
 class Reload:
@@ -23,7 +24,7 @@ class Reload:
 
     def __init__(self, workload: Workload, container: Json, file: SecretFile, secret: Secret | None) -> None:
         self._workload, self._container, self._file = workload, container, file
-        self._mounts = template.mounts_of(workload.spec.template.spec, container, file)
+        self._mounts = podspec.mounts_of(workload.spec.template.spec, container, file)
         self._immutable = bool(secret and secret.immutable)
         self._content = content = secret.data.get(file.key) if secret else None
         self.target: ManagedMetadata | None = secret.metadata if secret else None
@@ -49,11 +50,13 @@ class Reload:
             return self._bootstrap(verdict, ring)
         if self._immutable:
             return Refusal(Blocker(Reason.DELIVERY_REJECTED, f"Secret {self._file.secret} is immutable"))
-        if self._mounts and all(mount.get("subPath") or mount.get("subPathExpr") for mount in self._mounts):
+        in_use = self._mounts_in_use()
+        if self._mounts and all(map(_is_sub_path, in_use or [mount for mount, _ in self._mounts])):
             message = f"{self._workload} mounts Secret {self._file.secret} with subPath, which never updates"
             return Refusal(Blocker(Reason.SUB_PATH_MOUNT, message))
         ignored = bool(verdict.loaded) and not any(verdict.loaded.values())
-        if not self._mounts or self._flags_point_elsewhere() or (ignored and ring is None):
+        reloads = self._config_path() is None or podspec.reloads(self._container)
+        if not (in_use and reloads) or (ignored and ring is None):
             return Refusal(self._not_mounted())
         return None
 
@@ -75,38 +78,50 @@ class Reload:
     def _bootstrap(self, verdict: Verdict, ring: Keyring | None) -> Refusal:
         """Makes the Secret, so that there is something to mount."""
         # A workload that mounts the missing Secret has pods that wait for it, and so no config in use.
-        elsewhere = template.flag_value(self._container, CONFIG_FLAG) and not self._mounts
+        elsewhere = podspec.flag_value(self._container, CONFIG_FLAG) and not self._mounts
         if ring is None and (elsewhere or any(verdict.loaded.values())):
             message = (
                 f"{self._workload} uses a config, but Secret {self._file.secret} has no key "
-                f"{self._file.key}; name the Secret that holds the config, or import an export with its keys"
+                f"{self._file.key}; name the Secret that holds the config, copy the config into this one, "
+                "or import an export with its keys"
             )
             return Refusal(Blocker(Reason.CONFIG_UNREADABLE, message))
         return Refusal(
             self._not_mounted(), [self._write(for_reload(ring).config if ring else config.write({}))]
         )
 
-    def _flags_point_elsewhere(self) -> bool:
-        """Only a container that runs kube-apiserver itself shows its flags."""
-        if not template.runs_apiserver(self._container):
-            return False
-        path = PurePosixPath(template.flag_value(self._container, CONFIG_FLAG) or "")
-        mounted = any(path.is_relative_to(mount["mountPath"]) for mount in self._mounts)
-        return not (mounted and template.reloads(self._container))
+    def _config_path(self) -> str | None:
+        """Empty if the apiserver has no config, None if its flags cannot be told from the pod spec."""
+        path = podspec.flag_value(self._container, CONFIG_FLAG) or ""
+        return path if podspec.shows_its_flags(self._container) and podspec.UNKNOWN not in path else None
+
+    def _mounts_in_use(self) -> list[Json]:
+        """Those through which the apiserver reads the file or, if its flags are not known, may read it."""
+        if (path := self._config_path()) is None:
+            return [mount for mount, _ in self._mounts]
+        found = podspec.mount_of(self._container, path) if path else None
+        return [found[0]] if found and found in self._mounts else []
 
     def _not_mounted(self) -> Blocker:
-        directory = next((mount["mountPath"] for mount in self._mounts), "/etc/kubernetes/encryption")
+        whole = [(mount, path) for mount, path in self._mounts if not _is_sub_path(mount)]
+        mount, path = next(iter(whole), ({"mountPath": CONFIG_FOLDER}, self._file.key))
         volume = (
             f"the volume {{name: encryption, secret: {{secretName: {self._file.secret}}}}}, "
-            f"the volumeMount {{name: encryption, mountPath: {directory}, readOnly: true}} and "
+            f"the volumeMount {{name: encryption, mountPath: {CONFIG_FOLDER}, readOnly: true}} and "
         )
+        flags = f"flags {CONFIG_FLAG}={mount['mountPath'].rstrip('/')}/{path}"
+        if self._config_path() and self._mounts_in_use() and not podspec.reloads(self._container):
+            flags = "flag"
         return Blocker(
             Reason.NOT_MOUNTED,
             f"{self._workload} does not reload its config from Secret {self._file.secret}; add "
-            f"{'' if self._mounts else volume}the flags "
-            f"{CONFIG_FLAG}={directory}/{self._file.key} {RELOAD_FLAG}=true",
+            f"{'' if whole else volume}the {flags} {RELOAD_FLAG}=true",
         )
 
     def _write(self, content: bytes) -> WriteSecret:
         version = self.version if self.target else None
         return WriteSecret(self._file.secret, {self._file.key: content}, version, {"labels": MANAGED_BY})
+
+
+def _is_sub_path(mount: Json) -> bool:
+    return bool(mount.get("subPath") or mount.get("subPathExpr"))

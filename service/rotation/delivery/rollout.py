@@ -6,8 +6,8 @@ from datetime import datetime, timedelta
 import msgspec
 
 from service.api.meta import MANAGED_BY, Json, ManagedMetadata, Secret
-from service.api.workloads import Pod, Workload
-from service.rotation import template
+from service.api.workloads import Pod, PodSpec, Workload
+from service.rotation import podspec, template
 from service.rotation.actions import Action, Confirm, DeletePod, DeleteSecret, PatchWorkload, WriteSecret
 from service.rotation.adoption import NO_CONFIG, FoundConfig
 from service.rotation.blockers import Blocked, Blocker, Reason
@@ -15,8 +15,9 @@ from service.rotation.delivery import Refusal
 from service.rotation.gate import Expectation, Mode, Verdict, is_outdated
 from service.rotation.keyring import Keyring, workload_slug
 from service.rotation.keys import Plugin
+from service.rotation.podspec import Holders, SecretFile
 from service.rotation.revision import SOME_SERIAL, Revision, for_rollout, short
-from service.rotation.template import CONFIG_KEY, REVISION_ANNOTATION, Layout, SecretFile
+from service.rotation.template import CONFIG_KEY, REVISION_ANNOTATION, Layout
 
 CONFIG_LABEL = "planekeeper.io/config-of"
 SERIAL_ANNOTATION = "planekeeper.io/serial"  # tells a config that is newer than the keyring from an older one
@@ -25,16 +26,12 @@ _START_UP = timedelta(minutes=2)
 _MISSING = "missing"
 
 
-def config_files(workload: Workload, container: Json, pods: Sequence[Pod]) -> dict[str, SecretFile | None]:
-    """Where each pod reads its config, by name, and under the empty name where new pods will."""
-    if not template.runs_apiserver(container):
-        raise Blocked(
-            Reason.UNSUPPORTED_COMMAND,
-            f"Container {container['name']} of {workload} does not run kube-apiserver itself, "
-            "so a flag cannot be added; use Reload delivery",
-        )
-    return {"": template.config_file(workload.spec.template.spec, container, str(workload))} | {
-        pod.name: template.config_file(pod.spec, each, pod.name)
+def readers(
+    workload: Workload, container: Json, pods: Sequence[Pod], holders: Holders
+) -> dict[str, tuple[PodSpec, Json, str]]:
+    """What may read a config, as `podspec` takes it: each pod by name, and the template under no name."""
+    return {"": (workload.spec.template.spec, container, str(workload))} | {
+        pod.name: (pod.spec, podspec.resolved(each, pod, holders), pod.name)
         for pod in pods
         for each in pod.spec.containers
         if each["name"] == container["name"] and not pod.status.exited
@@ -46,10 +43,8 @@ class Rollout:
     version = ""  # the workload's own moves with its status
     layout = Layout()
 
-    def __init__(
-        self, workload: Workload, container: Json, pods: Sequence[Pod], secrets: Mapping[str, Secret]
-    ) -> None:
-        """`secrets` has those that `config_files` names, and those with our label."""
+    def __init__(self, workload: Workload, container: Json, pods: Sequence[Pod], secrets: Holders) -> None:
+        """`secrets` has those that the template and the pods name, and those with our label."""
         self.workload, self.container, self.pods, self.secrets = workload, container, pods, secrets
         self.target: ManagedMetadata | None = workload.metadata
         delivered = workload.spec.template.metadata.annotations
@@ -57,7 +52,11 @@ class Rollout:
         self.annotations: Mapping[str, str] = {name: delivered[name] for name in names if name in delivered}
         self._slug = workload_slug(workload.kind, workload.name)
         self._prefix = f"planekeeper-config-{self._slug}-"
-        self._files = config_files(workload, container, pods)
+        template.with_config_flag(workload, container, self.layout)
+        self._files = {
+            name: podspec.config_file(*reader, secrets)
+            for name, reader in readers(workload, container, pods, secrets).items()
+        }
         self.file = self._files[""]
 
         # Newest first, which is all that orders the configs of a release that noted no serial.
@@ -78,7 +77,7 @@ class Rollout:
         return (named if file.secret.startswith(self._prefix) else _MISSING), self._lost(pod.name, file)
 
     def render(self, ring: Keyring) -> Revision:
-        return for_rollout(ring, reloads=template.reloads(self.container))
+        return for_rollout(ring, reloads=podspec.reloads(self.container))
 
     def carries(self, revision: Revision) -> bool:
         return (
@@ -150,7 +149,7 @@ class Rollout:
     def _lost(self, who: str, file: SecretFile) -> Blocker:
         return Blocker(
             Reason.CONFIG_UNREADABLE,
-            f"{who} uses key {file.key} of Secret {file.secret} as its config, which does not exist; "
+            f"{who} uses {file} as its config, which does not exist; "
             "restore it, or import an export that holds its keys",
         )
 
@@ -170,5 +169,5 @@ class Rollout:
                 message = f"{PLUGINS_KEY} in Secret {secret.name} is malformed"
                 raise Blocked(Reason.CONFIG_UNREADABLE, message) from None
         return FoundConfig.parse(
-            secret.data[file.key], f"Secret {secret.name}", plugins, in_use=in_use, serial=serial
+            secret.data[file.key], podspec.describe(file.secret), plugins, in_use=in_use, serial=serial
         )
