@@ -1,6 +1,7 @@
-"""Nodes by their roles alone, and the topology that those add up to."""
+"""Nodes by their roles and whether they take pods, and the topology that those add up to."""
 
 from collections.abc import Iterable
+from typing import NamedTuple
 
 import msgspec
 
@@ -20,8 +21,42 @@ class NodeMetadata(Identity, frozen=True):
     labels: RoleLabels = RoleLabels()
 
 
+class Taint(Model, frozen=True):
+    key: str = ""
+    effect: str = ""
+
+    @property
+    def repels(self) -> bool:
+        """Nodes count ready or not, so the taints that mirror their conditions do not."""
+        tolerated = self.key.startswith("node.kubernetes.io/") or self.key == "CriticalAddonsOnly"
+        return self.effect in ("NoSchedule", "NoExecute") and not tolerated
+
+
+class NodeSpec(Model, frozen=True):
+    unschedulable: bool = False
+    taints: tuple[Taint, ...] = ()
+
+
+class Traits(NamedTuple):
+    roles: RoleLabels
+    schedulable: bool = True
+
+
 class Node(Named, frozen=True):
     metadata: NodeMetadata
+    spec: NodeSpec = NodeSpec()
+
+    @property
+    def traits(self) -> Traits:
+        closed = self.spec.unschedulable or any(taint.repels for taint in self.spec.taints)
+        return Traits(self.metadata.labels, not closed)
+
+
+class Workers(NamedTuple):
+    """For the choice of replicas, where a node with no role is a worker too: managed clusters label none."""
+
+    several: bool
+    several_but_for_a_drain: bool = False  # if nodes that are cordoned or tainted were not
 
 
 class Signals(Model, frozen=True):
@@ -49,3 +84,12 @@ def signals_of(nodes: Iterable[RoleLabels]) -> Signals | None:
         control_plane_node_exists=control_planes >= 1,
         infrastructure_highly_available=sum(node.worker is not None for node in roles) >= 2,
     )
+
+
+def workers_of(nodes: Iterable[Traits]) -> Workers:
+    usable = [
+        node.roles.worker is not None or node.schedulable
+        for node in nodes
+        if node.roles.worker is not None or node.roles == RoleLabels()
+    ]
+    return Workers(sum(usable) >= 2, sum(usable) < 2 <= len(usable))

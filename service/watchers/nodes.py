@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from prometheus_client.core import GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-from service.api.nodes import Node, RoleLabels, Signals, signals_of
+from service.api.nodes import Node, Signals, Traits, Workers, signals_of, workers_of
 from service.watchers.informer import Change, Informer
 
 _ENOUGH = 3  # no signal tells three nodes of a role from more
@@ -16,9 +16,10 @@ class TopologyWatcher(Collector):
     def __init__(self, nodes: Informer[Node], on_change: Callable[[], None]) -> None:
         self._synced = nodes.synced
         self._on_change = on_change
-        self._roles: dict[str, RoleLabels] = {}
-        self._census: Counter[RoleLabels] = Counter()
+        self._traits: dict[str, Traits] = {}
+        self._census: Counter[Traits] = Counter()
         self._signals: Signals | None = None
+        self.workers = Workers(several=False)
         nodes.subscribe(self._node_changed)
 
     @property
@@ -28,21 +29,20 @@ class TopologyWatcher(Collector):
 
     def _node_changed(self, change: Change[Node]) -> None:
         # Not `change.old`: a deletion carries the node's last labels, which may never have been counted.
-        old = self._roles.pop(change.latest.name, None)
-        new = change.new.metadata.labels if change.new else None
+        old = self._traits.pop(change.latest.name, None)
+        new = change.new.traits if change.new else None
         if new is not None:
-            self._roles[change.latest.name] = new
+            self._traits[change.latest.name] = new
         if new == old:
             return
         if old is not None:
             self._census -= Counter([old])
         if new is not None:
             self._census[new] += 1
-        signals = signals_of(
-            roles for roles, count in self._census.items() for _ in range(min(count, _ENOUGH))
-        )
-        if signals != self._signals:
-            self._signals = signals
+        nodes = [traits for traits, count in self._census.items() for _ in range(min(count, _ENOUGH))]
+        topology = signals_of(node.roles for node in nodes), workers_of(nodes)
+        if topology != (self._signals, self.workers):
+            self._signals, self.workers = topology
             self._on_change()
 
     def collect(self) -> Iterator[Metric]:

@@ -4,7 +4,7 @@ import msgspec
 import pytest
 
 from service.api.kubevirt import PLACEMENT_ANNOTATION, KubeVirt
-from service.api.nodes import RoleLabels, signals_of
+from service.api.nodes import Node, RoleLabels, signals_of, workers_of
 from service.documents import DocumentError
 from service.reconcilers.kubevirt.infra import decide
 from tests.support import upstream
@@ -114,6 +114,37 @@ def test_our_placement_becomes_the_users_once_they_fill_it():
 def test_a_users_count_stays_with_a_warning_if_it_cannot_spread(nodes, placement, warns):
     decided = decision(kubevirt({"replicas": 2, "nodePlacement": placement}), nodes)
     assert (decided.patch, bool(decided.cannot_spread)) == ({}, warns)
+
+
+def tainted(key, effect="NoSchedule"):
+    return {"spec": {"taints": [{"key": key, "effect": effect}]}}
+
+
+def with_role(role):
+    return {"metadata": {"name": "b", "labels": labels(role)[0]}}
+
+
+@pytest.mark.parametrize(
+    ("second", "spreads"),
+    [
+        ({}, True),
+        (with_role("worker"), True),
+        (with_role("agent"), True),
+        (tainted("node.kubernetes.io/not-ready"), True),
+        (tainted("CriticalAddonsOnly"), True),
+        (tainted("gpu", "PreferNoSchedule"), True),
+        (tainted("gpu"), False),
+        ({"spec": {"unschedulable": True}}, False),
+        (with_role("arbiter"), False),
+    ],
+)
+def test_a_schedulable_node_with_no_role_is_a_worker_for_the_replicas_alone(second, spreads):
+    nodes = msgspec.convert([{"metadata": {"name": "a"}} | each for each in ({}, second)], list[Node])
+    said = signals_of(node.metadata.labels for node in nodes)
+    assert not said.infrastructure_highly_available
+    for before in (kubevirt(), kubevirt({"replicas": 1})):
+        decided = decide(msgspec.convert(before, KubeVirt), said, workers_of(node.traits for node in nodes))
+        assert merge(before, decided.patch)["spec"]["infra"].get("replicas") == (None if spreads else 1)
 
 
 def test_a_malformed_count_is_named():

@@ -113,8 +113,10 @@ async def test_infra_follows_nodes_as_they_come_and_go(cluster):
     await cluster.patch({"spec": {"infra": None}})
     await cluster.reaches({"replicas": 1})
 
-    await cluster.node("a", "worker")
+    await cluster.node("a", "arbiter")
     await cluster.reaches({"replicas": 1, "nodePlacement": {}}, controlPlaneNodeExists=0)
+    await cluster.node("a", "worker")  # with the sandbox's own node, which has no role
+    await cluster.reaches({"nodePlacement": {}}, infrastructureHighlyAvailable=0)
     await cluster.node("d", "worker")
     await cluster.reaches({"nodePlacement": {}}, infrastructureHighlyAvailable=1)
     await cluster.node("a", "control-plane")
@@ -123,6 +125,26 @@ async def test_infra_follows_nodes_as_they_come_and_go(cluster):
     final = await cluster.get()
     assert final["spec"] == EXAMPLE["spec"] | {"infra": {"replicas": 1}}
     assert not final["metadata"].get("annotations")
+
+
+async def test_two_nodes_with_no_role_keep_their_replicas_through_a_drain(cluster):
+    async def cordon(value):
+        await cluster.client.patch(NODES, None, second, {"spec": {"unschedulable": value}})
+
+    second = await cluster.node("a", None)
+    await cordon(True)
+    await cluster.create()
+    await cluster.start()
+    await cluster.reaches({"replicas": 1, "nodePlacement": {}})
+    await cordon(False)
+    await cluster.reaches({"nodePlacement": {}}, infrastructureHighlyAvailable=0)
+
+    await cordon(True)
+    await cluster.create("new")
+    await cluster.reaches({"replicas": 1, "nodePlacement": {}}, "new")
+    assert (await cluster.get())["spec"]["infra"] == {"nodePlacement": {}}
+    await cluster.remove("a")
+    await cluster.reaches({"replicas": 1, "nodePlacement": {}})
 
 
 async def test_only_managed_objects_are_written_and_a_bad_one_stops_no_other(cluster):

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from service import documents
 from service.api.kubevirt import PLACEMENT_ANNOTATION, Infra, KubeVirt
 from service.api.meta import Json
-from service.api.nodes import Signals
+from service.api.nodes import Signals, Workers
 
 
 @dataclass(frozen=True, slots=True)
@@ -16,29 +16,34 @@ class Decision:
     cannot_spread: str  # why a user's `replicas`, which stays, does not fit
 
 
-def needs_single_replica(signals: Signals) -> bool:
+def needs_single_replica(signals: Signals, workers: Workers) -> bool:
     """Two control-plane nodes are not highly available, but a drain of one needs virt-api on the other."""
     if signals.control_plane_node_exists:
         return not signals.control_plane_multi_node
-    return not signals.infrastructure_highly_available
+    return not workers.several
 
 
-def decide(kubevirt: KubeVirt, signals: Signals) -> Decision:
-    """Raises `DocumentError` if `spec.infra` is malformed."""
+def decide(kubevirt: KubeVirt, signals: Signals, workers: Workers | None = None) -> Decision:
+    """Raises `DocumentError` if `spec.infra` is malformed. Without `workers`, only labelled ones count."""
+    workers = workers or Workers(signals.infrastructure_highly_available)
     fields = kubevirt.spec.infra or {}
     infra = documents.convert(fields, Infra)
     marked = PLACEMENT_ANNOTATION in kubevirt.metadata.annotations
     # A placement that we added becomes the user's as soon as they put something in it.
     users_placement = infra.node_placement is not None and not (marked and infra.node_placement == {})
     our_placement = not users_placement and not signals.control_plane_node_exists
-    single = needs_single_replica(signals)
-    nodes = _describe(signals)
+    if workers.several_but_for_a_drain and infra.replicas is None and infra.node_placement is not None:
+        workers = Workers(
+            several=True
+        )  # to scale down now could leave only the replica that is being drained
+    single = needs_single_replica(signals, workers)
+    nodes = _describe(signals, workers)
 
     edits: Json = {}
     wrong_replicas = cannot_spread = ""
     if infra.replicas is not None and infra.replicas >= 2:
         # Any placement lifts KubeVirt's affinity for control-plane nodes, and opens the workers to it.
-        if single and not (users_placement and signals.infrastructure_highly_available):
+        if single and not (users_placement and workers.several):
             cannot_spread = f"spec.infra.replicas is {infra.replicas}, which cannot be spread over {nodes}."
     elif infra.replicas != (wanted := 1 if single else None):
         edits["replicas"] = wanted
@@ -58,15 +63,14 @@ def decide(kubevirt: KubeVirt, signals: Signals) -> Decision:
     return Decision(patch, changes and f"With {nodes}, {changes}.", wrong_replicas, cannot_spread)
 
 
-def _describe(signals: Signals) -> str:
+def _describe(signals: Signals, workers: Workers) -> str:
     if signals.control_plane_node_exists:
         return (
             "two or more control-plane nodes"
             if signals.control_plane_multi_node
             else "one control-plane node"
         )
-    workers = "two or more" if signals.infrastructure_highly_available else "fewer than two"
-    return f"no control-plane node and {workers} workers"
+    return f"no control-plane node and {'two or more' if workers.several else 'fewer than two'} workers"
 
 
 def _word(value: object) -> str:

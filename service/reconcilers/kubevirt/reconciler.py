@@ -31,7 +31,7 @@ class KubeVirtReconciler:
         self._events = manager.events
         self._metrics = manager.object_metrics
         self._kubevirts = manager.shard_informer(KUBEVIRTS, Object, opt_in=True, metadata_only=True)
-        nodes = manager.informer(NODES, Node, metadata_only=True)
+        nodes = manager.informer(NODES, Node)
         self._controller = manager.controller(NAME, self.reconcile, needs=[self._kubevirts, nodes])
         self._topology = TopologyWatcher(nodes, self._topology_changed)
         manager.registry.register(self._topology)
@@ -56,7 +56,7 @@ class KubeVirtReconciler:
             ):
                 self._metrics.forget(NAME, key)
                 return Result()
-            decision = decide(kubevirt, signals)
+            decision = decide(kubevirt, signals, self._topology.workers)
         except (UnexpectedReply, DocumentError) as error:
             assert cached
             self._metrics.forget(NAME, key)
