@@ -1,7 +1,7 @@
 """How a guest's apiservers are reached."""
 
 import hashlib
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 
 from service.api.meta import Json
@@ -31,18 +31,28 @@ class Guest:
 
     @classmethod
     def of(
-        cls, kubeconfig: bytes, namespace: str, spec: ApiServer, container: Json, fence: Callable[[], None]
+        cls,
+        kubeconfig: bytes,
+        namespace: str,
+        spec: ApiServer,
+        container: Json,
+        fence: Callable[[], None],
+        tls_secret: Mapping[str, bytes] | None = None,
     ) -> "Guest":
         ref = spec.kubeconfig
         assert ref
         try:
             credentials = guest_credentials(
-                kubeconfig, namespace, server=ref.server, tls_server_name=ref.tls_server_name
+                kubeconfig,
+                namespace,
+                server=ref.server,
+                tls_server_name=ref.tls_server_name,
+                tls_secret=tls_secret,
             )
         except CredentialsError as error:
             raise invalid_kubeconfig(ref.secret_name, error) from None
         port = spec.port or podspec.secure_port(container)
-        way = repr((kubeconfig, ref.server, ref.tls_server_name, port, spec.attestation))
+        way = repr((kubeconfig, ref.server, ref.tls_server_name, port, spec.attestation, tls_secret))
         return cls(credentials, replace(_OPTIONS, fence=fence), port, ref.secret_name, _digest(way))
 
     @classmethod

@@ -2,16 +2,20 @@
 
 import base64
 import os
+import re
 import time
 import weakref
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Iterator, Sequence
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
+from urllib.parse import quote
 
 import anyio
 
 from service import documents
 from service.api.meta import Json
+from service.kube import tls
 from service.kube.errors import CredentialsError
 from service.kube.library import Configuration, KubeConfigLoader, load_incluster_config
 from service.kube.proxies import proxy_for
@@ -27,10 +31,7 @@ class Credentials:
 
     def __init__(self) -> None:
         self.configuration: Any = Configuration()
-        # Python 3.13 turned on strict checks that the CAs of many clusters fail and Go does not make.
-        self.configuration.disable_strict_ssl_verification = True
-        # aiohttp would look for a proxy and read ~/.netrc for every request, each in a thread.
-        self.configuration.trust_env = False
+        self.impersonation: Sequence[tuple[str, str]] = ()  # headers
         self.namespace = "default"
         # For one apiserver at its own address. `server` may be a name that only one of them has.
         self.replica_tls_name = _IN_EVERY_CERTIFICATE
@@ -58,19 +59,9 @@ class Credentials:
 
     def in_memory(self, content: bytes) -> str:
         """A path for OpenSSL to read `content` from. It is on no disk, and lasts as long as this object."""
-        if hasattr(os, "memfd_create"):
-            descriptor = os.memfd_create("credential")
-            weakref.finalize(self, os.close, descriptor)
-            os.write(descriptor, content)
-            return f"/proc/self/fd/{descriptor}"
-        # Only the command line runs where there is no memfd; the controller runs on Linux.
-        import tempfile
-
-        descriptor, path = tempfile.mkstemp()
-        weakref.finalize(self, os.unlink, path)
-        with os.fdopen(descriptor, "wb") as file:
-            file.write(content)
-        return path
+        file = ExitStack()
+        weakref.finalize(self, file.close)
+        return file.enter_context(tls.in_memory(content))
 
 
 async def load_credentials(kubeconfig: Path | str | None = None, context: str | None = None) -> Credentials:
@@ -121,10 +112,34 @@ def _merge(paths: list[str]) -> Json:
         merged["current-context"] = merged["current-context"] or config.get("current-context")
         for section in ("cluster", "context", "user"):
             for entry in config.get(f"{section}s") or []:
-                fields = entry.get(section) or {}
+                fields = _given(entry.get(section) or {})
                 fields |= {name: str(file.parent / fields[name]) for name in _PATH_FIELDS if fields.get(name)}
+                if "/" in (plugin := _given(fields.get("exec", {}))).get("command", ""):
+                    plugin["command"] = str(file.absolute().parent / plugin["command"])
+                fields |= {"exec": plugin} if plugin else {}
                 merged[section].setdefault(entry["name"], fields)
     return merged
+
+
+def _given(fields: Json) -> Json:
+    """To kubectl an empty field is an absent one, and it writes such fields itself."""
+    return {name: value for name, value in fields.items() if value not in (None, "", [], {})}
+
+
+def _impersonation(user: Json) -> Iterator[tuple[str, str]]:
+    """Left out, we would act with the rights that the kubeconfig has given up."""
+    named = [("User", user["as"])] if "as" in user else []
+    named += [("Uid", user["as-uid"])] if "as-uid" in user else []
+    lists = {"Group": user.get("as-groups", [])}
+    lists |= {f"Extra-{quote(name, safe='')}": each for name, each in user.get("as-user-extra", {}).items()}
+    if not all(isinstance(each, list) for each in lists.values()):
+        raise CredentialsError("its `as-groups`, and each entry of its `as-user-extra`, must be a list")
+    for name, value in (*named, *((name, value) for name, values in lists.items() for value in values)):
+        if "as" not in user:
+            raise CredentialsError("it names a uid, groups or extras to act as, but no user in `as`")
+        if not (isinstance(value, str) and value.strip() and value.isprintable()):
+            raise CredentialsError("whom it acts `as` is not text that a header can hold")
+        yield f"Impersonate-{name}", value
 
 
 async def _from_kubeconfig(merged: Json, context_name: str | None) -> Credentials:
@@ -140,6 +155,13 @@ async def _from_kubeconfig(merged: Json, context_name: str | None) -> Credential
 
     credentials = Credentials()
     credentials.namespace = context.get("namespace") or "default"
+    credentials.impersonation = list(_impersonation(user))
+    if user.keys() & {"client-certificate", "client-certificate-data", "token", "tokenFile", "username"}:
+        user.pop("exec", None)  # kubectl runs no plugin then, and it might give us another identity
+    if "tokenFile" in user and await anyio.Path(user["tokenFile"]).exists():
+        user.pop("token", None)
+    if not re.match("https?://", cluster.get("proxy-url", "http://")):
+        raise CredentialsError("its proxy-url is neither http nor https; SOCKS is not supported")
     for fields in (cluster, user):
         for name in _PATH_FIELDS:
             if encoded := fields.pop(f"{name}-data", None):  # the library would write it to a temp file

@@ -6,6 +6,8 @@ import msgspec
 
 from service.api.meta import NO_KEY, Model
 
+BAD_CERTIFICATE = "certificate was not accepted"  # in the text of every CertificateError
+
 
 class KubeError(Exception):
     """A call to an apiserver did not give what was asked for."""
@@ -17,6 +19,10 @@ class CredentialsError(KubeError):
 
 class TransportError(KubeError):
     """No usable reply arrived. A write may or may not have taken effect."""
+
+
+class CertificateError(TransportError):
+    """The server is there, but one side refuses the other's certificate."""
 
 
 class ReplyTooLarge(TransportError):

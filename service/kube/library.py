@@ -40,7 +40,6 @@ _defer("kubernetes_asyncio.client.models")
 
 from kubernetes_asyncio.client.api_client import ApiClient  # noqa: E402
 from kubernetes_asyncio.client.configuration import Configuration  # noqa: E402
-from kubernetes_asyncio.client.rest import RESTClientObject  # noqa: E402
 
 vars(_client).update(ApiClient=ApiClient, Configuration=Configuration)  # all that its config package asks for
 
@@ -51,4 +50,4 @@ from kubernetes_asyncio.config.kube_config import KubeConfigLoader  # noqa: E402
 logging.getLogger("kubernetes_asyncio").addHandler(logging.NullHandler())
 logging.getLogger("kubernetes_asyncio").propagate = False
 
-__all__ = ["Configuration", "KubeConfigLoader", "RESTClientObject", "load_incluster_config"]
+__all__ = ["Configuration", "KubeConfigLoader", "load_incluster_config"]

@@ -1,20 +1,20 @@
 """HTTP to one apiserver: deadlines, size limits, status checks, and errors that are safe to show."""
 
 import os
+import re
 import socket
 import ssl
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
 from dataclasses import dataclass, field
-from typing import Any
 from urllib.parse import urlencode
 
 import aiohttp
 from yarl import URL
 
+from service.kube import tls
 from service.kube.credentials import Credentials
-from service.kube.errors import CredentialsError, ReplyTooLarge, TransportError, api_error
-from service.kube.library import RESTClientObject
+from service.kube.errors import BAD_CERTIFICATE, CertificateError, ReplyTooLarge, TransportError, api_error
 
 JSON = "application/json"
 TIMEOUT = 30.0
@@ -57,7 +57,7 @@ class Transport:
     def __init__(self, credentials: Credentials, options: Options) -> None:
         self.credentials = credentials
         self.options = options
-        self._pools: dict[bool, Any] = {}
+        self._pools: dict[bool, aiohttp.ClientSession] = {}
         self._certificate = credentials.configuration.cert_file
 
     async def aclose(self) -> None:
@@ -65,16 +65,14 @@ class Transport:
         for pool in pools.values():
             await pool.close()
 
-    def pool(self, *, watch: bool) -> Any:
+    def pool(self, *, watch: bool) -> aiohttp.ClientSession:
         if watch not in self._pools:
-            try:
-                self._pools[watch] = RESTClientObject(
-                    self.credentials.configuration, maxsize=0 if watch else 100
-                )
-            except (OSError, ValueError):
-                raise CredentialsError(
-                    "its CA, certificate or key is not valid PEM, or they differ"
-                ) from None
+            given = self.credentials.configuration
+            context = tls.context(given.ssl_ca_cert, given.cert_file, given.key_file, verify=given.verify_ssl)
+            # With `trust_env`, aiohttp would look for a proxy and read ~/.netrc for every request.
+            self._pools[watch] = aiohttp.ClientSession(
+                connector=aiohttp.TCPConnector(limit=0 if watch else 100, ssl=context), trust_env=False
+            )
         return self._pools[watch]
 
     async def send(self, server: str, request: Request) -> bytes:
@@ -99,17 +97,16 @@ class Transport:
 
         pool = self.pool(watch="watch" in request.query)
         query = f"?{urlencode(request.query)}" if request.query else ""
-        credentials, code = self.credentials, "<error>"
+        credentials, given, code = self.credentials, self.credentials.configuration, "<error>"
         replica = self.options.replicas and server != credentials.server
         try:
-            # The library's own `request` follows redirects and cannot be told not to.
-            async with pool.pool_manager.request(
+            async with pool.request(
                 request.method,
                 URL(server + request.path + query, encoded=True),
                 data=request.body,
-                headers=headers,
-                proxy=credentials.replica_proxy if replica else pool.proxy,
-                server_hostname=credentials.replica_tls_name if replica else pool.server_hostname,
+                headers=[*headers.items(), *credentials.impersonation],
+                proxy=credentials.replica_proxy if replica else given.proxy,
+                server_hostname=credentials.replica_tls_name if replica else given.tls_server_name,
                 timeout=aiohttp.ClientTimeout(total=request.timeout, sock_connect=10),
                 allow_redirects=False,
                 auto_decompress=False,
@@ -120,7 +117,9 @@ class Transport:
                     await self._refuse(request, response)
                 yield response
         except (aiohttp.ClientError, aiohttp.http.HttpProcessingError, OSError) as error:
-            raise TransportError(f"{request}: {_cause(error, request)}") from None
+            cause = _cause(error, request)
+            kind = CertificateError if BAD_CERTIFICATE in cause else TransportError
+            raise kind(f"{request}: {cause}") from None
         finally:
             self.options.observe(request.method, code)
 
@@ -153,7 +152,9 @@ def _cause(error: Exception, request: Request) -> str:
         return f"no whole reply within {request.timeout:g} s"
     if isinstance(error, aiohttp.ClientConnectorCertificateError):
         detail = getattr(error.certificate_error, "verify_message", "")
-        return f"the server's certificate was not accepted: {detail}"
+        return f"the server's {BAD_CERTIFICATE}: {detail}"
+    if alert := re.search(r"_ALERT_(\w*CERTIFICATE\w*|UNKNOWN_CA)\b", str(error.__cause__ or "")[:200]):
+        return f"our client {BAD_CERTIFICATE}: {alert[1].lower().replace('_', ' ')}"
     if isinstance(error, aiohttp.ClientSSLError | ssl.SSLError):
         return "the TLS handshake failed"
     if isinstance(error, aiohttp.ClientConnectorError) and isinstance(error.os_error, socket.gaierror):

@@ -75,4 +75,9 @@ async def guest_of(reader: Reader, spec: ApiServer, container: Json) -> Guest:
             raise Blocked(Reason.INVALID_SPEC, message)
         return Guest.itself(transport.credentials, spec, container, transport.options.fence)
     kubeconfig = await reader.secret_value(ref.secret_name, ref.data_key, "the guest's kubeconfig")
-    return Guest.of(kubeconfig, reader.namespace, spec, container, transport.options.fence)
+    files = await reader.find(SECRETS, ref.tls_secret_name, Secret) if ref.tls_secret_name else None
+    if ref.tls_secret_name and files is None:
+        message = f"Secret {ref.tls_secret_name}, for the files of the guest's kubeconfig, does not exist"
+        raise Blocked(Reason.SECRET_NOT_FOUND, message)
+    tls_secret = files.data if files else None
+    return Guest.of(kubeconfig, reader.namespace, spec, container, transport.options.fence, tls_secret)
