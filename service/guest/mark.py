@@ -9,9 +9,9 @@ import anyio
 import msgspec
 from msgspec.structs import replace
 
-from service.api.meta import MANAGED_BY, Object, ObjectKey
+from service.api.meta import MANAGED_BY, Json, Object, ObjectKey
 from service.kube.client import Client, decode
-from service.kube.errors import KubeError
+from service.kube.errors import KubeError, TransportError
 from service.kube.resources import LEASES, Resource
 from service.rotation.canary import Mark, Marking
 
@@ -20,6 +20,7 @@ _EVERY = 50  # objects, at least; at a high rate the mark's own round trip sets 
 # A restore stops every apiserver for longer than this. What was rewritten before a silence may have been
 # undone in it, so no mark may vouch for that afterwards.
 _SILENCE_SECONDS = 2.5
+_RETRY_SECONDS = 0.5
 
 
 async def read(server: Client) -> tuple[Mark, str | None]:
@@ -45,6 +46,7 @@ class Marker:
         self._version: str | None = None
         self._pending: OrderedDict[tuple[Resource, ObjectKey], bool] = OrderedDict()
         self._frozen = True
+        self._distrusted = False
         self._heard_at = 0.0
         self._unwritten = 0
         self._due = anyio.Event()
@@ -66,7 +68,9 @@ class Marker:
         self._heard_at, self._frozen, self._unwritten = anyio.current_time(), False, 0
         self._pending.clear()
         begun = found
-        if not self._marking.may_resume(found, datetime.now(UTC)):
+        if self._distrusted:
+            begun, self._distrusted = Mark(), False
+        elif not self._marking.may_resume(found, datetime.now(UTC)):
             begun, self.restarted = Mark(), self._marking.why_again(found)
         self._mark = replace(begun, count=found.count % 10**15, keys=self._marking.keys_before)
         await self._write(server)
@@ -85,6 +89,10 @@ class Marker:
             yield begun
             over = True  # a write is never cancelled half-way, which would lose the version
             self._due.set()
+
+    def start_over(self) -> None:
+        """The next pass goes on from no mark, as there are objects to rewrite behind it."""
+        self._distrusted = True
 
     def done_of(self, resource: Resource) -> int:
         return self._mark.passed if self._mark.resource == str(resource) else 0
@@ -137,11 +145,21 @@ class Marker:
             self._mark, sweep=self._marking.token, count=self._mark.count + 1, time=now
         )
         metadata = {"annotations": {ANNOTATION: msgspec.json.encode(self._mark).decode()}}
+        written, began = None, anyio.current_time()
+        while written is None:
+            try:
+                written = await self._send(server, metadata)
+            except TransportError:
+                # One broken connection should not cost a pass. A long try might span a restore.
+                if anyio.current_time() - began > _RETRY_SECONDS:
+                    raise
+                await anyio.sleep(_RETRY_SECONDS / 5)
+        self._version = decode(msgspec.json.encode(written), Object, "the mark").metadata.resource_version
+
+    async def _send(self, server: Client, metadata: Json) -> Json:
         if self._version:
-            written = await server.patch(
+            return await server.patch(
                 LEASES, NAMESPACE, NAME, {"metadata": metadata}, if_version=self._version
             )
-        else:
-            body = {"metadata": {"name": NAME, "labels": MANAGED_BY, **metadata}}
-            written = await server.create(LEASES, NAMESPACE, body)
-        self._version = decode(msgspec.json.encode(written), Object, "the mark").metadata.resource_version
+        body = {"metadata": {"name": NAME, "labels": MANAGED_BY, **metadata}}
+        return await server.create(LEASES, NAMESPACE, body)
