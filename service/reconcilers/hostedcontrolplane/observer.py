@@ -17,8 +17,9 @@ from service.reconcilers.encryption.cluster import Cluster
 from service.reconcilers.encryption.engine import RESYNC_SECONDS, Engine
 from service.reconcilers.encryption.reader import Reader
 from service.reconcilers.encryption.report import BLOCKERS
+from service.reconcilers.encryption.sources import apiserver_container, config_in_template
 from service.reconcilers.hostedcontrolplane.subject import API_SERVER
-from service.rotation import config, gate, ghosts, template
+from service.rotation import config, gate, ghosts
 from service.rotation.actions import AskPods
 from service.rotation.blockers import Blocked, Blocker, Reason
 from service.rotation.gate import Evidence, Expectation, Verdict
@@ -179,11 +180,13 @@ async def _delivered(reader: Reader) -> _Delivered:
     workload = await reader.find(DEPLOYMENTS, API_SERVER.name, Workload)
     if workload is None:
         raise Blocked(Reason.WORKLOAD_NOT_FOUND, f"Deployment {API_SERVER.name} does not exist")
-    spec = workload.spec.template.spec
-    container = template.find_container(spec, API_SERVER.container, str(workload))
-    file = template.config_file(spec, container, str(workload))
-    digest = config.digest(await reader.secret_value(file.secret, file.key, "the config")) if file else ""
-    return _Delivered(workload, container, digest)
+    container = await apiserver_container(reader, workload, API_SERVER.container)
+    file, content = await config_in_template(reader, workload, container) or (None, None)
+    if file and content is None:
+        raise Blocked(
+            Reason.SECRET_NOT_FOUND, f"The config of {workload}, {file.key} in {file.secret}, is missing"
+        )
+    return _Delivered(workload, container, "" if content is None else config.digest(content))
 
 
 def _sighting(config_hash: str, pods: Sequence[Pod], verdict: Verdict, last: Sighting | None) -> Sighting:
