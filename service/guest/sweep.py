@@ -10,6 +10,7 @@ from anyio.streams.memory import MemoryObjectReceiveStream
 
 from service.api.meta import NO_KEY, Named, ObjectKey
 from service.api.policy import Progress
+from service.guest import etcd
 from service.guest.access import Guest
 from service.guest.coverage import covered
 from service.guest.listing import names
@@ -21,10 +22,13 @@ from service.kube.resources import NAMESPACES, Resource
 from service.kube.transport import TIMEOUT
 from service.rotation.blockers import Blocker, Reason
 from service.rotation.canary import Marking
+from service.rotation.datastore import Census, Check
+from service.rotation.snapshot import SweepReport
 
 log = structlog.get_logger()
 
 MIN_BACKOFF, MAX_BACKOFF = 1.0, 120.0
+_PASSING_BACKOFF = 8.0  # at most, while nothing waits for a person
 _REMEMBERED_FAILURES = 1000
 _SHOWN_FAILURES = 10
 _STALE_SECONDS = 600  # after so long, objects that were fine are gone through again too
@@ -41,6 +45,7 @@ class SweepPlan:
     delay: float = 0  # to outlast the writes that began under the last config
     timeout: float = TIMEOUT  # for each object
     marking: Marking | None = None
+    check: Check | None = None
 
 
 class Sweep:
@@ -57,15 +62,17 @@ class Sweep:
         self._gaps: dict[str, Blocker] = {}  # what the last pass could not even list
         self._overflowed = False
         self._marker = Marker(plan.marking)
-        self.mark = ""  # the id of the one that it left at its end
+        self._census: Census | None = None
+        self._whole_at: float | None = None
+        self._mark = ""  # the id of the one that it left at its end
 
     @property
-    def restarted(self) -> str:
-        return self._marker.restarted
-
-    @property
-    def lacks_key(self) -> bool:
-        return any(re.search(NO_KEY, blocker.message) for blocker in self.blockers)
+    def report(self) -> SweepReport:
+        blockers, restarted = self.blockers, self._marker.restarted
+        lacks_key = any(re.search(NO_KEY, blocker.message) for blocker in blockers)
+        return SweepReport(
+            self._whole_at, blockers, self.progress, self._mark, lacks_key, restarted, self._census
+        )
 
     @property
     def blockers(self) -> list[Blocker]:
@@ -83,7 +90,8 @@ class Sweep:
         if len(failed) > _SHOWN_FAILURES:
             more = f"{'Over ' * self._overflowed}{len(failed) - _SHOWN_FAILURES}"
             blockers.append(Blocker(Reason.SWEEP_BLOCKED, f"{more} more objects cannot be rewritten"))
-        shown = [*list(self._gaps.values())[:_SHOWN_FAILURES], *blockers]
+        in_etcd = self._census.blockers if self._census else []
+        shown = [*list(self._gaps.values())[:_SHOWN_FAILURES], *blockers, *in_etcd]
         return [Blocker(each.reason, each.message[:_SHOWN_LENGTH]) for each in shown]
 
     async def run(self) -> None:
@@ -96,7 +104,6 @@ class Sweep:
             self._waiting = False
             rewriter = Rewriter(servers, self._concurrency, self._shared, self.plan.timeout)
             while True:
-                whole = False
                 try:
                     if listed_at is None or self._must_list_again():
                         await self._go_through_everything(servers[0], rewriter)
@@ -106,15 +113,32 @@ class Sweep:
                     if not (self._failed or self._gaps) and anyio.current_time() - listed_at > _STALE_SECONDS:
                         listed_at = None
                     elif not (self._failed or self._gaps or self._overflowed):
-                        self.mark, whole = await self._marker.finish(servers[0]), True
+                        if await self._etcd_has_more(servers[0]):
+                            listed_at = None
+                            self._marker.start_over()
+                        elif not self.blockers:
+                            self._mark = await self._marker.finish(servers[0])
+                            self._whole_at = anyio.current_time()
                 except* KubeError as errors:
                     self._gaps[""] = Blocker(Reason.SWEEP_FAILED, f"The sweep failed: {_first(errors)}")
-                if whole:
+                if self._whole_at is not None:
                     return
-                if self._failed or self._gaps:
+                if blockers := self.blockers:
+                    if not any(blocker.reason.stalls for blocker in blockers):
+                        backoff = min(backoff, _PASSING_BACKOFF)
                     log.info("sweep incomplete", failed=len(self._failed), retry_in=backoff)
                     await anyio.sleep(backoff)
                     backoff = min(2 * backoff, MAX_BACKOFF)
+
+    async def _etcd_has_more(self, server: Client) -> bool:
+        """Takes the census. Returns whether it has found objects that another pass would rewrite."""
+        if self.plan.check is None:
+            return False
+        self._census = await etcd.census(self.plan.check, server)
+        stranded = {stray.resource for stray in self._census.stranded}
+        return bool(
+            stranded and stranded & set(map(str, (await covered(server, self.plan.patterns)).resources))
+        )
 
     def _must_list_again(self) -> bool:
         # Only discovery can tell a CRD that was deleted from one that has changed its versions.

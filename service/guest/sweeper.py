@@ -1,66 +1,72 @@
-"""Runs sweeps in the background, so that a long one never holds up a worker of the queue."""
+"""Runs sweeps and erasures in the background, so that a long one never holds up a worker of the queue."""
 
 from collections.abc import Callable, Hashable
-from dataclasses import dataclass, field
+from typing import Protocol
 
 import anyio
 import structlog
 from anyio.abc import TaskGroup
 
 from service.guest.sweep import Sweep, SweepPlan
-from service.rotation.snapshot import SweepReport
+from service.rotation.snapshot import ErasureReport, SweepReport
 
 log = structlog.get_logger()
 
 
-@dataclass(slots=True)
-class _Running:
-    sweep: Sweep
-    scope: anyio.CancelScope = field(default_factory=anyio.CancelScope)
-    whole_at: float | None = None
+class Work(Protocol):
+    @property
+    def report(self) -> SweepReport | ErasureReport: ...
+
+    async def run(self) -> None: ...
 
 
 class Sweeper:
+    """An owner has at most one piece of work."""
+
     def __init__(self, concurrency: int, total_concurrency: int, on_rewrite: Callable[[], None]) -> None:
         self._concurrency = concurrency
         self._shared = anyio.Semaphore(total_concurrency, fast_acquire=True)
         self._on_rewrite = on_rewrite
         self._tasks: TaskGroup | None = None
-        self._running: dict[Hashable, _Running] = {}
+        self._running: dict[Hashable, tuple[Work, anyio.CancelScope]] = {}
 
     async def run(self) -> None:
         async with anyio.create_task_group() as self._tasks:
             await anyio.sleep_forever()
 
     def start(self, owner: Hashable, plan: SweepPlan, on_whole: Callable[[], None]) -> None:
+        self.begin(owner, "sweep", Sweep(plan, self._concurrency, self._shared, self._on_rewrite), on_whole)
+
+    def begin(self, owner: Hashable, name: str, work: Work, on_whole: Callable[[], None]) -> None:
         assert self._tasks is not None
         self.cancel(owner)
-        self._running[owner] = _Running(Sweep(plan, self._concurrency, self._shared, self._on_rewrite))
-        self._tasks.start_soon(self._run, owner, self._running[owner], on_whole, name="sweep")
+        self._running[owner] = running = (work, anyio.CancelScope())
+        self._tasks.start_soon(self._run, owner, name, running, on_whole, name=name)
 
     def cancel(self, owner: Hashable) -> None:
         if running := self._running.pop(owner, None):
-            running.scope.cancel()
+            running[1].cancel()
 
-    def report(self, owner: Hashable) -> SweepReport | None:
+    def report(self, owner: Hashable) -> SweepReport | ErasureReport | None:
         running = self._running.get(owner)
-        if running is None:
-            return None
-        sweep = running.sweep
-        return SweepReport(
-            running.whole_at, sweep.blockers, sweep.progress, sweep.mark, sweep.lacks_key, sweep.restarted
-        )
+        return running[0].report if running else None
 
-    async def _run(self, owner: Hashable, running: _Running, on_whole: Callable[[], None]) -> None:
-        with running.scope:
-            log.info("sweep started")
+    async def _run(
+        self,
+        owner: Hashable,
+        name: str,
+        running: tuple[Work, anyio.CancelScope],
+        on_whole: Callable[[], None],
+    ) -> None:
+        work, scope = running
+        with scope:
+            log.info(f"{name} started")
             try:
-                await running.sweep.run()
+                await work.run()
             except Exception:  # one guest must not end the process; the next reconcile starts another
-                log.exception("sweep crashed")
+                log.exception(f"{name} crashed")
                 if self._running.get(owner) is running:
                     del self._running[owner]
                 return
-            running.whole_at = anyio.current_time()
-            log.info("sweep whole")
+            log.info(f"{name} whole")
             on_whole()

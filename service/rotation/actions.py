@@ -10,6 +10,7 @@ from enum import Enum, auto
 from service.api.meta import Json
 from service.api.workloads import Pod
 from service.rotation.canary import Marking
+from service.rotation.datastore import Check
 from service.rotation.keyring import Keyring
 
 
@@ -102,6 +103,22 @@ class StartSweep:
     patterns: Sequence[str]
     delay: float = 0  # to outlast the writes that began under the last config
     marking: Marking | None = None  # None without the canary
+    check: Check | None = None  # None without a datastore
+
+
+@dataclass(frozen=True, slots=True)
+class StartErasure:
+    """It runs in the place of a sweep, and is cancelled as one."""
+
+    check: Check
+    token: bytes  # comes back in its reports
+
+
+@dataclass(frozen=True, slots=True)
+class CreateJob:
+    """One that exists already counts as made."""
+
+    body: Json = field(repr=False)
 
 
 @dataclass(frozen=True, slots=True)
@@ -111,7 +128,7 @@ class CancelSweep:
 
 Write = StoreKeyring | WriteSecret | DeleteSecret | PatchWorkload | DeletePod
 Question = AskPods | TryKey
-Action = TakeSlot | RemoveTrials | Confirm | Write | StartSweep | CancelSweep
+Action = TakeSlot | RemoveTrials | Confirm | Write | CreateJob | StartSweep | StartErasure | CancelSweep
 
 
 class Cause(Enum):

@@ -191,7 +191,7 @@ def _write_key(ring: Keyring, pattern: str, found: Findings, *, restored: bool) 
     if any(each.keys_of(pattern)[0] == write for each in working):
         return write
     # A server that works, and writes with a key that never wrote for us, has had a rotation that we missed.
-    past = {PLAINTEXT.id, entry.write, *entry.earlier}
+    past = {PLAINTEXT.id, entry.write, *entry.earlier, *(each.id for each in ring.revoked)}
     past -= {entry.target} - {PLAINTEXT.id}  # an import counts it among the earlier keys
     superseded = {key for each in later for key in each.keys_of(pattern)}
 

@@ -21,6 +21,9 @@ class Reason(StrEnum):
     GUEST_UNREACHABLE = "GuestUnreachable"
     AWAITING_APPROVAL = "AwaitingApproval"
     AWAITING_SLOT = "AwaitingSlot"
+    OUTSIDE_WINDOW = "OutsideWindow"
+    HOOK_RUNNING = "HookRunning"
+    ERASING = "Erasing"
     DRAINING_WRITES = "DrainingWrites"
     SWEEP_FAILED = "SweepFailed"
     CANARY_FAILED = "CanaryFailed"
@@ -58,6 +61,11 @@ class Reason(StrEnum):
     UNREADABLE_DATA = "UnreadableData"
     RESOURCE_NOT_SERVED = "ResourceNotServed"
     SWEEP_BLOCKED = "SweepBlocked"
+    KEY_REVOKED = "KeyRevoked"
+    KEY_STILL_IN_USE = "KeyStillInUse"
+    HOOK_FAILED = "HookFailed"
+    DATASTORE_UNREADABLE = "DatastoreUnreadable"
+    ERASURE_FAILED = "ErasureFailed"
 
     @property
     def stalls(self) -> bool:

@@ -9,6 +9,7 @@ from service.rotation.actions import (
     Action,
     CancelSweep,
     Cause,
+    CreateJob,
     Failure,
     PatchWorkload,
     StoreKeyring,
@@ -18,7 +19,7 @@ from service.rotation.keys import Entropy
 from service.rotation.machine import Observed
 from service.rotation.memory import Memory, Rejection
 from service.rotation.revision import Revision
-from service.rotation.snapshot import Now, Snapshot
+from service.rotation.snapshot import ErasureReport, Now, Snapshot, SweepReport
 from service.rotation.status import Announced, Notice, Status, Verification
 from service.rotation.view import departures
 
@@ -47,7 +48,10 @@ def cut_short(
             memory, sweep=before.sweep, voided=before.voided
         )  # the next reconcile judges it again
     blocker = Blocker(Reason.API_ERROR, failure.message)
-    if revision := decision.revision:
+    if isinstance(failed, CreateJob):
+        message = f"Job {failed.body['metadata']['name']}, for a hook, cannot be made: {failure.message}"
+        blocker = Blocker(Reason.HOOK_FAILED, message) if failure.cause is Cause.REJECTED else blocker
+    elif revision := decision.revision:
         memory = replace(memory, reverts=replace(memory.reverts, delivered=""))
         if failure.cause is Cause.REJECTED and not isinstance(failed, StoreKeyring):
             blocker = Blocker(Reason.DELIVERY_REJECTED, f"The new revision was refused: {failure.message}")
@@ -84,7 +88,8 @@ class Draft:
         self.request, self.ring = snapshot.request, snapshot.ring
         self.actions: list[Action] = []
         self.notices: list[Notice] = []
-        self.sweep = snapshot.sweep
+        self.sweep = snapshot.background if isinstance(snapshot.background, SweepReport) else None
+        self.erasure = snapshot.background if isinstance(snapshot.background, ErasureReport) else None
         if not (self.sweep and memory.sweep and memory.sweep.servers):
             self.interrupt_sweep()
 
@@ -95,6 +100,7 @@ class Draft:
         """A sweep outlasts a failed read. Whether it still counts is judged once reads work again."""
         if self.request.paused or (blocker and blocker.reason.stalls):
             self.end_sweep()
+            self.end_erasure()
         if blocker and blocker.reason.stalls:
             self.cannot_verify(blocker)
         return self.conclude(Status(self.ring, blockers=[blocker] if blocker else []))
@@ -124,6 +130,10 @@ class Draft:
         self.interrupt_sweep()
         self.remember(sweep=None, voided="")
 
+    def end_erasure(self) -> None:
+        self.actions += [CancelSweep()] if self.erasure else []
+        self.erasure = None
+
     def conclude(self, status: Status) -> Decision:
         replicas, intent, ring = self.snapshot.replicas, self.snapshot.intent, status.ring
         if pod := self.memory.leaseless:
@@ -132,10 +142,19 @@ class Draft:
                 "a pod that vanishes will need approval"
             )
             self.notices.append(Notice("NoIdentityLease", message, warning=True))
+        if intent and intent.schedule and ring:
+            start = max(intent.schedule.next_start(ring), self.now.wall)
+            status = replace(
+                status,
+                due=intent.at_open_hours(intent.schedule.due(ring)),
+                next_start=opens
+                if (opens := intent.at_open_hours(start)) > start
+                else intent.schedule.next_start(ring),
+            )
+        if intent and status.waits_for(Reason.OUTSIDE_WINDOW):
+            status = replace(status, next_start=intent.at_open_hours(self.now.wall))
         status = replace(
             status,
-            due=intent.schedule.due(ring) if intent and intent.schedule and ring else None,
-            next_start=intent.schedule.next_start(ring) if intent and intent.schedule and ring else None,
             verification=self.memory.verification,
             restarted=self.memory.voided,
             vanished=departures(self.snapshot, self.memory.leaseless, self.now.clock).untraceable,

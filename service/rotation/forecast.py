@@ -3,6 +3,9 @@
 from dataclasses import dataclass, replace
 from enum import StrEnum
 
+import msgspec
+
+from service.rotation import hooks
 from service.rotation.adoption import FoundConfig
 from service.rotation.blockers import Blocked, Reason
 from service.rotation.canary import Proof
@@ -42,6 +45,7 @@ def forecast(
     intent: Intent, stored: Keyring | None, seen: Observed, render: Renderer, *, lone: bool = False
 ) -> Forecast:
     """Raises `Blocked` as `decide` would. The keys that it generates are thrown away."""
+    holds_start, intent = Phase.READ_ONLY_DEPLOY in intent.hold_before, intent.unhindered()
     key_ids = seen.verdict.key_ids or (stored.key_ids if stored else {})
     was_open = seen.verdict.open
     seen = replace(seen, verdict=replace(seen.verdict, open=False), swept=False, may_start=True)
@@ -53,7 +57,14 @@ def forecast(
     if step.awaits_gate and not (step.deliver or was_open or step.ring.settled == step.revision.name):
         stages.append(Stage(Action.AWAIT, step.ring, step.revision))
 
+    before = stored
     for turn in range(_MAX_TURNS):
+        begins = step.ring.phase is Phase.READ_ONLY_DEPLOY and not (
+            before and before.phase is step.ring.phase
+        )
+        if holds_start and (begins or before is None):
+            stages.append(Stage(Action.HOLD, step.ring.entering(Phase.IDLE, seen.now), step.revision))
+        before = step.ring
         for refusal in (blocker for blocker in step.blockers if blocker.reason in refusals):
             raise Blocked(refusal.reason, refusal.message)
         if turn and step.settled:
@@ -69,7 +80,8 @@ def forecast(
         intent = replace(intent, approvals=intent.approvals | tokens)
         verdict = Verdict(open=True, config_hash=step.revision.config_hash, key_ids=key_ids)
         proof = Proof(sampled=lone and not (step.ring.trial and step.ring.trial.samples))
-        step = decide(intent, step.ring, replace(_after(step, seen), verdict=verdict, proof=proof), render)
+        ring = msgspec.structs.replace(step.ring, mark="")  # there is no guest to hold it against
+        step = decide(intent, ring, replace(_after(step, seen), verdict=verdict, proof=proof), render)
     raise Blocked(Reason.INVALID_SPEC, f"The rotation would not end within {_MAX_TURNS} steps")
 
 
@@ -81,11 +93,13 @@ def _after(step: Step, seen: Observed) -> Observed:
         carries=lambda revision: revision == delivered,
         servers=(),
         mark=None,
+        new_mark="",
         lacks_key=False,
         target_version=step.ring.replaces,
         swept=step.sweep,
+        thorough=True,
     )
 
 
 def held_phase(stage: Stage) -> Phase:
-    return Phase.WRITE_PROMOTE if stage.ring.phase is Phase.READ_ONLY_DEPLOY else Phase.RETIRING
+    return hooks.NEXT[stage.ring.phase][0]

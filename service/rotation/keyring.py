@@ -14,7 +14,7 @@ from service.api.policy import Vanished
 from service.rotation import patterns
 from service.rotation.keys import KEY_LENGTHS, PLAINTEXT, Key, KeyRef
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 HISTORY_LIMIT = 5
 ARCHIVE_LIMIT = 10
 
@@ -98,6 +98,28 @@ class Trial(Model, frozen=True):
     sampled_with: str = ""  # a digest of the plugin's settings at the last one
 
 
+class Revoked(Model, frozen=True):
+    """Enough to know a key again once its bytes are gone."""
+
+    id: str
+    ref: KeyRef
+    material: str
+    at: datetime
+    key_id: str = ""  # of a KMS key, hashed
+
+
+class EtcdRecord(Model, frozen=True):
+    """What etcd's own bytes showed after the last sweep: see `datastore`."""
+
+    source: str  # a digest of the endpoints and the prefix
+    checked_at: datetime | None = None  # None: it could not be read
+    revision: int = 0
+    notes: tuple[str, ...] = ()
+    unswept: tuple[str, ...] = ()  # the patterns with objects that no sweep reaches
+    erased_at: datetime | None = None
+    remains: str = ""  # what an erasure could not remove
+
+
 class Keyring(Model, frozen=True, kw_only=True):
     version: int
     owner: Owner
@@ -124,6 +146,12 @@ class Keyring(Model, frozen=True, kw_only=True):
     trial: Trial | None = None
     names_serial: bool = False  # in Reload, each config names itself for pods that cannot report its hash
     imported: Imported | None = None  # until the controller has held it against what is running
+    revoked: tuple[Revoked, ...] = ()
+    hooks_done: tuple[str, ...] = ()  # in this rotation
+    etcd: EtcdRecord | None = None
+
+    def is_revoked(self, key: Key) -> bool:
+        return any(each.material == key.material for each in self.revoked)
 
     def providers(self) -> Providers:
         return {
@@ -176,7 +204,8 @@ class Keyring(Model, frozen=True, kw_only=True):
         resources = self.resources
         if phase is not Phase.WRITE_PROMOTE:
             resources = {pattern: replace(entry, promoting=False) for pattern, entry in resources.items()}
-        return replace(self, phase=phase, phase_since=now, history=history, resources=resources, trial=None)
+        ring = replace(self, phase=phase, phase_since=now, history=history, resources=resources, trial=None)
+        return replace(ring, hooks_done=()) if phase is Phase.IDLE else ring
 
     def closing(self, state: str, now: datetime) -> "Keyring":
         """With the open history entry, if there is one, ended."""
@@ -269,7 +298,8 @@ def encode(ring: Keyring) -> bytes:
         or any(entry.promoting for entry in ring.resources.values())
         or any(each.former_endpoints or each.shares_name for each in kms)
     )
-    return msgspec.json.encode(replace(ring, version=2 if needs_version_2 else 1))
+    needs_version_3 = ring.revoked or ring.hooks_done or ring.etcd
+    return msgspec.json.encode(replace(ring, version=3 if needs_version_3 else 2 if needs_version_2 else 1))
 
 
 def decode(data: bytes) -> Keyring:
@@ -281,7 +311,7 @@ def decode(data: bytes) -> Keyring:
             raise UnreadableKeyring(
                 f"it has format version {version} but this release knows only 1 to {FORMAT_VERSION}"
             )
-        # Version 2 only adds fields, whose defaults say what version 1 meant.
+        # Each version only adds fields, whose defaults say what the one before meant.
         ring = replace(msgspec.json.decode(data, type=Keyring), version=FORMAT_VERSION)
     except msgspec.DecodeError as error:
         raise UnreadableKeyring(documents.explain(error)) from None

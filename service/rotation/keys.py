@@ -70,6 +70,11 @@ class Key(Model, frozen=True):
         return hashlib.sha256(f"{self.provider}:{version}:{self.name}:".encode() + content).hexdigest()[:16]
 
     @property
+    def material(self) -> str:
+        """The same for the same bytes under any name or cipher, and for every alias of a KMS key."""
+        return hashlib.sha256(b"material:" + self.secret).hexdigest()[:32] if self.secret else self.base.id
+
+    @property
     def base(self) -> "Key":
         """The key that this one is an alias of, else itself."""
         name, mark, number = self.name.rpartition(_ALIAS_MARK)

@@ -7,7 +7,6 @@ Idle ──► ReadOnlyDeploy ──► WritePromote ──► Migrating ──�
 
 """
 
-import hashlib
 import os
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -16,11 +15,13 @@ from datetime import datetime
 
 from msgspec.structs import replace
 
+from service.api.meta import Json
 from service.api.policy import Vanished
-from service.rotation import adoption, canary, collisions, retention, targets
+from service.rotation import adoption, canary, collisions, datastore, retention, revocation, targets, waits
 from service.rotation.adoption import FoundConfig, Server
 from service.rotation.blockers import Blocked, Blocker, Reason
 from service.rotation.canary import Mark, Proof
+from service.rotation.datastore import Census
 from service.rotation.gate import Verdict
 from service.rotation.intent import Intent
 from service.rotation.keyring import HISTORY_LIMIT, Keyring, Phase, Rotation, new_keyring
@@ -48,6 +49,9 @@ class Observed:
     mark: Mark | None = None  # the one in the guest, if it was read
     lacks_key: bool = False  # the delivered config cannot read something that is stored
     unserved: Sequence[str] | None = ()  # of the wanted resources; None if that is not known
+    thorough: bool = False  # each pod was asked to read a Secret, and the mark was asked for
+    census: Census | None = None  # the one that the sweep ended with
+    erasure_left: str | None = None  # what an erasure that has ended could not remove
     vet: Callable[[Revision], object] = lambda revision: None  # raises `Blocked` if it cannot be delivered
 
 
@@ -62,11 +66,13 @@ class Step:
     awaits_gate: bool = False
     blockers: tuple[Blocker, ...] = ()
     wants_proof: bool = False
+    erase: bool = False  # an erasure should be running
+    jobs: tuple[Json, ...] = ()  # to create
 
     @property
     def settled(self) -> bool:
         return self.ring.phase is Phase.IDLE and not (
-            self.awaits_gate or self.blockers or self.ring.sweep_owed
+            self.awaits_gate or self.blockers or self.ring.sweep_owed or self.erase
         )
 
 
@@ -91,6 +97,7 @@ class _Decision:
         self.stored = stored or new_keyring(intent.owner, intent.trigger, seen.now)
         self.ring = replace(self.stored, owner=intent.owner, vanished=seen.vanished)
         self.blockers: list[Blocker] = [intent.refusal] if intent.refusal else []
+        self.waits = waits.Waits(intent, seen.now)
         self.sweep = self.used_sweep = self.wants_proof = False
         self._last_serial = max(self.stored.serial, *(config.serial for config in seen.configs), 0)
         self._reissue = False
@@ -99,6 +106,7 @@ class _Decision:
         self._stored_revision = render(self.stored)
 
     def step(self) -> Step:
+        self.ring = waits.with_hooks_done(self.ring, self.intent)
         self._catch_up()
         self._repair()
         if self.ring.phase is Phase.READ_ONLY_DEPLOY and self._target_is_unwanted():
@@ -119,8 +127,11 @@ class _Decision:
         if deliver:
             issued = tuple(dict.fromkeys([*self.ring.issued, revision.config_hash]))
             self.ring = replace(self.ring, issued=issued, replaces=self.seen.target_version)
+        erase = self._erase()
         self.ring = self._numbered()
-        awaits_gate = deliver or self.ring.phase is not Phase.IDLE or not self._has_settled_on(revision)
+        at_rest = self.ring.phase is Phase.IDLE and not revocation.forgettable(self.ring)
+        awaits_gate = deliver or not (at_rest and self._has_settled_on(revision))
+        self.blockers += self.waits.blockers
         if deliver:
             self.blockers.append(
                 Blocker(Reason.ROLLOUT_IN_PROGRESS, f"Revision {revision.name} is on its way")
@@ -138,6 +149,8 @@ class _Decision:
             awaits_gate,
             blockers,
             self.wants_proof,
+            erase,
+            tuple(self.waits.jobs),
         )
 
     def _revision(self) -> Revision:
@@ -185,9 +198,10 @@ class _Decision:
         self._last_serial = max([self._last_serial, *(config.serial for config in found.configs)])
         if not (self.first_contact or carried):
             ring = self._distrusting_the_past(ring, found)
-        ring = adoption.adopt(ring, found, self.now)
+        ring = revocation.noted(adoption.adopt(ring, found, self.now), self.intent.revoked_keys, self.now)
         self.ring = replace(ring, names_serial=True) if seen.needs_serial else ring
-        if ring.phase is Phase.IDLE and canary.is_restored(ring, seen.mark):
+        doubted = canary.is_restored(ring, seen.mark) or datastore.wants_a_census(ring, self.intent.datastore)
+        if ring.phase is Phase.IDLE and doubted:
             self.ring = replace(self.ring, sweep_owed=True)
         with self._unless_refused():
             self.ring = retention.put_back(self.ring, seen.mark, self.now, lacks_key=seen.lacks_key)
@@ -206,6 +220,7 @@ class _Decision:
         return ring
 
     def _repair(self) -> None:
+        self._refuse_a_revoked_wish()
         intent = self.intent
         if isinstance(intent.key, Key) and intent.key.name:
             with self._unless_refused():
@@ -214,13 +229,30 @@ class _Decision:
             with self._unless_refused():
                 self.ring = retention.retained(self.ring, intent, self.now)
         for name in retention.missing(self.ring, intent):
-            message = f"keepKeys names {name}, which the keyring does not hold; import an export that has it"
-            self.blockers.append(Blocker(Reason.KEY_NOT_FOUND, message))
+            why = "the keyring does not hold; import an export that has it"
+            why = (
+                "has been revoked; take it out"
+                if name in (each.ref.name for each in self.ring.revoked)
+                else why
+            )
+            self.blockers.append(Blocker(Reason.KEY_NOT_FOUND, f"keepKeys names {name}, which {why}"))
+        settings = (intent.window, intent.datastore and intent.datastore.access)
+        self.blockers += [each for each in settings if isinstance(each, Blocker)]
+
+    def _refuse_a_revoked_wish(self) -> None:
+        if isinstance(wish := self.intent.key, Key):
+            try:
+                revocation.refuse(self.ring, wish, self.intent.revoked_keys)
+            except Blocked as refusal:
+                if self.first_contact:
+                    raise
+                self.intent = self.intent.refused(refusal.blocker)
+                self.blockers.append(refusal.blocker)
 
     def _target_is_unwanted(self) -> bool:
-        if self.intent.key is None:
-            return False
         ring = self.ring
+        if self.intent.key is None:
+            return ring.is_revoked(ring.keys[ring.target or PLAINTEXT.id])
         key = targets.wanted_key(ring, self.intent.key, self.entropy)
         wanted = {p: new.base.id for p, new in targets.changes(ring, self.intent, key).items()}
         under_way = {p: ring.keys[e.target].base.id for p, e in ring.resources.items() if e.target}
@@ -237,41 +269,60 @@ class _Decision:
         elif not intent.refusal:
             return
         ring = self.ring
-        if (
-            ring.phase is Phase.IDLE
-            and (ring.sweep_owed or retention.has_excess(ring, intent))
-            and self._has_slot()
-        ):
+        if ring.phase is not Phase.IDLE or not (ring.sweep_owed or retention.has_excess(ring, intent)):
+            return
+        owed = ring.sweep_owed or any(ring.is_revoked(key) for key in ring.previous_keys())
+        if (owed and not self._takes_over) or self._may_begin(None):
             self._migrate()
 
     def _start_rotation(self, wish: Key | Generated) -> None:
-        ring, intent = self.ring, self.intent
+        ring, intent, verdict = self.ring, self.intent, self.seen.verdict
         due = intent.trigger != ring.trigger or self._is_scheduled()
         key = targets.wanted_key(ring, wish, self.entropy, renew=due)
         changes = targets.changes(ring, intent, key)
-        key_ids = self.seen.verdict.key_ids
-        due |= self.seen.verdict.open and bool(key_ids) and bool(ring.swept_at) and key_ids != ring.key_ids
-        if not (changes or due) or not self._has_slot():
-            return
+        # The KMS has changed the key under us, so this sweep is owed.
+        new_key_id = (
+            bool(verdict.open and verdict.key_ids and ring.swept_at) and verdict.key_ids != ring.key_ids
+        )
         if changes and not self._needs_room_for(key):
             targets.refuse_namesake(ring, key)
-            self._deploy_read_only(key, changes)
-            if key.id != PLAINTEXT.id and not intent.fixed_layout:
-                targets.refuse_to_decrypt_by_mistake(self.ring, self.seen.unserved)
-            return
-        if not changes:
+            if self._may_begin(Phase.READ_ONLY_DEPLOY):
+                self._deploy_read_only(key, changes)
+                if key.id != PLAINTEXT.id and not intent.fixed_layout:
+                    targets.refuse_to_decrypt_by_mistake(self.ring, self.seen.unserved)
+        elif changes:
+            if self._may_begin(None):
+                self._migrate()
+        elif new_key_id or (due and self._may_begin(Phase.MIGRATING)):
             self.ring = replace(self._recorded(key), trigger=intent.trigger)
-        self._migrate()
+            self._migrate()
 
-    def _has_slot(self) -> bool:
-        if self.seen.may_start or self.stored.phase is not Phase.IDLE:
-            return True
-        blocked = Blocked(Reason.AWAITING_SLOT, "The limit on rotations at once has been reached")
-        # A keyring that is rebuilt from our own configs may owe a repair, which waits for nobody.
-        if self.first_contact and not self._last_serial:
-            raise blocked
-        self.blockers.append(blocked.blocker)
-        return False
+    @property
+    def _takes_over(self) -> bool:
+        """A keyring that is rebuilt from our own configs is no new start: it may owe a repair."""
+        return self.first_contact and not self._last_serial
+
+    def _may_begin(self, phase: Phase | None) -> bool:
+        """For work that nothing makes urgent. `phase` is that whose hold and hooks apply."""
+        ring, intent, wait = self.ring, self.intent, self.waits
+        phase = Phase.READ_ONLY_DEPLOY if self._takes_over else phase
+        hurried = revocation.writes(ring) or (
+            intent.passes_window and (self._takes_over or intent.trigger != ring.trigger)
+        )
+        # Both are told, so that an approval can be given ahead of the window.
+        occasion = f"{self.stored.serial}/{intent.wish}"
+        held = phase is Phase.READ_ONLY_DEPLOY and wait.for_approval(phase, occasion)
+        closed = not hurried and wait.for_window()
+        has_room = self.seen.may_start or self.stored.phase is Phase.READ_ONLY_DEPLOY
+        waiting = (
+            held
+            or closed
+            or wait.for_slot(has_room=has_room)
+            or (phase and wait.for_hooks(phase, None if self.first_contact else ring))
+        )
+        if waiting and self._takes_over:
+            raise waits.Deferred(wait)
+        return not waiting
 
     def _is_scheduled(self) -> bool:
         schedule = self.intent.schedule
@@ -306,60 +357,86 @@ class _Decision:
     # The gate is open on this phase's config.
 
     def _promote(self) -> None:
-        ring, proof, hold = self.ring, self.seen.proof, self._hold(Phase.WRITE_PROMOTE)
+        ring, proof = self.ring, self.seen.proof
         tries = self.seen.canary and canary.needs_trial(ring)
-        if tries and not (ring.trial or hold):
-            self.ring = canary.with_trial(ring)  # the rotation began without the canary
-        elif tries and ring.trial and proof is None:
+        if tries and ring.trial and proof is None:
             self.wants_proof = True
-        elif tries and proof and proof.sampled:
+        elif tries and ring.trial and proof and proof.sampled:
             self.ring = canary.with_sample(ring)
-        elif blocker := (proof and proof.failure) or hold:
+        elif blocker := (proof and proof.failure) or revocation.same_kms_key(ring, self.seen.verdict.key_ids):
             self.blockers.append(blocker)
+        elif self._is_held(Phase.WRITE_PROMOTE):
+            return
+        elif tries and not ring.trial:
+            self.ring = canary.with_trial(ring)  # the rotation began without the canary
         else:
             self.ring = self.ring.promoted().entering(Phase.WRITE_PROMOTE, self.now)
+
+    def _begin_sweep(self) -> None:
+        if not self._is_held(Phase.MIGRATING):
+            self._migrate()
 
     def _migrate(self) -> None:
         self.ring = replace(self.ring, sweep_owed=True).entering(Phase.MIGRATING, self.now)
 
     def _finish_sweep(self) -> None:
-        excess = retention.has_excess(self.ring, self.intent)
-        hold = self._hold(Phase.RETIRING) if excess else None
-        if hold and not self.ring.sweep_owed:
-            self.blockers.append(hold)  # approval brings a new sweep, as this one will be old by then
-            return
-        if not self.seen.swept:
+        excess, swept = retention.has_excess(self.ring, self.intent), self._is_swept()
+        held = excess and (swept or not self.ring.sweep_owed) and self._is_held(Phase.RETIRING)
+        if held and not self.ring.sweep_owed:
+            return  # its end brings a new sweep, as this one will be old by then
+        if not swept:
             self.sweep = True
             return
         self.used_sweep = True
-        key_ids = dict(self.seen.verdict.key_ids)
+        key_ids, census = dict(self.seen.verdict.key_ids), self.seen.census
         ring = self.ring.completed(key_ids, self.now)
         ring = replace(ring, sweep_owed=False, swept_at=self.now, key_ids=key_ids, mark=self.seen.new_mark)
-        if hold:
-            self.blockers.append(hold)
-        elif excess:
+        ring = replace(ring, etcd=census.record(self.now) if census else None)
+        if excess and not held:
             ring = retention.without_excess(ring, self.intent).entering(Phase.RETIRING, self.now)
         self.ring = ring
         if not excess:
             self._rest()
 
-    def _rest(self) -> None:
-        if self.ring.phase is not Phase.IDLE:
-            self.ring = retention.archived(self.ring).entering(Phase.IDLE, self.now)
-            self._start()  # so that Ready is never reported while another key waits its turn
+    def _is_swept(self) -> bool:
+        """With a datastore, only if the census was of the keys that would leave now."""
+        check, census = datastore.Check.of(self.ring, self.intent), self.seen.census
+        agrees = check is None or (census is not None and census.check.digest == check.digest)
+        return self.seen.swept and agrees
 
-    def _hold(self, phase: Phase) -> Blocker | None:
-        # Tied to this config, so that an approval left on the object does not pass the next rotation.
+    def _rest(self) -> None:
+        self.ring = retention.archived(self.ring).entering(Phase.IDLE, self.now)
+        self._start()  # so that Ready is never reported while another key waits its turn
+
+    def _forget(self) -> None:
+        """A sweep has shown that nothing needs these keys. A restore since would have undone that."""
+        ring, seen = self.ring, self.seen
+        unchecked = not seen.thorough or (seen.canary and ring.mark and seen.mark is None)
+        if not (ring.sweep_owed or seen.lacks_key or unchecked):
+            self.ring = revocation.forgotten(ring)
+
+    def _is_held(self, phase: Phase) -> bool:
         occasion = f"{self._numbered().serial}/{self._revision().name}"
-        token = f"{phase}-{hashlib.sha256(occasion.encode()).hexdigest()[:8]}"
-        if phase not in self.intent.hold_before or token in self.intent.approvals:
-            return None
-        return Blocker(Reason.AWAITING_APPROVAL, f"{phase} waits for `planekeeper approve`", token)
+        return self.waits.for_approval(phase, occasion) or self.waits.for_hooks(phase, self.ring)
+
+    def _erase(self) -> bool:
+        """Returns whether an erasure should be running."""
+        ring, store, left = self.ring, self.intent.datastore, self.seen.erasure_left
+        if ring.etcd is None or ring.phase is not Phase.IDLE:
+            return False
+        if store is None or not store.erase:
+            self.ring = replace(ring, etcd=replace(ring.etcd, remains="") if store else None)
+            return False
+        if left is not None and datastore.owes_erasure(ring, store):
+            self.ring = replace(ring, etcd=datastore.erased(ring.etcd, left, self.now))
+        if self.ring.etcd and self.ring.etcd.remains:
+            self.blockers.append(Blocker(Reason.ERASURE_FAILED, self.ring.etcd.remains))
+        return datastore.owes_erasure(self.ring, store)
 
     _ON_OPEN_GATE: dict[Phase, Callable[["_Decision"], None]] = {
         Phase.READ_ONLY_DEPLOY: _promote,
-        Phase.WRITE_PROMOTE: _migrate,
+        Phase.WRITE_PROMOTE: _begin_sweep,
         Phase.MIGRATING: _finish_sweep,
         Phase.RETIRING: _rest,
-        Phase.IDLE: _rest,
+        Phase.IDLE: _forget,
     }

@@ -16,6 +16,7 @@ RECHECK_SECONDS = 30  # after a check of an idle guest that did not pass
 START_UP_SECONDS = 30  # an apiserver that is unready for longer is asked why
 _MIN_POLL, _MAX_POLL = 3.0, 30.0
 _MIN_SERIAL_POLL = 10.0  # to find its config that way, a pod has to render all its metrics three times
+_AWAITED = (Reason.OUTSIDE_WINDOW, Reason.AWAITING_APPROVAL)  # a timer or a watch tells when these end
 _SLOT_TIME = timedelta(minutes=30)  # a phase that takes longer stops counting toward the limit
 
 
@@ -31,6 +32,7 @@ RETRY = Requeue(retry=True)
 
 class Slot(Enum):
     HOLD = auto()
+    KEEP = auto()  # as it is, since nothing is known
     WAIT = auto()
     RELEASE = auto()
 
@@ -43,7 +45,9 @@ def next_run(status: Status, memory: Memory, request: Request, now: Now) -> Requ
         return Requeue(PROGRESS_SECONDS, urgent=True)
     if status.waits_for(Reason.AWAITING_SLOT):
         return Requeue()
-    if not status.settled:
+    idle = not status.ring or status.ring.phase is Phase.IDLE
+    parked = idle and status.blockers and all(each.reason in _AWAITED for each in status.blockers)
+    if not (status.settled or parked):
         least = _MIN_SERIAL_POLL if status.ring and status.ring.names_serial else _MIN_POLL
         return Requeue(min(max((now.clock - memory.waiting_since) / 30, least), _MAX_POLL))
     delays: list[float] = []
@@ -61,6 +65,8 @@ def slot(status: Status, now: datetime) -> Slot:
     ring = status.ring
     if status.waits_for(Reason.AWAITING_SLOT):
         return Slot.WAIT
+    if ring is None and status.waits_for(Reason.API_ERROR):
+        return Slot.KEEP
     parked = status.stall or status.waits_for(Reason.AWAITING_APPROVAL, Reason.PAUSED, Reason.SCALED_TO_ZERO)
     under_way = ring and ring.phase is not Phase.IDLE and now - ring.phase_since < _SLOT_TIME
     return Slot.HOLD if under_way and not parked else Slot.RELEASE

@@ -9,12 +9,14 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from service.api.meta import FIELD_MANAGER
-from service.rotation import canary, gate, machine, pacing, sweeps, verification
+from service.rotation import canary, datastore, gate, machine, pacing, revocation, sweeps, verification
 from service.rotation.actions import (
     Action,
     AskPods,
+    CreateJob,
     Question,
     RemoveTrials,
+    StartErasure,
     StartSweep,
     StoreKeyring,
     TakeSlot,
@@ -31,10 +33,11 @@ from service.rotation.keys import Entropy
 from service.rotation.machine import Observed, Step
 from service.rotation.memory import Memory, Tried
 from service.rotation.revision import Revision
-from service.rotation.snapshot import Answers, Now, Replicas, Snapshot
+from service.rotation.snapshot import Answers, ErasureReport, Now, Replicas, Snapshot
 from service.rotation.status import Notice, Status
 from service.rotation.sweeps import Sweep
 from service.rotation.view import View
+from service.rotation.waits import Deferred
 
 WRITE_DRAIN_SECONDS = 60  # an apiserver's default --request-timeout
 _REJECTION_SECONDS = 30
@@ -62,7 +65,8 @@ class _Rotation(Draft):
         intent: Intent,
     ) -> None:
         super().__init__(snapshot, memory, now, entropy)
-        self.replicas, self.delivery, self.intent = replicas, delivery, intent
+        self.replicas, self.delivery = replicas, delivery
+        self.intent = intent.unhindered() if self.request.previewing else intent
         self.answers = snapshot.answers or Answers()
         if self.memory.next_check is None:  # spread out, so that a whole fleet is not asked at once
             self.remember(next_check=now.clock + int.from_bytes(entropy(2)) / 65536 * self._interval())
@@ -77,12 +81,23 @@ class _Rotation(Draft):
             if view.stored and not self.request.paused:
                 self._count_reverts(view.stored)
             return self._advance() if self.snapshot.answers else self._without_answers()
+        except Deferred as deferred:
+            return self._defer(deferred)
         except Blocked as blocked:
             # A pod's own word may explain a config that is missing, and lift the refusal.
             unasked = not (self.snapshot.answers or self.request.paused)
             if unasked and blocked.blocker.reason in (Reason.CONFIG_UNREADABLE, Reason.UNKNOWN_CONFIG):
                 return self._ask(thorough=True)
             return self.blocked(blocked.blocker)
+
+    def _defer(self, deferred: Deferred) -> Decision | AskPods:
+        """The guest is asked all the same, so that what would stop the rotation shows before its turn."""
+        paused = self.request.paused
+        if not (self.snapshot.answers or paused or deferred.blocker.reason is Reason.AWAITING_SLOT):
+            return self._ask(thorough=True)
+        self.actions += [] if paused else map(CreateJob, deferred.waits.jobs)
+        self.remember(next_check=self.now.clock + self._interval())
+        return self._report(None, False, deferred.waits.blockers)
 
     def _count_reverts(self, stored: Revision) -> None:
         writer = target.last_writer(FIELD_MANAGER) if (target := self.delivery.target) else "Someone"
@@ -96,13 +111,15 @@ class _Rotation(Draft):
         draft, evidence = self._step(), self.view.evidence
         if self.request.paused:
             self.end_sweep()
+            self.end_erasure()
             waiting = [each for each in gate.check_departures(evidence) if each.reason is Reason.POD_VANISHED]
             if waiting or not draft.settled:
                 waiting.insert(0, Blocker(Reason.PAUSED, "The rotation is paused"))
             return self._report(
                 self.ring, not waiting, [*waiting, *(b for b in draft.blockers if b.reason.stalls)]
             )
-        if draft.ring != self.ring or draft.deliver or self.request.previewing or self._check_is_due():
+        acts = draft.ring != self.ring or draft.deliver or draft.jobs or draft.erase != bool(self.erasure)
+        if acts or self.request.previewing or self._check_is_due():
             return self._ask(thorough=True, decrypts=bool(draft.ring.decrypting()))
         # An unready pod may know why. What only the guest could tell us, only it can take back.
         if (
@@ -114,7 +131,7 @@ class _Rotation(Draft):
         if self.sweep and self.sweep.whole_at is None and not self._has_unproven_pods():
             return self._report(self.ring, False, [*draft.blockers, *gate.judge_objects(evidence)])
         if draft.awaits_gate:
-            return self._ask(thorough=self._has_unproven_pods())
+            return self._ask(thorough=self._has_unproven_pods() or draft.ring.phase is Phase.IDLE)
         return self._report(self.ring, draft.settled, draft.blockers)
 
     def _ask(self, *, thorough: bool, decrypts: bool = False) -> AskPods:
@@ -181,21 +198,24 @@ class _Rotation(Draft):
 
         blockers, deliver = list(step.blockers), step.deliver
         if deliver and self.memory.reverts.repeated and (target := self.delivery.target):
-            message = (
-                f"{self.memory.reverts.by} keeps reverting {target.name}; "
-                "make it leave our fields alone, or use Reload delivery"
-            )
+            rolls = self.delivery.mode is Mode.ROLLOUT
+            remedy = "leave our fields alone, or use Reload delivery" if rolls else "stop"
+            message = f"{self.memory.reverts.by} keeps reverting {target.name}; make it {remedy}"
             deliver, blockers = False, [Blocker(Reason.REPEATEDLY_REVERTED, message)]
             self.cannot_verify(blockers[0])
         checked = self._verify(step)
         self._remove_trials(step, checked=checked)
-        self.actions += self._writes(step, deliver=deliver)
+        self.actions += [*self._writes(step, deliver=deliver), *map(CreateJob, step.jobs)]
         if step.used_sweep or step.ring.phase is not Phase.MIGRATING:
             self.end_sweep()  # last, so that a write that fails does not cost a whole sweep
         elif step.deliver:
             self.void_sweep(sweeps.CHANGES["target"])
+        if not step.erase:
+            self.end_erasure()
         if step.sweep and not self.sweep:
             self._start_sweep(step.ring)
+        if step.erase and not self.erasure:
+            self._start_erasure(step.ring)
         self.notices += self.view.warnings(step.ring)
         decision = self._report(step.ring, step.settled, blockers)
         return replace(decision, seen=self._observed(), revision=step.revision if deliver else None)
@@ -294,6 +314,8 @@ class _Rotation(Draft):
         )
 
     def _judge_sweep(self) -> None:
+        if self.erasure and self.ring and self.erasure.token != self._erasure_token(self.ring):
+            self.end_erasure()
         if self.memory.sweep is None:
             return
         sweep = self.memory.sweep.proving(self.replicas, self.view.proven)
@@ -304,7 +326,7 @@ class _Rotation(Draft):
         self.remember(sweep=sweep)
         if why := sweep.why_void(self._basis(), self.replicas, self.view.wrong, self.sweep, self.now.clock):
             self.void_sweep(why)
-        elif why := sweep.why_interrupted(self.replicas, self.snapshot.access) if self.sweep else None:
+        elif why := sweep.why_interrupted(self.replicas, self._access(self.ring)) if self.sweep else None:
             if sweep.tokens:
                 self.interrupt_sweep()
             else:
@@ -324,8 +346,26 @@ class _Rotation(Draft):
         through = self.view.evidence.active if self.request.attest else []
         drain = WRITE_DRAIN_SECONDS if self.delivery.mode is Mode.RELOAD else 0
         delay = max(0, drain - round(self.now.clock - sweep.began))
-        self.actions.append(StartSweep(through, ring.swept_patterns(), delay, marking))
-        self.remember(sweep=sweep.running(self.replicas, self.snapshot.access, marking))
+        check = datastore.Check.of(ring, self.intent)
+        self.actions.append(StartSweep(through, ring.swept_patterns(), delay, marking, check))
+        self.remember(sweep=sweep.running(self.replicas, self._access(ring), marking))
+
+    def _access(self, ring: Keyring | None) -> bytes | None:
+        """All that a run of the sweep is given at its start, and would keep for ever."""
+        access, check = self.snapshot.access, ring and datastore.Check.of(ring, self.intent)
+        return access + check.digest if access and check else access
+
+    # The erasure.
+
+    def _erasure_token(self, ring: Keyring) -> bytes:
+        return f"{ring.swept_at}/{ring.mark}".encode() + (
+            self.intent.datastore.digest if self.intent.datastore else b""
+        )
+
+    def _start_erasure(self, ring: Keyring) -> None:
+        self.erasure = ErasureReport(self._erasure_token(ring))
+        if check := datastore.Check.of(ring, self.intent):
+            self.actions.append(StartErasure(check, self.erasure.token))
 
     # The state machine.
 
@@ -355,6 +395,9 @@ class _Rotation(Draft):
             mark=self.answers.mark,
             lacks_key=view.lacks_key or bool(sweep and sweep.lacks_key),
             unserved=self.answers.unserved if self.snapshot.answers else (),
+            thorough=self.answers.thorough,
+            census=sweep.census if sweep else None,
+            erasure_left=self.erasure.left if self.erasure else None,
             vet=self._vet,
         )
 
@@ -371,6 +414,15 @@ class _Rotation(Draft):
     def _report(self, ring: Keyring | None, settled: bool, blockers: Sequence[Blocker]) -> Decision:
         sweep, unreadable = self.sweep, self.memory.unreadable
         found = [*([unreadable] if unreadable else []), *(sweep.blockers if sweep else ()), *blockers]
+        if erasure := self.erasure:
+            working = Blocker(Reason.ERASING, "etcd is being compacted and defragmented")
+            found.append(Blocker(Reason.ERASURE_FAILED, erasure.failure) if erasure.failure else working)
+        for name in (
+            revocation.unknown(ring, self.intent.revoked_keys) if ring and not self.request.paused else ()
+        ):
+            message = f"revokedKeys names {name}, which the keyring does not hold; check its spelling"
+            self.notices.append(Notice("UnknownRevokedKey", message, warning=True))
+        found = list(dict.fromkeys(found))
         found.sort(key=lambda each: not each.reason.stalls)  # what needs a person comes first
         return self.conclude(
             Status(ring, settled and not unreadable, found, sweep.progress if sweep else None)

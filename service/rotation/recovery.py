@@ -1,6 +1,6 @@
 """What can be done with an exported keyring: import it, or make a config of it with no cluster."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from contextlib import suppress
 from datetime import datetime
 
@@ -15,15 +15,21 @@ from service.rotation.revision import SOME_SERIAL, Renderer, for_rollout
 _SERIALS_TRIED = 6  # on either side of the keyring's; a rotation takes three
 
 
-def restore(ring: Keyring | None, backup: Keyring, now: datetime) -> Keyring:
+def restore(ring: Keyring | None, backup: Keyring, now: datetime, *, with_revoked: bool = False) -> Keyring:
     """Makes the backup's keys readable until the next sweep. Any of them may have written, its target too.
 
-    No key is removed or altered. Raises `Blocked` if no config could hold the keys of both.
+    No key is removed or altered. One that the keyring has revoked is left out, unless `with_revoked`: then it
+    reads until that sweep, and is forgotten again. Raises `Blocked` if no config could hold the keys of both.
     """
     whole = ring is None or _is_behind(ring, backup)
     base, other = (backup, ring or backup) if whole or ring is None else (ring, backup)
-    merged = _reading(_reading(base, base, now) if whole else base, other, now)
-    if not whole and (merged.keys, merged.resources) == (base.keys, base.resources):
+    revoked = {each.id: each for each in (*(ring.revoked if ring else ()), *backup.revoked)}
+    left_out = (
+        set() if whole or with_revoked else {id_ for id_, k in backup.keys.items() if base.is_revoked(k)}
+    )
+    merged = _reading(_reading(base, base, now) if whole else base, other, now, left_out)
+    merged = replace(merged, revoked=tuple(revoked.values()))
+    if not whole and merged == base:
         return base
     collisions.refuse_new_aescbc_namesakes(base, merged)
     for_rollout(merged)
@@ -118,10 +124,10 @@ def _is_behind(ring: Keyring, backup: Keyring) -> bool:
     return rolled_back or only_begun
 
 
-def _reading(ring: Keyring, source: Keyring, now: datetime) -> Keyring:
+def _reading(ring: Keyring, source: Keyring, now: datetime, left_out: Collection[str] = ()) -> Keyring:
     """`ring`, able to read with the keys of `source`."""
     held = collisions.KmsKeys(ring.keys.values()).identify({"": tuple(source.keys.values())}, ours=True)[""]
-    keys = dict(zip(source.keys, held, strict=True))
+    keys = {id_: key for id_, key in zip(source.keys, held, strict=True) if id_ not in left_out}
     at_rest = source.phase is Phase.IDLE and not source.sweep_owed
 
     def is_needed(key: Key, entry: Entry, id_: str) -> bool:
@@ -133,10 +139,10 @@ def _reading(ring: Keyring, source: Keyring, now: datetime) -> Keyring:
     resources = dict(ring.resources)
     for pattern in dict.fromkeys([*resources, *source.resources]):
         theirs = source.entry(pattern)
-        ids = dict.fromkeys([*theirs.configured, *theirs.earlier])
+        ids = dict.fromkeys(id_ for id_ in (*theirs.configured, *theirs.earlier) if id_ in keys)
         entry = patterns.lookup(ring.resources, pattern, Entry())
         entry = entry.reading(*(keys[id_].id for id_ in ids if is_needed(keys[id_], theirs, id_)))
         archived = (keys[id_].id for id_ in ids if keys[id_].id not in (entry.write, *entry.earlier))
         resources[pattern] = replace(entry, earlier=(*entry.earlier, *archived))
-    merged = replace(ring.with_keys(list(held), now), resources=resources)
+    merged = replace(ring.with_keys(list(keys.values()), now), resources=resources)
     return merged if resources == ring.resources else merged.unretired(now)

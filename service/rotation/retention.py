@@ -26,7 +26,9 @@ def put_back(ring: Keyring, mark: Mark | None, now: datetime, *, lacks_key: bool
     named = set(mark.keys) if mark and is_restored(ring, mark) else set()
     resources = {}
     for pattern, entry in ring.resources.items():
-        retired = [key for key in entry.earlier if key not in entry.configured]
+        retired = [
+            k for k in entry.earlier if k not in entry.configured and not ring.is_revoked(ring.keys[k])
+        ]
         # The backup may be from the rotation after its mark.
         likely = named | {newer for newer, older in itertools.pairwise(entry.earlier) if older in named}
         # A KMS key that is dead would keep every pod unready, so it takes the mark's word to bring one back.
@@ -40,8 +42,9 @@ def put_back(ring: Keyring, mark: Mark | None, now: datetime, *, lacks_key: bool
 
 
 def missing(ring: Keyring, intent: Intent) -> list[str]:
-    """The names in `keepKeys` of which the keyring holds no key."""
-    return sorted(intent.keep_keys - {each.name for key in ring.keys.values() for each in (key, key.base)})
+    """The names in `keepKeys` of which the keyring holds no key that may be kept."""
+    keys = (key for key in ring.keys.values() if not ring.is_revoked(key))
+    return sorted(intent.keep_keys - {each.name for key in keys for each in (key, key.base)})
 
 
 def has_excess(ring: Keyring, intent: Intent) -> bool:
@@ -83,7 +86,8 @@ def _kept(ring: Keyring, entry: Entry, intent: Intent) -> tuple[str, ...]:
     listed = {id_ for each in ring.resources.values() for id_ in (*each.configured, *each.earlier)}
     # A key that only the history still names may have written any resource.
     by_name = (id_ for id_ in named if id_ in entry.earlier or id_ not in listed)
-    return (*entry.earlier[: intent.previous_keys_limit], *by_name)
+    kept = (*entry.earlier[: intent.previous_keys_limit], *by_name)
+    return tuple(id_ for id_ in kept if not ring.is_revoked(ring.keys[id_]))
 
 
 def _excess(ring: Keyring, entry: Entry, intent: Intent) -> tuple[str, ...]:

@@ -11,6 +11,7 @@ from service.api.workloads import Pod, Workload
 from service.rotation.attestation import Attestation
 from service.rotation.blockers import Blocker
 from service.rotation.canary import Mark, Proof
+from service.rotation.datastore import Census
 from service.rotation.delivery import Delivery
 from service.rotation.ghosts import IdentityLease, Watched
 from service.rotation.intent import Intent
@@ -66,6 +67,14 @@ class SweepReport:
     mark: str = ""  # the id of the one that it left at its end
     lacks_key: bool = False  # it has met an object that no key in the config can read
     restarted: str = ""  # why it could not go on from the mark, if work was lost by that
+    census: Census | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class ErasureReport:
+    token: bytes
+    failure: str = ""  # of its last try
+    left: str | None = None  # once it has ended, what it could not remove
 
 
 @dataclass(frozen=True, slots=True)
@@ -90,7 +99,7 @@ class Snapshot:
 
     request: Request
     intervals: Intervals
-    sweep: SweepReport | None = None
+    background: SweepReport | ErasureReport | None = None
     ring: Keyring | None = None
     ring_version: str | None = None
     replicas: Replicas | None = None

@@ -7,7 +7,7 @@ from datetime import datetime
 from service.api.meta import Condition
 from service.api.policy import Progress, Vanished
 from service.rotation.blockers import Blocker, Reason
-from service.rotation.keyring import COMPLETED, Keyring, Phase, Rotation
+from service.rotation.keyring import COMPLETED, EtcdRecord, Keyring, Phase, Rotation
 from service.rotation.keys import PLAINTEXT
 
 _UNDER_WAY = {
@@ -108,6 +108,8 @@ def _at_rest(ring: Keyring) -> str:
         key = ring.keys[entry.write].base
         by_key.setdefault("in plaintext" if key == PLAINTEXT else f"under {key.ref}", []).append(pattern)
     said = "Stored objects are " + "; ".join(f"{key} for {', '.join(names)}" for key, names in by_key.items())
+    if ring.etcd and ring.etcd.unswept:
+        said += ", except for some that no sweep reaches: see status.datastore"
     if ring.entry("secrets").write != PLAINTEXT.id:
         return said
     return f"Secrets are in plaintext: to encrypt them, list secrets in spec.resources with the rest. {said}"
@@ -121,11 +123,14 @@ class Announced:
     history: tuple[Rotation, ...] = ()
     keys: frozenset[str] = frozenset({PLAINTEXT.id})
     decrypting: tuple[str, ...] = ()
+    etcd: EtcdRecord | None = None
 
     @classmethod
     def of(cls, ring: Keyring | None) -> "Announced":
         return (
-            cls(ring.phase, ring.history, frozenset(ring.keys), tuple(ring.decrypting())) if ring else cls()
+            cls(ring.phase, ring.history, frozenset(ring.keys), tuple(ring.decrypting()), ring.etcd)
+            if ring
+            else cls()
         )
 
     def news(self, ring: Keyring) -> Iterator[Notice]:
@@ -134,6 +139,16 @@ class Announced:
         ]
         if adopted:
             yield Notice("KeysAdopted", f"Adopted {', '.join(str(key.ref) for key in adopted)}")
+        for back in filter(ring.is_revoked, adopted):
+            message = (
+                f"The revoked {back.ref} is back, from a config or an import; a sweep will remove it again"
+            )
+            yield Notice("RevokedKeyReturned", message, warning=True)
+        for ref in dict.fromkeys(
+            each.ref for each in ring.revoked if each.id in self.keys - ring.keys.keys()
+        ):
+            yield Notice("KeyForgotten", f"The revoked {ref} is gone from the keyring and from every config")
+        yield from self._of_etcd(ring.etcd)
         # An import brings a history with it, of which only what was open here is news.
         newest = self.history[0].started_time if self.history else None
         for each in ring.history:
@@ -149,3 +164,13 @@ class Announced:
         if ring.phase is not self.phase:
             key = ring.keys[ring.target or ring.active].ref
             yield Notice(ring.phase, f"Entered {ring.phase} for {key}, at serial {ring.serial}")
+
+    def _of_etcd(self, record: EtcdRecord | None) -> Iterator[Notice]:
+        if record is None or record == self.etcd:
+            return
+        if record.erased_at:
+            yield Notice(
+                "Erased", f"A snapshot of etcd holds nothing under an earlier key. {record.notes[-1]}"
+            )
+        else:
+            yield from (Notice("DatastoreIncomplete", note, warning=True) for note in record.notes)

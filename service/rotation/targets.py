@@ -18,7 +18,8 @@ def wanted_key(ring: Keyring, wish: Key | Generated, entropy: Entropy, *, renew:
     """The keyring's own copy of the wanted key, or a new key for it."""
     if isinstance(wish, Generated):
         current = ring.keys[ring.target or ring.active]
-        return current if wish.accepts(current) and not renew else wish.make(entropy)
+        keeps = wish.accepts(current) and not (renew or ring.is_revoked(current))
+        return current if keeps else wish.make(entropy)
     if wish.secret and not wish.name:
         preferred = [ring.keys[ring.target or ring.active], *ring.keys.values()]
         same = (key for key in preferred if (key.provider, key.secret) == (wish.provider, wish.secret))

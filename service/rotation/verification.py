@@ -17,7 +17,7 @@ _FAILURES = (Reason.KMS_UNHEALTHY, Reason.KEY_ID_MISMATCH, Reason.CONFIG_NOT_LOA
 def unreadable(pod: str, why: str, *, lacks_key: bool) -> Blocker:
     remedy = (
         "No retired key helps by itself: import an export from the time of the backup, or name a retired KMS "
-        "key in keepKeys"
+        "key in keepKeys. A revoked key comes back only with `keyring import --allow-revoked`"
         if lacks_key
         else "Mend the KMS plugin, or its rights"
     )

@@ -32,7 +32,7 @@ def test_a_released_keyring_opens_whole_and_gives_the_same_revision(name):
 @pytest.mark.parametrize(
     ("change", "cause"),
     [
-        (lambda ring: ring.update(version=3, keys=[]), "format version 3"),
+        (lambda ring: ring.update(version=4, keys=[]), "format version 4"),
         (lambda ring: ring["keys"].pop(ring["active"]), "does not hold"),
         (lambda ring: ring["keys"][ring["active"]].update(name="renamed"), "altered"),
         (lambda ring: ring.update(phase="WritePromote"), "do not agree"),

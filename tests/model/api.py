@@ -26,6 +26,8 @@ WISHES = {
     "generated again": {"rotation": {"trigger": "again"}},
     "generated, keeping one": {"previousKeysLimit": 1},
     "generated, held": {"rotation": {"holdBefore": ["WritePromote", "Retiring"]}},
+    "generated, held from the start": {"rotation": {"holdBefore": ["ReadOnlyDeploy"]}},
+    "generated, revoking": {"previousKeysLimit": 1, "revokedKeys": [_KMS["name"]]},
     "plaintext": {"key": {"plaintext": {}}},
     "a missing key": {"key": {"secretRef": {"name": "missing"}}},
     "a clashing sidecar": {

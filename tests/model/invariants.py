@@ -115,6 +115,9 @@ def at_rest(bounds, state, status):
         return False
     for server in state.servers:
         _require(state.needed <= server.loaded.keys, "1, readable", f"{server} was never repaired")
+    if status.settled and "revoking" in state.policy.wish:
+        kept = any(b"unix:///vault" in data for each in state.secrets for data in each.content.data.values())
+        _require(not kept, "7, say only what is so", "it is Ready, and a Secret of ours has the revoked key")
     if status.settled and not state.unseen:
         stored = state.needed if bounds.attestation == "Disabled" else state.stored
         true = state.needed == {status.ring.active} and len(stored) == 1

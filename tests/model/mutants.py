@@ -16,6 +16,7 @@ from service.rotation import (
     recovery,
     retention,
     revision,
+    revocation,
     sweeps,
     view,
 )
@@ -267,4 +268,18 @@ OTHERS = [
         [edit(ghosts.Departures.of, "(leaseless or ", "(")],
     ),
 ]
-ALL = [*GATE_RULES, *SWEEP_PARTS, *CANARY, *MENDS_UNDONE, *OTHERS]
+REVOCATION = [
+    Mutant(
+        "the limit keeps a revoked key",
+        under(wanted="generated, revoking"),
+        "Invariant 7",
+        [edit(retention._kept, "if not ring.is_revoked(", "if True or ring.is_revoked(")],
+    ),
+    Mutant(
+        "a revoked key stays in the keyring",
+        under(reload=True, wanted="generated, revoking"),
+        "Invariant 7",
+        [edit(revocation.forgettable, "not in materials}", "in ()}")],
+    ),
+]
+ALL = [*GATE_RULES, *SWEEP_PARTS, *CANARY, *MENDS_UNDONE, *OTHERS, *REVOCATION]

@@ -38,6 +38,8 @@ LONG = [
     Bounds(replicas=2, kind="StatefulSet", **ANY),
     Bounds(True, start="generated, keeping one", wanted="kms", **ANY),
     Bounds(True, wanted="generated, held", **ANY),
+    Bounds(True, start=None, wanted="generated, held from the start", **ANY),
+    *(Bounds(reload, wanted="generated, revoking", **ANY) for reload in BOTH),
     Bounds(attestation="1.33", **ANY),
     Bounds(True, attestation="1.33", **ANY),
     Bounds(True, canary=False, **ANY),

@@ -79,7 +79,9 @@ class Simulation:
         configs = [self.found, *old_pods]
         servers = [Server("pod", short(each.hash)) for each in old_pods or configs]
         observed = Observed(self.now, configs, lambda it: it == self.revision, verdict, servers, self._swept)
-        return decide(self.intent, self.ring, replace(observed, **seen), for_rollout, self._entropy)
+        return decide(
+            self.intent, self.ring, replace(observed, **{"thorough": True} | seen), for_rollout, self._entropy
+        )
 
     def step(self, *, crash_before_delivery=False, **seen):
         step, swept = self.decide(**seen), self._swept

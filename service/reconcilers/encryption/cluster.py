@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Callable, Hashable, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from datetime import UTC, datetime
 from typing import assert_never
@@ -14,10 +15,11 @@ from service.api.policy import ApiServer
 from service.api.workloads import Pod, Workload
 from service.guest import canary, questions
 from service.guest.access import Guest
+from service.guest.etcd import Erasure
 from service.guest.sweep import SweepPlan
 from service.guest.sweeper import Sweeper
 from service.kube.errors import ApiError, Conflict, Details, KubeError, NotFound
-from service.kube.resources import PODS, SECRETS, WORKLOADS
+from service.kube.resources import JOBS, PODS, SECRETS, WORKLOADS
 from service.reconcilers.encryption.reader import Reader
 from service.reconcilers.encryption.slots import Slots
 from service.reconcilers.encryption.sources import guest_of
@@ -26,7 +28,7 @@ from service.rotation import actions
 from service.rotation.actions import Action, AskPods, Cause, Failure, TryKey
 from service.rotation.canary import Proof
 from service.rotation.ghosts import Watched
-from service.rotation.snapshot import Answers, Now, SweepReport
+from service.rotation.snapshot import Answers, ErasureReport, Now, SweepReport
 from service.watchers.pods import PodTracker
 
 log = structlog.get_logger()
@@ -48,7 +50,7 @@ class Cluster:
     def has_slot(self) -> bool:
         return True
 
-    async def sweep(self) -> SweepReport | None:
+    async def sweep(self) -> SweepReport | ErasureReport | None:
         return None
 
     async def pods(self, workload: Workload) -> tuple[Sequence[Pod], Watched]:
@@ -98,7 +100,7 @@ class ControlledCluster(Cluster):
     def has_slot(self) -> bool:
         return self._slots.has_room_for(self._owner)
 
-    async def sweep(self) -> SweepReport | None:
+    async def sweep(self) -> SweepReport | ErasureReport | None:
         return self._sweeper.report(self._owner)
 
     async def pods(self, workload: Workload) -> tuple[Sequence[Pod], Watched]:
@@ -148,12 +150,18 @@ class ControlledCluster(Cluster):
             case actions.DeletePod(name, version):
                 log.info("deleting an unready pod on a superseded revision", pod=name)
                 await client.delete(PODS, namespace, name, if_version=version)
-            case actions.StartSweep(pods, patterns, delay, marking):
+            case actions.StartSweep(pods, patterns, delay, marking, check):
                 assert self.guest  # the gate is open
                 servers = [self.guest.url_of(pod) for pod in pods] or [self.guest.credentials.server]
-                self._sweeper.start(
-                    self._owner, SweepPlan(self.guest, servers, patterns, delay, marking=marking), self._wake
-                )
+                plan = SweepPlan(self.guest, servers, patterns, delay, marking=marking, check=check)
+                self._sweeper.start(self._owner, plan, self._wake)
+            case actions.StartErasure(check, token):
+                erasure = Erasure(check, token, client.transport.options.fence)
+                self._sweeper.begin(self._owner, "erasure", erasure, self._wake)
+            case actions.CreateJob(body):
+                with suppress(Conflict):
+                    await client.create(JOBS, namespace, body)
+                    log.info("hook started", job=body["metadata"]["name"])
             case actions.CancelSweep(why):
                 if why:
                     log.info("sweep void", why=why)

@@ -1,8 +1,10 @@
 """The limit on how many rotations run together."""
 
 from collections.abc import Callable, Hashable
+from typing import Any
 
 from service.rotation.pacing import Slot
+from service.watchers.informer import Change, Informer
 
 
 class Slots:
@@ -11,8 +13,21 @@ class Slots:
         self._holders: set[Hashable] = set()
         self._waiting: dict[Hashable, Callable[[], None]] = {}
 
+    def follow(self, owners: Informer[Any]) -> None:
+        """An owner holds a slot until its first reconcile, as it may be rotating from before we led."""
+
+        def on_change(change: Change[Any]) -> None:
+            who = (owners.resource, change.latest.key)
+            if change.old is None:
+                self._holders.add(who)
+            elif change.new is None:
+                self.release(who)
+
+        owners.subscribe(on_change)
+
     def has_room_for(self, who: Hashable) -> bool:
-        return who in self._holders or len(self._holders) < self._limit
+        """To start a rotation. Holding a slot is not enough, since work that is owed takes one regardless."""
+        return len(self._holders) - (who in self._holders) < self._limit
 
     def hold(self, who: Hashable) -> None:
         """It may go over the limit: a rotation that is under way, as after a restart, is never stopped."""
@@ -33,7 +48,7 @@ class Slots:
     def settle(self, who: Hashable, slot: Slot, wake: Callable[[], None]) -> None:
         if slot is Slot.WAIT:
             self.wait(who, wake)
-        elif slot is Slot.HOLD:
+        elif slot is Slot.HOLD or (slot is Slot.KEEP and who in self._holders):
             self.hold(who)
         else:
             self.release(who)

@@ -1,15 +1,23 @@
 """What an EncryptionPolicy asks for."""
 
 from dataclasses import replace
+from datetime import UTC, datetime
 
+from service.api import policy as policy_api
+from service.api.jobs import CronJob, Job
 from service.api.meta import Json
-from service.api.policy import EncryptionPolicy, KeySource, approvals
-from service.kube.resources import ENCRYPTION_POLICIES
+from service.api.policy import NOW_ANNOTATION, EncryptionPolicy, KeySource, approvals
+from service.kube.errors import ApiError, KubeError
+from service.kube.resources import CRON_JOBS, ENCRYPTION_POLICIES, JOBS
+from service.reconcilers.encryption.etcd_access import etcd_of
 from service.reconcilers.encryption.reader import Reader
-from service.rotation.blockers import Blocked, Reason
-from service.rotation.intent import Intent, Schedule
+from service.rotation.blockers import Blocked, Blocker, Reason
+from service.rotation.canary import digest
+from service.rotation.hooks import NEXT, Hook, Run
+from service.rotation.intent import Datastore, Intent, Schedule
 from service.rotation.keyring import Keyring, Owner, Phase
 from service.rotation.keys import PLAINTEXT, Generated, Key, Kms, Plugin, checked_secret
+from service.rotation.window import Window
 
 
 async def intent_of(
@@ -26,11 +34,46 @@ async def intent_of(
         approvals=approvals(policy),
         previous_keys_limit=spec.previous_keys_limit,
         keep_keys=frozenset(spec.keep_keys),
+        revoked_keys=frozenset(spec.revoked_keys),
+        window=_window(rotation.window) if rotation.window else None,
+        passes_window=policy.metadata.annotations.get(NOW_ANNOTATION) == rotation.trigger,
+        hooks=tuple(Hook(Phase(each.before), each.cron_job) for each in rotation.hooks),
+        datastore=await _datastore(reader, spec.datastore, container) if spec.datastore else None,
     )
     try:
-        return replace(intent, key=await _key(reader, spec.key))
+        intent = replace(intent, key=await _key(reader, spec.key))
     except Blocked as blocked:
-        return intent.refused(blocked.blocker)
+        intent = intent.refused(blocked.blocker)
+    coming = NEXT[ring.phase if ring else Phase.IDLE]
+    names = {intent.job_name(hook, ring): hook for hook in intent.hooks if hook.before in coming}
+    return replace(intent, hook_runs={name: await _run(reader, hook, name) for name, hook in names.items()})
+
+
+def _window(spec: policy_api.Window) -> Window | Blocker:
+    try:
+        return Window.parse(spec, datetime.now(UTC))
+    except Blocked as blocked:
+        return blocked.blocker
+
+
+async def _run(reader: Reader, hook: Hook, name: str) -> Run:
+    """A read that fails holds up the hook alone, so that a missing right stops no repair."""
+    try:
+        job = await reader.find(JOBS, name, Job)
+        return Run.of(hook, name, job, None if job else await reader.find(CRON_JOBS, hook.cron_job, CronJob))
+    except KubeError as error:
+        reason = Reason.HOOK_FAILED if isinstance(error, ApiError) and error.code == 403 else Reason.API_ERROR
+        return Run(Blocker(reason, f"Job {name}, the hook before {hook.before}, cannot be read: {error}"))
+
+
+async def _datastore(reader: Reader, spec: policy_api.Datastore, container: Json) -> Datastore:
+    try:
+        etcd = await etcd_of(reader, spec, container)
+    except Blocked as blocked:
+        return Datastore(blocked.blocker, "/", "", spec.erase)
+    return Datastore(
+        etcd.access, etcd.prefix, digest(spec.endpoints, etcd.prefix), spec.erase, etcd.elsewhere
+    )
 
 
 async def _key(reader: Reader, source: KeySource) -> Key | Generated:

@@ -12,6 +12,7 @@ from service.runtime.manager import Manager
 
 def register(manager: Manager, shared: Shared) -> None:
     policies = manager.shard_informer(ENCRYPTION_POLICIES, Object, metadata_only=True)
+    shared.slots.follow(policies)
 
     async def reconcile(key: ObjectKey) -> Result:
         # Read afresh: a cached spec that is older than the keyring would look like a wish to go back.

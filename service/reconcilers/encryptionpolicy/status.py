@@ -7,8 +7,9 @@ import msgspec
 from msgspec.structs import replace
 
 from service.api.meta import Condition, Json, timestamp
-from service.api.policy import BlockerStatus, EncryptionPolicy, PolicyStatus
-from service.rotation.keyring import Phase
+from service.api.policy import BlockerStatus, DatastoreStatus, EncryptionPolicy, PolicyStatus
+from service.rotation import revocation
+from service.rotation.keyring import EtcdRecord, Phase
 from service.rotation.status import Status
 
 _MAX_BLOCKERS = 25
@@ -42,10 +43,18 @@ def project(policy: EncryptionPolicy, outcome: Status, now: datetime) -> PolicyS
     swept = bool(ring.swept_at) and not ring.sweep_owed and ring.phase is not Phase.WRITE_PROMOTE
     created = ring.keys[ring.active].created  # one that was adopted has never been rotated to
     rotated = ring.history and ring.swept_at and (created is None or created < ring.key_since)
+    etcd, held = ring.etcd, {key.material for key in revocation.held(ring)}
+    forgotten = dict.fromkeys(each.ref for each in ring.revoked if each.material not in held)
     return replace(
         status,
+        revoked_keys=tuple(map(_json, forgotten)),
+        datastore=_datastore(etcd) if etcd else None,
         resources=tuple(
-            {"resource": pattern, "key": _json(ring.keys[entry.write].base.ref), "swept": swept}
+            {
+                "resource": pattern,
+                "key": _json(ring.keys[entry.write].base.ref),
+                "swept": swept and not (etcd and pattern in etcd.unswept),
+            }
             for pattern, entry in ring.resources.items()
         ),
         last_rotation_time=timestamp(ring.key_since) if rotated else None,
@@ -57,6 +66,11 @@ def project(policy: EncryptionPolicy, outcome: Status, now: datetime) -> PolicyS
         previous_keys=tuple(_json(key.ref) for key in ring.previous_keys()),
         history=tuple(map(_json, ring.history)),
     )
+
+
+def _datastore(record: EtcdRecord) -> DatastoreStatus:
+    checked, erased = (timestamp(time) if time else None for time in (record.checked_at, record.erased_at))
+    return DatastoreStatus(checked, record.revision or None, erased, record.notes)
 
 
 def merge_patch(old: PolicyStatus, new: PolicyStatus) -> Json:

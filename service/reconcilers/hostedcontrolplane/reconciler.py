@@ -31,6 +31,7 @@ class _Reconciler:
     def __init__(self, manager: Manager, shared: Shared, images: Images) -> None:
         self._manager, self._images = manager, images
         self._planes = manager.shard_informer(HOSTED_CONTROL_PLANES, Object, opt_in=True, metadata_only=True)
+        shared.slots.follow(self._planes)
         self._engine = Engine(manager, shared, NAME, self._planes, [DEPLOYMENTS], self._reconcile)
         self._observer = Observer(manager, self._engine)
 

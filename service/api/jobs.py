@@ -1,0 +1,41 @@
+"""Jobs, and the CronJobs that hooks make them from."""
+
+from service.api.meta import Json, Model, Named
+
+
+class JobCondition(Model, frozen=True):
+    type: str
+    status: str
+    reason: str = ""
+
+
+class JobStatus(Model, frozen=True):
+    conditions: tuple[JobCondition, ...] = ()
+
+
+class Job(Named, frozen=True):
+    status: JobStatus = JobStatus()
+
+    def condition(self, kind: str) -> JobCondition | None:
+        """If it is true."""
+        return next(
+            (each for each in self.status.conditions if (each.type, each.status) == (kind, "True")), None
+        )
+
+
+class JobMetadata(Model, frozen=True):
+    labels: dict[str, str] = {}
+    annotations: dict[str, str] = {}
+
+
+class JobTemplate(Model, frozen=True):
+    spec: Json = {}
+    metadata: JobMetadata = JobMetadata()
+
+
+class CronJobSpec(Model, frozen=True):
+    job_template: JobTemplate
+
+
+class CronJob(Named, frozen=True):
+    spec: CronJobSpec

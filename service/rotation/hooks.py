@@ -1,0 +1,81 @@
+"""Hooks: Jobs, made from the user's CronJobs, that must succeed before a phase.
+
+A Job's name follows from the keyring, so a restarted controller finds the Job instead of making another.
+"""
+
+from collections.abc import Hashable
+from dataclasses import dataclass, field
+
+from service.api.jobs import CronJob, Job
+from service.api.meta import MANAGED_BY, Json
+from service.rotation.blockers import Blocker, Reason
+from service.rotation.canary import digest
+from service.rotation.keyring import Keyring, Phase
+
+HOOK_LABEL = "planekeeper.io/before"
+# The phases that can come next. A rotation that keeps its key goes from Idle to Migrating.
+NEXT = {
+    Phase.IDLE: (Phase.READ_ONLY_DEPLOY, Phase.MIGRATING),
+    Phase.READ_ONLY_DEPLOY: (Phase.WRITE_PROMOTE,),
+    Phase.WRITE_PROMOTE: (Phase.MIGRATING,),
+    Phase.MIGRATING: (Phase.RETIRING,),
+    Phase.RETIRING: (),
+}
+_KEPT_SECONDS = 86400  # at least: a Job that is gone before its end was seen would be made again
+
+
+@dataclass(frozen=True, slots=True)
+class Hook:
+    before: Phase
+    cron_job: str
+
+    def __str__(self) -> str:
+        return f"{self.before}/{self.cron_job}"
+
+    def job_name(self, ring: Keyring | None, owner: Hashable, wish: str) -> str:
+        """Before a rotation has begun, only what is wished tells it from one that was called off."""
+        begun = ring and ring.phase is not Phase.IDLE and ring.phase
+        occasion = digest(str(self), owner, ring and ring.phase_since, begun or wish)
+        return f"{self.cron_job[:36].rstrip('.-')}-{self.before.lower()}-{occasion[:10]}"
+
+
+@dataclass(frozen=True, slots=True)
+class Run:
+    """Where one hook's Job stands."""
+
+    blocker: Blocker | None  # None once it has succeeded
+    to_create: Json | None = field(default=None, repr=False)
+
+    @classmethod
+    def of(cls, hook: Hook, name: str, job: Job | None, cron_job: CronJob | None) -> "Run":
+        """`cron_job` is needed only while there is no Job."""
+        if job is None and cron_job is None:
+            message = f"CronJob {hook.cron_job}, for the hook before {hook.before}, does not exist"
+            return cls(Blocker(Reason.HOOK_FAILED, message))
+        if job and job.condition("Complete"):
+            return cls(None)
+        if failed := job and job.condition("Failed"):
+            message = (
+                f"Job {name}, the hook before {hook.before}, failed ({failed.reason}); "
+                "mend the cause, then delete the Job to have it made again"
+            )
+            return cls(Blocker(Reason.HOOK_FAILED, message))
+        return cls(waiting(hook, name), _job(hook, name, cron_job) if cron_job and not job else None)
+
+
+def waiting(hook: Hook, name: str) -> Blocker:
+    return Blocker(Reason.HOOK_RUNNING, f"{hook.before} waits for Job {name}")
+
+
+def _job(hook: Hook, name: str, cron_job: CronJob) -> Json:
+    """The CronJob does not own it, as its history limits would then delete it."""
+    template = cron_job.spec.job_template
+    kept = max(template.spec.get("ttlSecondsAfterFinished", 7 * _KEPT_SECONDS), _KEPT_SECONDS)
+    return {
+        "metadata": {
+            "name": name,
+            "labels": template.metadata.labels | MANAGED_BY | {HOOK_LABEL: hook.before.value},
+            "annotations": template.metadata.annotations,
+        },
+        "spec": template.spec | {"ttlSecondsAfterFinished": kept},
+    }
