@@ -54,10 +54,10 @@ def namespace_names(text: str) -> list[str]:
 
 
 def seconds(text: str) -> float:
-    match = re.fullmatch(r"([0-9]{1,9}(?:\.[0-9]+)?)(ms|s|m|h)", text)
+    match = re.fullmatch(r"([0-9]{1,9}(?:\.[0-9]+)?)(ms|s|m|h|d)", text)
     if not match or not float(match[1]):
         raise ValueError(f"{text!r} is not a duration such as 15s or 5m")
-    return float(match[1]) * {"ms": 0.001, "s": 1, "m": 60, "h": 3600}[match[2]]
+    return float(match[1]) * {"ms": 0.001, "s": 1, "m": 60, "h": 3600, "d": 86400}[match[2]]
 
 
 def bind_address(text: str) -> tuple[str, int] | None:

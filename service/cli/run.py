@@ -19,7 +19,7 @@ from service.kube.client import connect
 from service.kube.credentials import load_credentials
 from service.kube.errors import CredentialsError
 from service.kube.transport import Options
-from service.reconcilers import encryptionpolicy, hostedcontrolplane, kubevirt, secretproviderclass
+from service.reconcilers import encryptionpolicy, encryptionpolicyset, hostedcontrolplane, kubevirt, secretproviderclass
 from service.reconcilers.encryption.engine import Limits, Shared
 from service.rotation.snapshot import Intervals
 from service.runtime.endpoints import Address, CannotListen, Handler, exposition, probe, serve
@@ -29,13 +29,15 @@ from service.runtime.manager import Manager, Settings
 
 log = structlog.get_logger()
 
+# The default. It is part of the default Lease's name, so a new controller must not join it.
 CONTROLLERS = ("encryptionpolicy", "hostedcontrolplane", "secretproviderclass", "kubevirt")
+_KNOWN = (*CONTROLLERS, encryptionpolicyset.NAME)
 
 
 def _controllers(text: str) -> list[str]:
     names = [name.strip() for name in text.split(",")]
-    for name in set(names) - set(CONTROLLERS):
-        raise ValueError(f"{name!r} is not one of {', '.join(CONTROLLERS)}")
+    for name in set(names) - set(_KNOWN):
+        raise ValueError(f"{name!r} is not one of {', '.join(_KNOWN)}")
     return names
 
 
@@ -55,7 +57,7 @@ def _address(name: str, default: str, text: str) -> flags.Decorator:
 
 @click.command("run", cls=flags.TerseCommand)
 @flag("--kubeconfig", metavar="FILE", help="Else $KUBECONFIG, the service account, or ~/.kube/config.")
-@flag("--controllers", type=_controllers, default=",".join(CONTROLLERS), metavar="A,B", help="Which to run.")
+@flag("--controllers", type=_controllers, default=",".join(CONTROLLERS), metavar="A,B", help=f"Which to run. There is also {encryptionpolicyset.NAME}.")
 @flag("--namespace", type=flags.namespace_names, multiple=True, metavar="NAME", help="Watch only these.")
 @flag("--watch-label-selector", type=flags.label_selector, default="", metavar="SELECTOR", help="This shard.")
 @_address("--metrics-bind-address", ":8080", "For /metrics")
@@ -160,6 +162,8 @@ def _register(manager: Manager, options: SimpleNamespace) -> None:
     shared = Shared(manager, limits)
     if "encryptionpolicy" in options.controllers:
         encryptionpolicy.register(manager, shared)
+    if encryptionpolicyset.NAME in options.controllers:
+        encryptionpolicyset.register(manager)
     if "hostedcontrolplane" in options.controllers:
         images = hostedcontrolplane.Images(
             azure=options.azure_kms_image,

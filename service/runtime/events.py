@@ -84,9 +84,10 @@ class EventRecorder:
         now = timestamp(datetime.now(UTC))
         series.count += 1
         repeat = {"count": series.count, "lastTimestamp": now}
+        namespace = event.namespace or "default"  # the apiserver's rule for a cluster-scoped object
         if series.name:
             try:
-                await self._client.patch(EVENTS, event.namespace, series.name, repeat)
+                await self._client.patch(EVENTS, namespace, series.name, repeat)
                 return
             except NotFound:
                 pass  # Events expire after an hour
@@ -106,4 +107,4 @@ class EventRecorder:
             "source": {"component": "planekeeper"},
             "firstTimestamp": now,
         }
-        await self._client.create(EVENTS, event.namespace, body | repeat)
+        await self._client.create(EVENTS, namespace, body | repeat)

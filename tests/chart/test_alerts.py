@@ -14,6 +14,7 @@ PROMTOOL = shutil.which("promtool", path=f"{sys.prefix}/bin:{os.environ['PATH']}
 
 OBJECT = {"namespace": "tenant", "name": "main", "kind": "EncryptionPolicy"}
 KUBEVIRT = {"namespace": "kubevirt", "name": "kubevirt"}
+SET = {"name": "tenants", "kind": "EncryptionPolicySet"}
 SHARD = {"namespace": "system", "service": "a"}
 
 
@@ -90,6 +91,10 @@ CASES = {
     "PlanekeeperKubeVirtReplicasMismatch": (
         [([series("planekeeper_kubevirt_replicas_mismatch", "1x120", KUBEVIRT)], KUBEVIRT)],
         [[series("planekeeper_kubevirt_replicas_mismatch", "1x60 0x60", KUBEVIRT)]],
+    ),
+    "PlanekeeperSetHalted": (
+        [([series("planekeeper_set_halted", "0x90 1x30", SET)], SET)],
+        [[series("planekeeper_set_halted", values, SET)] for values in ("0x115 1x5", "1x100 0x20")],
     ),
 }
 

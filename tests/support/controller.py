@@ -20,7 +20,7 @@ import pytest
 import yaml
 from prometheus_client.parser import text_string_to_metric_families
 
-from service.api import crd_manifest
+from service.api import crd_manifest, set_crd_manifest
 from service.kube.client import APPLY_PATCH, decode
 from service.kube.resources import Resource
 from service.kube.transport import Request
@@ -250,6 +250,11 @@ class Launcher:
 @pytest.fixture(scope="session")
 async def policy_crd(sandbox):
     await sandbox.install_crds([crd_manifest()])
+
+
+@pytest.fixture(scope="session")
+async def set_crd(sandbox, policy_crd):
+    await sandbox.install_crds([set_crd_manifest()])
 
 
 @pytest.fixture

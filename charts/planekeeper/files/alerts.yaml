@@ -62,3 +62,9 @@ rules:
   labels: {severity: warning}
   annotations:
     summary: "The replicas of KubeVirt {{ $labels.namespace }}/{{ $labels.name }} do not suit the cluster's nodes."
+- alert: PlanekeeperSetHalted
+  expr: max by (name, kind) (planekeeper_set_halted) == 1
+  for: 15m
+  labels: {severity: warning}
+  annotations:
+    summary: "The waves of EncryptionPolicySet {{ $labels.name }} are halted, as too many of its policies are stalled."

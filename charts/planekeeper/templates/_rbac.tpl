@@ -12,6 +12,10 @@
 - {apiGroups: [batch], resources: [jobs], verbs: [get, create]}
 - {apiGroups: [hypershift.openshift.io], resources: [hostedcontrolplanes], verbs: [get]}
 {{- end }}
+{{- if has "encryptionpolicyset" .Values.controllers }}
+- {apiGroups: [planekeeper.io], resources: [encryptionpolicies], verbs: [list, watch, create, patch]}
+- {apiGroups: [apps], resources: [deployments, statefulsets], verbs: [list, watch]}
+{{- end }}
 {{- if has "hostedcontrolplane" .Values.controllers }}
 - {apiGroups: [hypershift.openshift.io], resources: [hostedcontrolplanes], verbs: [get, list, watch]}
 - {apiGroups: [hypershift.openshift.io], resources: [hostedcontrolplanes/status], verbs: [patch]}
@@ -36,6 +40,11 @@
 {{- define "planekeeper.clusterRules" -}}
 {{- if not .Values.namespaces }}
 {{ include "planekeeper.namespacedRules" . }}
+{{- end }}
+{{- if has "encryptionpolicyset" .Values.controllers }}
+- {apiGroups: [planekeeper.io], resources: [encryptionpolicysets], verbs: [get, list, watch]}
+- {apiGroups: [planekeeper.io], resources: [encryptionpolicysets/status], verbs: [patch]}
+- {apiGroups: [""], resources: [namespaces], verbs: [list, watch]}
 {{- end }}
 {{- if has "kubevirt" .Values.controllers }}
 - {apiGroups: [""], resources: [nodes], verbs: [list, watch]}

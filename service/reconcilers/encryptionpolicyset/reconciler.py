@@ -1,0 +1,231 @@
+import dataclasses
+import re
+from collections.abc import AsyncIterator, Iterator, Mapping
+from datetime import UTC, datetime
+from typing import Any
+
+import anyio
+import msgspec
+import structlog
+
+from service import documents
+from service.api.meta import Json, Object, ObjectKey
+from service.api.policyset import SET_LABEL, Counts, EncryptionPolicySet, Labelled, RawPolicy, SetStatus
+from service.kube.client import JSON_PATCH, decode
+from service.kube.errors import ApiError
+from service.kube.resources import ENCRYPTION_POLICIES, ENCRYPTION_POLICY_SETS, NAMESPACES, WORKLOADS
+from service.rotation.fleet import tenants, waves
+from service.rotation.fleet.templates import Template, Write
+from service.rotation.fleet.waves import Decision, Reason, Rejection
+from service.runtime.controller import Result
+from service.runtime.manager import Manager
+from service.runtime.metrics import Family, Sample
+from service.runtime.queue import Priority
+from service.watchers.informer import Change
+from service.watchers.interests import asks_for_something_else
+
+NAME = "encryptionpolicyset"
+
+READY = Family("planekeeper_set_ready", "1 if every policy of the set has the template and is Ready.")
+HALTED = Family("planekeeper_set_halted", "1 if more policies are stalled than maxStalled allows.")
+WAVE = Family("planekeeper_set_wave", "The number of the latest wave that was opened.")
+WORKLOAD_COUNTS = Family("planekeeper_set_workloads", "Workloads that the set matches, by state.")
+
+_RESYNC_SECONDS = 600.0
+_WRITING_SECONDS = 3.0  # then the fleet and the set are looked at again, so that a halt stops a large wave
+_SECONDS_PER_POLICY = 0.001  # to let changes gather: each run goes through the whole fleet
+
+log = structlog.get_logger()
+
+
+def register(manager: Manager) -> None:
+    _Reconciler(manager)
+
+
+class _Reconciler:
+    def __init__(self, manager: Manager) -> None:
+        self._manager, self._client = manager, manager.client
+        self._ours = manager.shard_informer(ENCRYPTION_POLICY_SETS, EncryptionPolicySet)
+        # Of every shard: they decide whose a workload is.
+        self._sets = manager.informer(ENCRYPTION_POLICY_SETS, EncryptionPolicySet)
+        self._policies = manager.informer(ENCRYPTION_POLICIES, RawPolicy)
+        self._namespaces = manager.informer(NAMESPACES, Labelled, metadata_only=True)
+        self._workloads = {
+            kind: manager.informer(resource, Labelled, metadata_only=True)
+            for kind, resource in WORKLOADS.items()
+            if kind in ("Deployment", "StatefulSet")
+        }
+        self._shard_labels = _label_names(manager.settings.label_selector)
+        # After a restart, the same write is simply rejected again.
+        self._rejections: dict[ObjectKey, dict[ObjectKey, Rejection]] = {}
+
+        labelled = [self._namespaces, *self._workloads.values()]
+        self._controller = manager.controller(
+            NAME, self._reconcile, needs=[self._ours, self._sets, self._policies, *labelled]
+        )
+        for sets in {self._ours, self._sets}:
+            sets.subscribe(self._on_set)
+        self._policies.subscribe(self._on_policy)
+        for informer in labelled:
+            informer.subscribe(self._on_labelled)
+
+    def _wake_all(self) -> None:
+        for each in self._ours:
+            self._controller.enqueue(each.key)
+
+    def _on_set(self, change: Change[EncryptionPolicySet]) -> None:
+        if asks_for_something_else(change):
+            self._controller.enqueue(change.latest.key)
+            self._wake_all()
+
+    def _on_labelled(self, change: Change[Labelled]) -> None:
+        def selectable(each: Labelled | None) -> object:
+            return each and (each.metadata.labels, each.metadata.deletion_timestamp)
+
+        if selectable(change.old) != selectable(change.new):
+            self._wake_all()
+
+    def _on_policy(self, change: Change[RawPolicy]) -> None:
+        old, new = change.old, change.new
+        if not new:  # as to change an immutable field: what was rejected then may be accepted now
+            for rejections in self._rejections.values():
+                rejections.pop(change.latest.key, None)
+        if not (old and new) or asks_for_something_else(change):
+            self._wake_all()
+        elif (maker := new.metadata.labels.get(SET_LABEL)) and waves.health(old) != waves.health(new):
+            self._controller.enqueue(ObjectKey("", maker))
+
+    async def _reconcile(self, key: ObjectKey) -> Result:
+        await anyio.sleep(min(1.0, _SECONDS_PER_POLICY * sum(1 for _ in self._policies)))
+        # Read afresh: its status says how far the waves may go.
+        owner = self._ours.get(key) and await self._client.find(
+            ENCRYPTION_POLICY_SETS, *key, EncryptionPolicySet
+        )
+        if not owner or owner.metadata.deletion_timestamp:
+            self._rejections.pop(key, None)
+            self._manager.object_metrics.forget(NAME, key)
+            return Result()
+
+        template = Template(owner, self._shard_labels)
+        decision = self._decide(owner, template, list(self._policies))
+        if decision.writes or _progress(decision.status) != _progress(owner.status):
+            # A cache may lack our last writes, or a stall. It neither moves the waves nor picks a tenant.
+            policies = {policy.key: policy async for policy in self._list_policies()}
+            decision = self._decide(owner, template, list(policies.values()))
+            if decision.writes:
+                if _progress(decision.status) != _progress(owner.status):
+                    owner = await self._store(owner, decision)
+                await self._write_some(owner, template, decision, policies)
+                decision = self._decide(owner, template, list(policies.values()))
+        await self._store(owner, decision)
+
+        if decision.writes:
+            return Result(requeue_after=0)
+        if decision.wake_at:
+            return Result(requeue_after=(decision.wake_at - datetime.now(UTC)).total_seconds())
+        return Result(requeue_after=_RESYNC_SECONDS, priority=Priority.ROUTINE)
+
+    def _decide(self, owner: EncryptionPolicySet, template: Template, policies: list[RawPolicy]) -> Decision:
+        fleet = tenants.select(owner, self._sets, self._namespaces, self._workloads, policies)
+        known, present = self._rejections.get(owner.key, {}), {tenant.key for tenant in fleet.tenants}
+        rejections = self._rejections[owner.key] = {key: known[key] for key in known.keys() & present}
+        watched = self._manager.settings.namespaces
+        return waves.decide(owner, template, fleet, rejections, datetime.now(UTC), watched)
+
+    async def _list_policies(self) -> AsyncIterator[RawPolicy]:
+        for namespace in self._manager.settings.namespaces or [""]:
+            async for page in self._client.pages(ENCRYPTION_POLICIES, namespace):
+                for item in page.items or ():
+                    yield decode(item, RawPolicy, "a policy")
+
+    async def _write_some(
+        self,
+        owner: EncryptionPolicySet,
+        template: Template,
+        decision: Decision,
+        policies: dict[ObjectKey, RawPolicy],
+    ) -> None:
+        """Puts what it wrote into `policies`."""
+        rejections = self._rejections[owner.key]
+        deadline = anyio.current_time() + min(_WRITING_SECONDS, self._controller.timeout / 4)
+        for write in decision.writes:
+            key, why = write.tenant.key, ""
+            try:
+                policies[key] = documents.convert(await self._write(write), RawPolicy)
+                log.info("policy written", policy=str(key), revision=template.revision)
+                if changed := template.edited(dataclasses.replace(write.tenant, policy=policies[key])):
+                    why = f"Admission changes the policy's {', '.join(changed)}; make the template agree"
+            except ApiError as error:
+                if error.code not in (400, 403, 413, 422):
+                    raise
+                why = f"The apiserver rejects the policy: {error.cause}"
+            earlier = rejections.pop(key, None)
+            if why:
+                rejections[key] = Rejection(template.revision, why, datetime.now(UTC))
+            is_news = why and not (earlier and earlier.revision == template.revision)
+            if is_news or anyio.current_time() > deadline:
+                return
+
+    async def _write(self, write: Write) -> Json:
+        policy, (namespace, name) = write.tenant.policy, write.tenant.key
+        if policy is None:
+            metadata = {"name": name, "labels": write.labels, "annotations": write.annotations}
+            body = {"metadata": metadata, "spec": write.spec}
+            return await self._client.create(ENCRYPTION_POLICIES, namespace, body)
+        fields = {"metadata/labels": write.labels, "metadata/annotations": write.annotations}
+        patch = _replacing(policy, fields | {"spec": write.spec})
+        return await self._client.patch(ENCRYPTION_POLICIES, namespace, name, patch, kind=JSON_PATCH)
+
+    async def _store(self, owner: EncryptionPolicySet, decision: Decision) -> EncryptionPolicySet:
+        """The one exit path for status, Events and metrics."""
+        before, status = owner.status, decision.status
+        if status != before:
+            patch = _replacing(owner, {"status": msgspec.to_builtins(status)})
+            written = await self._client.patch(
+                ENCRYPTION_POLICY_SETS, *owner.key, patch, kind=JSON_PATCH, subresource="status"
+            )
+            owner = documents.convert(written, EncryptionPolicySet)
+            self._announce(owner, before, decision.reason)
+        self._manager.object_metrics.set(NAME, owner.key, _samples(decision))
+        return owner
+
+    def _announce(self, owner: EncryptionPolicySet, before: SetStatus, reason: Reason) -> None:
+        events, status = self._manager.events, owner.status
+        if (wave := status.wave) and _progress(status)[:2] != _progress(before)[:2]:
+            message = f"Wave {wave.number} of {wave.count} takes revision {status.revision} to {wave.size} in all"
+            events.normal(ENCRYPTION_POLICY_SETS, owner, "WaveOpened", message)
+        ready, earlier = status.condition("Ready"), before.condition("Ready")
+        if ready and reason is not Reason.IN_PROGRESS and not (earlier and earlier.reason == reason):
+            emit = events.warning if reason.stalls else events.normal
+            emit(ENCRYPTION_POLICY_SETS, owner, reason, ready.message)
+
+
+def _progress(status: SetStatus) -> tuple[str, int, str]:
+    return status.revision, status.wave.size if status.wave else 0, status.settled_revision
+
+
+def _replacing(read: Object, fields: Mapping[str, object]) -> list[Json]:
+    """A JSON patch that sets each field whole, and is a Conflict if the object has changed since."""
+    values = {"metadata/resourceVersion": read.metadata.resource_version, **fields}
+    return [{"op": "add", "path": f"/{path}", "value": value} for path, value in values.items()]
+
+
+def _label_names(selector: str) -> list[str]:
+    return re.findall(r"(?:^|,)[ !]*([\w./-]+)", re.sub(r"\(.*?\)", "", selector))
+
+
+def _samples(decision: Decision) -> Iterator[Sample]:
+    kind, counts = {"kind": ENCRYPTION_POLICY_SETS.kind}, decision.status.counts or Counts()
+    yield Sample(READY, decision.reason is Reason.UP_TO_DATE, kind)
+    yield Sample(HALTED, decision.reason is Reason.HALTED, kind)
+    if wave := decision.status.wave:
+        yield Sample(WAVE, wave.number, kind)
+    for state, count in {
+        "ready": counts.ready,
+        "working": counts.updated - counts.ready - counts.held - counts.stalled,
+        "held": counts.held,
+        "stalled": counts.stalled,
+        "outdated": counts.total - counts.updated,
+        "skipped": counts.skipped,
+    }.items():
+        yield Sample(WORKLOAD_COUNTS, count, kind | {"state": state})
