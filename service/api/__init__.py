@@ -20,7 +20,8 @@ def set_crd_manifest() -> str:
     import yaml
 
     crd, policy = yaml.safe_load(_text("encryptionpolicysets.yaml")), _fields(yaml.safe_load(crd_manifest()))
-    spec = _templated(policy["spec"]) | {"description": "A policy's, without apiServer.kind and name."}
+    spec = _templated(policy["spec"])
+    spec["description"] = "A policy's, without apiServer.kind and name."
     api_server = spec["properties"]["apiServer"]
     del api_server["properties"]["kind"], api_server["properties"]["name"]
     api_server["required"] = ["kubeconfig"]

@@ -12,7 +12,7 @@ from click.shell_completion import CompletionItem
 _COMMANDS = {
     "run": "Run the controllers.",
     "crds": "Print the CRDs.",
-    "status": "Show the fleet, or one rotation.",
+    "status": "Show the fleet, a set, or one rotation.",
     "init": "Print a policy for a control plane.",
     "plan": "Check a policy and show what it would do.",
     "rotate": "Start a rotation.",

@@ -1,55 +1,111 @@
 """`planekeeper approve`: lifts the blockers that wait for a person."""
 
+from collections.abc import Iterable
+
 import click
 
-from service import documents
-from service.api.meta import Object
-from service.api.policy import APPROVE_ANNOTATION, EncryptionPolicy, approvals
+from service.api.meta import Json, Object, ObjectKey
+from service.api.policy import APPROVE_ANNOTATION, BlockerStatus, EncryptionPolicy, approvals
 from service.cli import following
 from service.cli.cluster import Cluster, Target, cluster_flags, target_argument
 from service.cli.exits import Exit, Failure, finish
 from service.cli.keyrings import keyring_of
+from service.cli.selection import Selection, as_policy, change_each, confirm, selection_flags, worst, yes_flag
 from service.cli.terminal import Terminal
+from service.cli.text import counted, table
 from service.kube.resources import ENCRYPTION_POLICIES, HOSTED_CONTROL_PLANES
 from service.reconcilers.encryption.reader import Reader
+from service.rotation.blockers import Reason
 
 # An approval must outlast its blocker: the controller asks for it again until the phase is over.
 _KEPT_APPROVALS = 16
 
 
 @click.command("approve")
-@target_argument(HOSTED_CONTROL_PLANES)
+@target_argument(HOSTED_CONTROL_PLANES, required=False)
+@selection_flags(changes=True)
+@yes_flag
 @following.wait_flag
 @following.timeout_flag
 @cluster_flags
-def command(cluster: Cluster, target: Target, wait: bool, timeout: float | None) -> None:
+def command(
+    cluster: Cluster,
+    target: Target | None,
+    selection: Selection,
+    yes: bool,
+    wait: bool,
+    timeout: float | None,
+) -> None:
     """Let a held rotation go on. NAME is a policy's, or hostedcontrolplane/NAME.
 
     It approves all that `planekeeper status NAME` shows as waiting for approval: a phase in holdBefore, or a
-    pod that vanished. Approve a vanished pod only once you know that its process is dead.
+    pod that vanished. Approve a vanished pod only once you know that its process is dead. With -l or -A, it
+    approves only phases.
     """
     waits = wait or bool(timeout)
-    if waits and target.resource != ENCRYPTION_POLICIES:
+    if waits and target and target.resource != ENCRYPTION_POLICIES:
         raise click.UsageError("Only an EncryptionPolicy can be waited for.")
 
     async def main() -> Exit:
         terminal = Terminal()
         async with cluster.open() as reader:
+            if target is None:
+                changed, code = await _approve_many(reader, selection, terminal, yes=yes)
+                if not (waits and changed):
+                    return code
+                return worst(
+                    code, await following.wait_for_many(reader, selection, changed, terminal, timeout)
+                )
             owner, pending = await _pending(reader, target)
             if not pending:
                 raise Failure(Exit.NO, f"{target} is not waiting for approval")
-            earlier = owner.metadata.annotations.get(APPROVE_ANNOTATION, "").replace(",", " ").split()
-            tokens = ",".join(dict.fromkeys([*earlier[-_KEPT_APPROVALS:], *pending]))
-            patch = {"metadata": {"annotations": {APPROVE_ANNOTATION: tokens}}}
-            written = await reader.client.patch(target.resource, *owner.key, patch)
+            written = await reader.client.patch(target.resource, *owner.key, _approving(owner, pending))
             for token, what in pending.items():
                 terminal.say(f"{target}: {'already ' * (token in approvals(owner))}approved {what}")
             if not waits:
                 return Exit.OK
-            policy = documents.convert(written, EncryptionPolicy)
-            return await following.wait(reader, target, policy, terminal, timeout)
+            return await following.wait(reader, target, as_policy(written), terminal, timeout)
 
     finish(main)
+
+
+def _approving(owner: Object, tokens: Iterable[str]) -> Json:
+    earlier = owner.metadata.annotations.get(APPROVE_ANNOTATION, "").replace(",", " ").split()
+    joined = ",".join(dict.fromkeys([*earlier[-_KEPT_APPROVALS:], *tokens]))
+    return {"metadata": {"annotations": {APPROVE_ANNOTATION: joined}}}
+
+
+async def _approve_many(
+    reader: Reader, selection: Selection, terminal: Terminal, *, yes: bool
+) -> tuple[list[EncryptionPolicy], Exit]:
+    found = await selection.policies(reader)
+    if not found:
+        raise Failure(Exit.NO, f"there is {selection.nothing(reader)}")
+    holds: dict[ObjectKey, list[BlockerStatus]] = {}
+    code = Exit.OK
+    for policy in found:
+        for blocker in policy.status.blockers:
+            if blocker.approval and blocker.reason == Reason.AWAITING_APPROVAL:
+                holds.setdefault(policy.key, []).append(blocker)
+            elif blocker.approval not in {"", *approvals(policy)}:  # someone has to look at that very node
+                Terminal(stderr=True).say(f"Warning: approve {policy.key} by name: {blocker.message}")
+                code = Exit.HELD
+    if not holds:
+        raise Failure(Exit.NO, "no policy of these is held before a phase")
+    rows = ([*key, blocker.message] for key, blockers in holds.items() for blocker in blockers)
+    listing = table(rows, header=("NAMESPACE", "NAME", "WAITING"))
+    confirm(listing, f"Approve {counted(len(holds), 'rotation')}?", yes=yes)
+
+    async def approve(policy: EncryptionPolicy) -> Json:
+        # Only the tokens that were listed, beside any approval given while the question was open.
+        tokens = [blocker.approval for blocker in holds[policy.key]]
+        present = await reader.client.get(ENCRYPTION_POLICIES, *policy.key, Object)
+        written = await reader.client.patch(ENCRYPTION_POLICIES, *policy.key, _approving(present, tokens))
+        terminal.say(f"{policy.key}: approved {', '.join(tokens)}")
+        return written
+
+    changed, refused = await change_each([policy for policy in found if policy.key in holds], approve)
+    return changed, worst(code, refused)
 
 
 async def _pending(reader: Reader, target: Target) -> tuple[Object, dict[str, str]]:

@@ -19,6 +19,7 @@ from service.kube.errors import CredentialsError, KubeError, NotFound, Transport
 from service.kube.resources import (
     DEPLOYMENTS,
     ENCRYPTION_POLICIES,
+    ENCRYPTION_POLICY_SETS,
     HOSTED_CONTROL_PLANES,
     STATEFUL_SETS,
     Resource,
@@ -26,10 +27,11 @@ from service.kube.resources import (
 from service.reconcilers.encryption.reader import Reader
 
 _SHORT_NAMES = {
-    ENCRYPTION_POLICIES: "encpol",
-    HOSTED_CONTROL_PLANES: "hcp",
-    DEPLOYMENTS: "deploy",
-    STATEFUL_SETS: "sts",
+    ENCRYPTION_POLICIES: ["encpol"],
+    ENCRYPTION_POLICY_SETS: ["encset", "set"],
+    HOSTED_CONTROL_PLANES: ["hcp"],
+    DEPLOYMENTS: ["deploy"],
+    STATEFUL_SETS: ["sts"],
 }
 _COMPLETION_SECONDS = 3
 
@@ -85,8 +87,8 @@ class Target:
     async def read(self, reader: Reader, into: Any) -> Any:
         found = await reader.find(self.resource, self.name, into)
         if found is None:
-            message = f"there is no {self.resource.kind} {self.name} in namespace {reader.namespace}"
-            raise Failure(Exit.BAD_INPUT, message)
+            where = f" in namespace {reader.namespace}" if self.resource.namespaced else ""
+            raise Failure(Exit.BAD_INPUT, f"there is no {self.resource.kind} {self.name}{where}")
         return found
 
     async def policy(self, reader: Reader) -> EncryptionPolicy:
@@ -101,7 +103,7 @@ def target_argument(*others: Resource, required: bool = True) -> flags.Decorator
     def target(text: str) -> Target:
         kind, slash, name = text.rpartition("/")
         for each in kinds:
-            spellings = (each.kind.lower(), each.plural, _SHORT_NAMES[each])
+            spellings = (each.kind.lower(), each.plural, *_SHORT_NAMES[each])
             if not slash or kind.lower().removesuffix(f".{each.group}") in spellings:
                 return Target(each, flags.object_name(name))
         raise ValueError(f"the kind must be {' or '.join(each.kind.lower() for each in kinds)}")
@@ -110,9 +112,9 @@ def target_argument(*others: Resource, required: bool = True) -> flags.Decorator
     return click.argument("target", type=target, required=required, metavar=metavar, shell_complete=_names)
 
 
-async def list_policies(client: Client, namespace: str | None) -> list[dict[str, Any]]:
+async def list_policies(client: Client, namespace: str | None, labels: str = "") -> list[dict[str, Any]]:
     try:
-        return list(await client.list(ENCRYPTION_POLICIES, namespace))
+        return list(await client.list(ENCRYPTION_POLICIES, namespace, labels=labels))
     except NotFound:
         raise Failure(
             Exit.UNKNOWN,
@@ -124,13 +126,16 @@ async def list_policies(client: Client, namespace: str | None) -> list[dict[str,
 def _names(ctx: click.Context, _: click.Parameter, incomplete: str) -> list[str]:
     cluster = Cluster(*(ctx.params.get(name) for name in ("kubeconfig", "context", "namespace")))
 
+    kind, slash, start = incomplete.rpartition("/")
+    resource = ENCRYPTION_POLICY_SETS if kind in _SHORT_NAMES[ENCRYPTION_POLICY_SETS] else ENCRYPTION_POLICIES
+
     async def names() -> list[str]:
+        if slash and resource == ENCRYPTION_POLICIES:
+            return []
         with anyio.move_on_after(_COMPLETION_SECONDS):
             async with cluster.open() as reader:
-                found = await reader.client.list(
-                    ENCRYPTION_POLICIES, reader.namespace, Named, metadata_only=True
-                )
-                return [each.name for each in found if each.name.startswith(incomplete)]
+                found = await reader.client.list(resource, reader.namespace, Named, metadata_only=True)
+                return [kind + slash + each.name for each in found if each.name.startswith(start)]
         return []
 
     try:

@@ -1,22 +1,31 @@
-"""Follows a policy until it is Ready, or until only a person can move it on."""
+"""Follows a policy, many or a set until it is Ready, or until only a person can move it on."""
 
-from collections.abc import AsyncIterator, Awaitable, Callable
+from collections import Counter
+from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from typing import TypeVar
 
 import anyio
 import click
+from rich.text import Text
 
+from service.api.meta import Object
 from service.api.policy import EncryptionPolicy
-from service.cli import flags
+from service.api.policyset import EncryptionPolicySet
+from service.cli import flags, status_sets
 from service.cli.cluster import Target
 from service.cli.exits import Exit, Failure
-from service.cli.status_view import Pace, headline, state
+from service.cli.selection import Selection, worst
+from service.cli.status_view import Pace, headline
 from service.cli.terminal import Terminal
-from service.cli.text import duration
+from service.cli.text import duration, line
 from service.kube.errors import ApiError, TransportError
 from service.reconcilers.encryption.reader import Reader
+from service.rotation.fleet.standing import state
 
 T = TypeVar("T")
+
+# The states that no amount of waiting is likely to end.
+_ENDS = {"Ready": Exit.OK, "Held": Exit.HELD, "Paused": Exit.HELD, "Stalled": Exit.NO}
 
 wait_flag = click.option("--wait", is_flag=True, help="Until it is Ready (0), stalled (1) or held (4).")
 timeout_flag = click.option(
@@ -47,23 +56,81 @@ async def wait(
     reader: Reader, target: Target, written: EncryptionPolicy, terminal: Terminal, timeout: float | None
 ) -> Exit:
     """`written` is the policy as our own write left it."""
-    pace, told = Pace(), ""
+    pace = Pace()
+
+    async def look() -> tuple[Exit | None, Text]:
+        policy = await target.policy(reader)
+        _check_same(target, policy, written)
+        left = pace.seconds_left(policy.status.progress, anyio.current_time())
+        return _ENDS.get(state(policy)), headline(policy, left)
+
+    return await _follow(str(target), look, 0.5, terminal, timeout)
+
+
+async def wait_for_set(
+    reader: Reader, target: Target, written: EncryptionPolicySet, terminal: Terminal, timeout: float | None
+) -> Exit:
+    async def look() -> tuple[Exit | None, Text]:
+        owner = await target.read(reader, EncryptionPolicySet)
+        _check_same(target, owner, written)
+        end = Exit.NO if status_sets.is_stalled(owner) else _ENDS.get(status_sets.state(owner))
+        return end, status_sets.headline(owner)
+
+    return await _follow(str(target), look, 0.5, terminal, timeout)
+
+
+async def wait_for_many(
+    reader: Reader,
+    selection: Selection,
+    written: Sequence[EncryptionPolicy],
+    terminal: Terminal,
+    timeout: float | None,
+) -> Exit:
+    """One that stalls does not end the wait for the others."""
+    left = {policy.metadata.uid: policy.key for policy in written}
+    ended, codes = Counter[str](), list[Exit]()
+
+    async def look() -> tuple[Exit | None, Text]:
+        listed = {policy.metadata.uid: policy for policy in await selection.policies(reader)}
+        for uid in list(left):
+            policy = listed.get(uid)
+            now = state(policy) if policy else "Gone"
+            if policy is None or now in _ENDS:
+                ended[now] += 1
+                codes.append(_ENDS.get(now, Exit.NO))
+                said = headline(policy) if policy else "Gone: it was deleted, or no longer matches"
+                terminal.say(f"{left.pop(uid)}: ", said)
+        tally = ", ".join(f"{count} {name}" for name, count in (ended + Counter(Working=len(left))).items())
+        return None if left else worst(*codes), line(tally)
+
+    return await _follow("the selection", look, 2, terminal, timeout)
+
+
+def _check_same(target: Target, now: Object, written: Object) -> None:
+    if now.metadata.uid != written.metadata.uid:
+        raise Failure(Exit.NO, f"{target} was deleted and made again")
+
+
+async def _follow(
+    what: str,
+    look: Callable[[], Awaitable[tuple[Exit | None, Text]]],
+    seconds: float,
+    terminal: Terminal,
+    timeout: float | None,
+) -> Exit:
+    told = ""
     with terminal.live() as draw, anyio.move_on_after(timeout):
-        async for policy in polled(lambda: target.policy(reader), 0.5):
-            if policy.metadata.uid != written.metadata.uid:
-                raise Failure(Exit.NO, f"{target} was deleted and made again")
-            now = state(policy)
-            text = headline(policy, pace.seconds_left(policy.status.progress, anyio.current_time()))
-            if now == "Stalled":
-                raise Failure(Exit.NO, text.plain)
-            if now in ("Ready", "Held", "Paused"):
+        async for end, text in polled(look, seconds):
+            if end is Exit.NO:
+                raise Failure(end, text.plain)
+            if end is not None:
                 draw("")
                 terminal.show([text])
-                return Exit.OK if now == "Ready" else Exit.HELD
+                return end
             draw(text)
             if not terminal.interactive and text.plain != told:
                 terminal.show([text])
             told = text.plain
     raise Failure(
-        Exit.TIMED_OUT, f"{target} is not Ready after {duration(timeout or 0)}; it goes on without us. {told}"
+        Exit.TIMED_OUT, f"{what} is not Ready after {duration(timeout or 0)}; it goes on without us. {told}"
     )

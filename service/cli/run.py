@@ -19,7 +19,13 @@ from service.kube.client import connect
 from service.kube.credentials import load_credentials
 from service.kube.errors import CredentialsError
 from service.kube.transport import Options
-from service.reconcilers import encryptionpolicy, encryptionpolicyset, hostedcontrolplane, kubevirt, secretproviderclass
+from service.reconcilers import (
+    encryptionpolicy,
+    encryptionpolicyset,
+    hostedcontrolplane,
+    kubevirt,
+    secretproviderclass,
+)
 from service.reconcilers.encryption.engine import Limits, Shared
 from service.rotation.snapshot import Intervals
 from service.runtime.endpoints import Address, CannotListen, Handler, exposition, probe, serve
@@ -57,7 +63,13 @@ def _address(name: str, default: str, text: str) -> flags.Decorator:
 
 @click.command("run", cls=flags.TerseCommand)
 @flag("--kubeconfig", metavar="FILE", help="Else $KUBECONFIG, the service account, or ~/.kube/config.")
-@flag("--controllers", type=_controllers, default=",".join(CONTROLLERS), metavar="A,B", help=f"Which to run. There is also {encryptionpolicyset.NAME}.")
+@flag(
+    "--controllers",
+    type=_controllers,
+    default=",".join(CONTROLLERS),
+    metavar="A,B",
+    help=f"Which to run. There is also {encryptionpolicyset.NAME}.",
+)
 @flag("--namespace", type=flags.namespace_names, multiple=True, metavar="NAME", help="Watch only these.")
 @flag("--watch-label-selector", type=flags.label_selector, default="", metavar="SELECTOR", help="This shard.")
 @_address("--metrics-bind-address", ":8080", "For /metrics")

@@ -11,38 +11,51 @@ from rich.text import Text
 
 from service.api.meta import Json, ObjectKey
 from service.api.policy import EncryptionPolicy
-from service.api.workloads import Pod, Workload
-from service.cli import status_view
-from service.cli.cluster import Cluster, Target, cluster_flags, list_policies, output_flag, target_argument
+from service.api.policyset import SET_LABEL, EncryptionPolicySet
+from service.api.workloads import Pod
+from service.cli import status_sets, status_view
+from service.cli.cluster import Cluster, Target, cluster_flags, target_argument
 from service.cli.exits import Exit, finish
 from service.cli.following import polled
+from service.cli.selection import Selection, as_policy, selection_flags
 from service.cli.terminal import Terminal
+from service.cli.text import line
 from service.kube.client import decode
 from service.kube.errors import ApiError
-from service.kube.resources import WORKLOADS
+from service.kube.resources import ENCRYPTION_POLICY_SETS
 from service.reconcilers.encryption.reader import Reader
 from service.rotation.blockers import Blocked
+from service.rotation.fleet.standing import state
 
 
 @click.command("status")
-@target_argument(required=False)
-@click.option("-A", "--all-namespaces", is_flag=True, help="List the policies of every namespace.")
+@target_argument(ENCRYPTION_POLICY_SETS, required=False)
+@selection_flags(changes=False)
 @click.option("-w", "--watch", is_flag=True, help="Keep showing changes, until Ctrl-C.")
-@output_flag
+@click.option(
+    "-o",
+    "--output",
+    type=click.Choice(["wide", "json", "yaml"]),
+    help="Add key age, next due and Verified to a list; or print data, not text.",
+)
 @cluster_flags
 def command(
-    cluster: Cluster, target: Target | None, all_namespaces: bool, watch: bool, output: str | None
+    cluster: Cluster, target: Target | None, selection: Selection, watch: bool, output: str | None
 ) -> None:
-    """List policies, or show one with its pods, blockers and history.
+    """List policies, or show one with its pods, blockers and history. set/NAME shows a set's waves.
 
-    It exits with 1 if a policy that it shows is stalled.
+    It exits with 1 if a policy or a set that it shows is stalled.
     """
-    if target and all_namespaces:
-        raise click.UsageError("A policy cannot be found by name across all namespaces; use -n.")
 
     async def main() -> Exit:
+        wide = output == "wide"
+        form = None if wide else output
         async with cluster.open() as reader:
-            view = _View(reader, target, all_namespaces, output, Terminal(), status_view.Pace())
+            view: _View | _SetView
+            if target and target.resource == ENCRYPTION_POLICY_SETS:
+                view = _SetView(reader, target, form, wide, Terminal())
+            else:
+                view = _View(reader, target, selection, form, wide, Terminal(), status_view.Pace())
             return await (view.watch() if watch else view.once())
 
     finish(main)
@@ -59,8 +72,9 @@ class _Snapshot:
 class _View:
     reader: Reader
     target: Target | None
-    everywhere: bool
+    selection: Selection
     output: str | None
+    wide: bool
     terminal: Terminal
     pace: status_view.Pace
 
@@ -72,9 +86,8 @@ class _View:
         elif seen.policies:
             self.terminal.show(self._picture(seen))
         else:
-            where = "any namespace" if self.everywhere else f"namespace {self.reader.namespace}"
-            Terminal(stderr=True).say(f"There is no EncryptionPolicy in {where}.")
-        return Exit.NO if "Stalled" in map(status_view.state, seen.policies) else Exit.OK
+            Terminal(stderr=True).say(f"There is {self.selection.nothing(self.reader)}.")
+        return Exit.NO if "Stalled" in map(state, seen.policies) else Exit.OK
 
     async def watch(self) -> Exit:
         versions: dict[ObjectKey, str] | None = None
@@ -106,7 +119,7 @@ class _View:
     def _picture(self, seen: _Snapshot) -> list[Text]:
         now = datetime.now(UTC)
         if not self.target:
-            return status_view.fleet(seen.policies, now, namespaces=self.everywhere)
+            return status_view.fleet(seen.policies, now, namespaces=self.selection.everywhere, wide=self.wide)
         (policy,) = seen.policies
         return status_view.detail(policy, seen.pods, now, self._seconds_left(policy))
 
@@ -118,19 +131,63 @@ class _View:
         if self.target:
             documents = [await self.target.read(reader, Json)]
         else:
-            documents = await list_policies(reader.client, None if self.everywhere else reader.namespace)
+            documents = await self.selection.documents(reader)
         for document in documents:
             document["metadata"].pop("managedFields", None)
-        policies = [decode(msgspec.json.encode(each), EncryptionPolicy, "a policy") for each in documents]
+        policies = [as_policy(each) for each in documents]
         wants_pods = self.target and not self.output
         return _Snapshot(documents, policies, await _pods(reader, policies[0]) if wants_pods else ())
+
+
+@dataclass(frozen=True, slots=True)
+class _SetView:
+    reader: Reader
+    target: Target
+    output: str | None
+    wide: bool  # with its policies
+    terminal: Terminal
+
+    async def once(self) -> Exit:
+        document, owner, picture = await self._read()
+        if self.output:
+            self.terminal.dump(document, self.output)
+        else:
+            self.terminal.show(picture)
+        return Exit.NO if status_sets.is_stalled(owner) else Exit.OK
+
+    async def watch(self) -> Exit:
+        last: EncryptionPolicySet | None = None
+        with self.terminal.live(keep=True, wanted=not self.output) as draw:
+            async for document, owner, picture in polled(self._read, 2 if self.wide else 1):
+                if self.output:
+                    if owner != last:
+                        self.terminal.write("---\n" * (self.output == "yaml"))
+                        self.terminal.dump(document, self.output)
+                elif self.terminal.interactive:
+                    draw(Text("\n").join(picture))
+                elif last is None:
+                    self.terminal.show(picture)
+                elif status_sets.headline(owner) != status_sets.headline(last):
+                    self.terminal.show([status_sets.headline(owner)])
+                last = owner
+        return Exit.OK
+
+    async def _read(self) -> tuple[Json, EncryptionPolicySet, list[Text]]:
+        document = await self.target.read(self.reader, Json)
+        document["metadata"].pop("managedFields", None)
+        owner = decode(msgspec.json.encode(document), EncryptionPolicySet, str(self.target))
+        picture = status_sets.detail(owner)
+        if self.wide:
+            policies = await Selection(f"{SET_LABEL}={owner.name}", True).policies(self.reader)
+            picture += [line(), *status_view.fleet(policies, datetime.now(UTC), namespaces=True, wide=True)]
+        return document, owner, picture
 
 
 async def _pods(reader: Reader, policy: EncryptionPolicy) -> Sequence[Pod] | str:
     """Someone who may read policies but not pods still gets the rest."""
     spec = policy.spec.api_server
     try:
-        workload = await reader.find(WORKLOADS[spec.kind], spec.name, Workload)
+        workload = await reader.workload(spec.kind, spec.name)
         return await Reader(reader.client, workload.metadata.namespace).pods(workload) if workload else ()
     except (ApiError, Blocked) as error:
         return f"not known: {error}"

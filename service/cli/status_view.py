@@ -1,14 +1,15 @@
 """What `status` prints, with no I/O."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from datetime import datetime
 
 from rich.text import Text
 
-from service.api.meta import Condition
-from service.api.policy import EncryptionPolicy, Progress, approvals
+from service.api.policy import DatastoreStatus, EncryptionPolicy, Progress
+from service.api.policyset import SET_LABEL
 from service.api.workloads import Pod
 from service.cli.text import Part, bar, between, duration, key_name, line, section, table
+from service.rotation.fleet.standing import hold, holds, key_created, moment, rotated, state
 from service.rotation.template import REVISION_ANNOTATION
 
 MEANINGS = {
@@ -18,27 +19,7 @@ MEANINGS = {
     "Retiring": "keys that nothing needs any more leave the config",
 }
 _STYLES = {"Ready": "green", "Stalled": "bold red", "Held": "bold yellow", "Paused": "yellow"}
-
-
-def holds(policy: EncryptionPolicy, kind: str) -> Condition | None:
-    """The condition, if it is true of the present spec rather than of an earlier one."""
-    current = policy.status.observed_generation == policy.metadata.generation
-    condition = policy.status.condition(kind)
-    return condition if current and condition and condition.status == "True" else None
-
-
-def state(policy: EncryptionPolicy) -> str:
-    if policy.status.observed_generation != policy.metadata.generation:
-        return "Pending"
-    for name, applies in (
-        ("Stalled", holds(policy, "Stalled")),
-        ("Paused", policy.spec.paused),
-        ("Held", {blocker.approval for blocker in policy.status.blockers} - {"", *approvals(policy)}),
-        ("Ready", holds(policy, "Ready")),
-    ):
-        if applies:
-            return name
-    return "Working"
+_VERIFIED_STYLES = {"True": "green", "False": "bold red"}
 
 
 def phase_track(phase: str) -> Text:
@@ -82,24 +63,25 @@ def headline(policy: EncryptionPolicy, seconds_left: float | None = None) -> Tex
     ready = status.condition("Ready")
     title = (status.phase or name) if name == "Working" else name
     detail: Part = ready.message if ready else ""
-    if name == "Held":
-        detail = next(b.message for b in status.blockers if b.approval not in {"", *approvals(policy)})
+    if name == "Held" and (blocker := hold(policy)):
+        detail = blocker.message
     elif status.progress and not status.blockers:
         detail = progress_line(status.progress, seconds_left)
     return line((title, _STYLES.get(name, "cyan")), ": ", detail)
 
 
-def fleet(policies: Sequence[EncryptionPolicy], now: datetime, *, namespaces: bool) -> list[Text]:
+def fleet(
+    policies: Sequence[EncryptionPolicy], now: datetime, *, namespaces: bool, wide: bool = False
+) -> list[Text]:
     header = ("NAMESPACE", "NAME", "STATE", "PHASE", "KEY", "ROTATED", "WAITING")
-    skip = 0 if namespaces else 1
-    return table((_fleet_row(policy, now)[skip:] for policy in policies), header=header[skip:])
+    more = ("KEY AGE", "NEXT DUE", "VERIFIED", "SET")
+    shown = slice(0 if namespaces else 1, None if wide else len(header))
+    return table((_fleet_row(policy, now)[shown] for policy in policies), header=(header + more)[shown])
 
 
 def _fleet_row(policy: EncryptionPolicy, now: datetime) -> list[Part]:
     status, progress = policy.status, policy.status.progress
-    # A status from an earlier release has no lastRotationTime.
-    rotations = (e for e in status.history if e.get("state") == "Completed" and e.get("from") != e.get("to"))
-    rotated = status.last_rotation_time or next((entry.get("completionTime") for entry in rotations), None)
+    verified = status.condition("Verified")
     waiting = f"{progress.resource}:{progress.done}/{progress.total}" if progress else "-"
     stalled = holds(policy, "Stalled")
     return [
@@ -107,9 +89,53 @@ def _fleet_row(policy: EncryptionPolicy, now: datetime) -> list[Part]:
         (state(policy), _STYLES.get(state(policy), "cyan")),
         status.phase or "-",
         key_name(status.active_key),
-        between(rotated, now),
+        between(rotated(policy), now),
         stalled.reason if stalled else status.blockers[0].reason if status.blockers else waiting,
+        between(key_created(policy), now),
+        _relative(status.next_rotation_time, now),
+        (verified.status, _VERIFIED_STYLES.get(verified.status, "")) if verified else "-",
+        policy.metadata.labels.get(SET_LABEL, "-"),
     ]
+
+
+def _relative(time: str | None, now: datetime) -> str:
+    if (then := moment(time)) is None:
+        return "-"
+    apart = duration(abs((then - now).total_seconds()))
+    return f"in {apart}" if then > now else f"{apart} ago"
+
+
+def _dated(time: str, now: datetime) -> str:
+    return f"{_relative(time, now)} ({time})"
+
+
+def _upkeep(policy: EncryptionPolicy, now: datetime) -> Iterator[list[Part]]:
+    """The facts that outlast a rotation."""
+    status = policy.status
+    if status.revoked_keys:
+        yield ["Revoked", ", ".join(map(key_name, status.revoked_keys))]
+    if created := key_created(policy):
+        yield ["Key age", f"{between(created, now)} (since {created})"]
+    if status.next_rotation_time:
+        yield ["Next rotation", _dated(status.next_rotation_time, now)]
+    if verified := status.condition("Verified"):
+        passed = (
+            f"; last passed {_dated(status.last_verified_time, now)}" if status.last_verified_time else ""
+        )
+        why = "" if verified.status == "True" else f": {verified.message}"
+        yield ["Verified", line((verified.status, _VERIFIED_STYLES.get(verified.status, "")), why, passed)]
+    if maker := policy.metadata.labels.get(SET_LABEL):
+        yield ["Set", maker]
+
+
+def _datastore(found: DatastoreStatus, now: datetime) -> list[Text]:
+    rows: list[list[Part]] = []
+    if found.checked_time:
+        revision = "" if found.revision is None else f", at revision {found.revision}"
+        rows.append(["Checked", _dated(found.checked_time, now) + revision])
+    if found.erased_time:
+        rows.append(["Erased", _dated(found.erased_time, now)])
+    return table([*rows, *(["Note", note] for note in found.notes)], indent=2)
 
 
 def detail(
@@ -127,6 +153,7 @@ def detail(
         facts.append(["Target key", key_name(status.target_key)])
     if status.previous_keys:
         facts.append(["Still readable", ", ".join(map(key_name, status.previous_keys))])
+    facts += _upkeep(policy, now)
     if status.phase in MEANINGS:
         facts.append(["Phase", phase_track(status.phase)])
     if status.progress and status.blockers:
@@ -143,10 +170,16 @@ def detail(
         ]
         for entry in status.history
     ]
+    resources = [
+        [each.get("resource", "-"), key_name(each.get("key")), "swept" if each.get("swept") else "not swept"]
+        for each in status.resources
+    ]
     listed = [line("  ", pods)] if isinstance(pods, str) else table(map(_pod_row, pods), indent=2)
     return [
         *table(facts),
         *section("Waiting for", table(blockers, indent=2)),
+        *section("Resources", table(resources, indent=2)),
+        *section("etcd", _datastore(status.datastore, now) if status.datastore else []),
         *section("Pods", listed or [line("  none")]),
         *section("History", table(history, indent=2)),
     ]

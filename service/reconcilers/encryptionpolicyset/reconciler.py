@@ -2,7 +2,6 @@ import dataclasses
 import re
 from collections.abc import AsyncIterator, Iterator, Mapping
 from datetime import UTC, datetime
-from typing import Any
 
 import anyio
 import msgspec
@@ -192,7 +191,9 @@ class _Reconciler:
     def _announce(self, owner: EncryptionPolicySet, before: SetStatus, reason: Reason) -> None:
         events, status = self._manager.events, owner.status
         if (wave := status.wave) and _progress(status)[:2] != _progress(before)[:2]:
-            message = f"Wave {wave.number} of {wave.count} takes revision {status.revision} to {wave.size} in all"
+            message = (
+                f"Wave {wave.number} of {wave.count} takes revision {status.revision} to {wave.size} in all"
+            )
             events.normal(ENCRYPTION_POLICY_SETS, owner, "WaveOpened", message)
         ready, earlier = status.condition("Ready"), before.condition("Ready")
         if ready and reason is not Reason.IN_PROGRESS and not (earlier and earlier.reason == reason):

@@ -94,7 +94,8 @@ class Template:
         if wanted.get(_PAUSED) and not pause:
             pause, fields[_PAUSED] = "tenant" if fields.get(_PAUSED) else "set", True
         elif pause and not wanted.get(_PAUSED):
-            pause, fields[_PAUSED] = "", pause == "tenant" and fields.get(_PAUSED, False)
+            fields[_PAUSED] = pause == "tenant" and fields.get(_PAUSED, False)
+            pause = ""
 
         revoked = list(dict.fromkeys([*fields.get(_REVOKED, []), *wanted.get(_REVOKED, [])]))
         theirs = [key for key in fields.get(_KEPT, []) if key not in last.kept]
@@ -104,7 +105,9 @@ class Template:
 
         applied = Applied(
             self.revision,
-            last.revision if last.revision != self.revision and (ready or not last.fallback) else last.fallback,
+            last.revision
+            if last.revision != self.revision and (ready or not last.fallback)
+            else last.fallback,
             tuple(ours),
             tuple(our_labels),
             tuple(kept),

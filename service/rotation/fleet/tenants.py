@@ -53,7 +53,11 @@ def select(
     skipped: list[Remark] = []
     for key, kind, workload in sorted(matching, key=lambda each: each[:2]):
         named, other = by_name.get(key), by_workload.get((key.namespace, kind, key.name))
-        if named and named.workload == (kind, key.name) and named.metadata.labels.get(SET_LABEL) == owner.name:
+        if (
+            named
+            and named.workload == (kind, key.name)
+            and named.metadata.labels.get(SET_LABEL) == owner.name
+        ):
             tenants[key] = Tenant(key, kind, named)
         elif other:
             maker = other.metadata.labels.get(SET_LABEL, owner.name)

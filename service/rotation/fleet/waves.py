@@ -191,7 +191,10 @@ class _Waves:
 
     def _soaking(self, wave: Wave) -> Wave:
         ready = self._those(Health.READY)
-        if not (self.soak and self.outdated and ready and self._is_through()) or len(self.members) < wave.size:
+        if (
+            not (self.soak and self.outdated and ready and self._is_through())
+            or len(self.members) < wave.size
+        ):
             return replace(wave, ready_since=None)
         # Stored times are whole seconds. And a member may have been unready while we were not looking.
         began = moment(wave.ready_since) or self.now + timedelta(seconds=1)
@@ -205,7 +208,9 @@ class _Waves:
         following = Wave(place + 1, len(self.sizes), self.sizes[place])
         if following.number == following.count and (self.settled or wave.number == wave.count):
             # A latecomer to the last wave does not wait for the others in it, only for the waves before.
-            proven = [m for m in ready if not self.soak or (m.ready_since or self.now) + self.soak <= self.now]
+            proven = [
+                m for m in ready if not self.soak or (m.ready_since or self.now) + self.soak <= self.now
+            ]
             if len(proven) >= [0, *self.sizes][place]:
                 return following
         if not self._is_through():
@@ -233,10 +238,14 @@ class _Waves:
             len(self._those(Health.STALLED)),
             len(skipped),
         )
-        reason, message = self._summary(wave, counts, [*holdups, *(s for s in skipped if s.reason == NAME_TAKEN)])
+        reason, message = self._summary(
+            wave, counts, [*holdups, *(s for s in skipped if s.reason == NAME_TAKEN)]
+        )
         done, stalls = reason is Reason.UP_TO_DATE, reason.stalls
         conditions = (
-            Condition(kind, str(true), reason.value, message if true or kind == "Ready" else "", "", generation)
+            Condition(
+                kind, str(true), reason.value, message if true or kind == "Ready" else "", "", generation
+            )
             for kind, true in (("Ready", done), ("Reconciling", not (done or stalls)), ("Stalled", stalls))
         )
         finished = ready and not self.outdated and self._is_through()
