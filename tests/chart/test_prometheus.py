@@ -5,11 +5,12 @@ import socket
 import aiohttp
 import yaml
 
-from service.api import crd_manifest
+from service.api import crd_manifest, set_crd_manifest
 from service.api.meta import MODE_LABEL
-from service.kube.resources import ENCRYPTION_POLICIES, KUBEVIRTS, SECRETS
+from service.kube.resources import ENCRYPTION_POLICIES, ENCRYPTION_POLICY_SETS, KUBEVIRTS, SECRETS
 from service.sandbox import OWN_CRDS, Sandbox, binaries
 from service.sandbox.network import free_port
+from tests.fleet.sets import SETS, Fleet
 from tests.support.controller import CHART, Launcher, render
 from tests.support.waiting import eventually
 from tests.support.webhooks import WEBHOOKS, on_secret_updates
@@ -60,11 +61,14 @@ async def test_prometheus_follows_a_rotation_and_has_every_metric_that_the_chart
     ]
 
     async with Sandbox.start(tmp_path) as sandbox, Launcher(sandbox, "tenant") as launcher:
-        await sandbox.install_crds([crd_manifest(), *OWN_CRDS])
+        await sandbox.install_crds([crd_manifest(), set_crd_manifest(), *OWN_CRDS])
         await sandbox.create_namespace("tenant")
         kubevirt = {"metadata": {"name": "kubevirt", "labels": {MODE_LABEL: "observe"}}, "spec": {}}
         await sandbox.client.create(KUBEVIRTS, "tenant", kubevirt)
-        controller = await launcher.start(["encryptionpolicy", "kubevirt"], namespaces=[])
+        fleet = Fleet(sandbox, "fleet")
+        await fleet.add("a")
+        await fleet.create()
+        controller = await launcher.start(["encryptionpolicy", *SETS, "kubevirt"], namespaces=[])
         api = await start_prometheus(sandbox, controller.address, rules)
 
         async def result(query):
@@ -97,6 +101,11 @@ async def test_prometheus_follows_a_rotation_and_has_every_metric_that_the_chart
         await sees("planekeeper_swept_objects_total >= 1")
         await sandbox.client.patch(ENCRYPTION_POLICIES, "tenant", "main", {"spec": {"paused": True}})
         await sees("planekeeper_paused == 1")
+
+        await sees('planekeeper_set_halted{name="fleet"} == 1')  # its tenant has no kubeconfig
+        await sandbox.client.delete(ENCRYPTION_POLICY_SETS, None, "fleet")
+        await sees("absent(planekeeper_set_halted)")
+        await sandbox.client.delete(ENCRYPTION_POLICIES, "fleet-a", "kas")
 
         for query in queries:
             await result(query)

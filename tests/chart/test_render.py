@@ -48,6 +48,29 @@ async def test_the_charts_crd_is_the_one_that_the_command_prints():
     assert crd == printed, "run: planekeeper crds > charts/planekeeper/files/encryptionpolicies.yaml"
 
 
+async def test_the_sets_crd_and_rights_come_only_with_its_controller():
+    values = {"controllers": ["encryptionpolicyset"]}
+    rendered = of_kind(await render(values), "CustomResourceDefinition")
+    assert [crd["metadata"].pop("annotations") for crd in rendered] == [
+        {"helm.sh/resource-policy": "keep"}
+    ] * 2
+    printed = list(yaml.safe_load_all(CliRunner().invoke(crds.command, ["--all"]).output))
+    again = "planekeeper crds encryptionpolicysets > charts/planekeeper/files/encryptionpolicysets.yaml"
+    assert rendered == printed, f"run: {again}"
+
+    others = {grant[1:] for grant in await grants(controllers=list(run.CONTROLLERS))}
+    assert not others & {("encryptionpolicies", "create"), ("encryptionpolicysets", "list")}
+    granted = await grants(**values, namespaces=["a"])
+    assert {
+        grant for grant in granted if grant[2] not in ("get", "list", "watch") and grant[0] != "home"
+    } == {
+        (None, "encryptionpolicysets/status", "patch"),
+        *(("a", "encryptionpolicies", verb) for verb in ("create", "patch")),
+        *((where, "events", verb) for where in ("a", "default") for verb in ("create", "patch")),
+    }
+    assert "secrets" not in {resource for _, resource, _ in granted}
+
+
 def test_the_chart_is_of_the_packages_version():
     version = yaml.safe_load((CHART / "Chart.yaml").read_text())["appVersion"]
     assert f'\nversion = "{version}"' in (ROOT / "pyproject.toml").read_text()

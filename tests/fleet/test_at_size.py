@@ -151,6 +151,6 @@ async def test_a_set_of_a_thousand_is_silent_when_idle_and_the_report_makes_five
         seconds = metrics.value("controller_runtime_reconcile_time_seconds_sum") / await reconciles()
         memory = metrics.value("process_resident_memory_bytes") / 2**20
         report(
-            f"set of 1,000: no write in a restart and {await reconciles():.0f} reconciles of {seconds:.2f} s, "
+            f"set of 1,000: no write in {await reconciles():.0f} reconciles of {seconds:.2f} s, "
             f"{memory:.0f} MiB; report: 5 lists in {pages} requests"
         )

@@ -110,11 +110,15 @@ def test_only_what_was_swept_counts_as_encrypted():
     [
         ("plain", APISERVER, False),
         ("kamaji", ENCRYPTING, True),
-        ("variable", APISERVER | {"args": ["$(MORE_FLAGS)"]}, None),
+        (
+            "variable",
+            APISERVER | {"args": ["$(MORE)"], "envFrom": [{"configMapRef": {"name": "flags"}}]},
+            None,
+        ),
         ("script", {"name": "kube-apiserver", "command": ["/start.sh"]}, None),
         (
             "shell",
-            {"name": "a", "command": ["sh", "-c", "exec /bin/kube-apiserver \\\n --etcd-servers=x"]},
+            {"name": "a", "command": ["sh", "-c", "cd /; kube-apiserver --etcd-servers=x $MORE"]},
             None,
         ),
         (

@@ -103,11 +103,7 @@ async def test_a_set_writes_in_waves_halts_and_is_put_back(fleet, start_controll
 async def test_a_lost_reply_a_stale_cache_and_a_restart_widen_no_wave(fleet, sandbox, start_controller):
     first, *_ = [await fleet.add(suffix) for suffix in "bcd"]
     async with Proxy(sandbox.authority, sandbox.url) as proxy:
-
-        async def deaf(proxy, request):
-            return await (hang if "watch" in request.query else proxy.relay)(proxy, request)
-
-        proxy.inject(deaf, method="GET", path="/encryptionpolicies$", times=None)
+        proxy.inject(hang, path=r"/encryptionpolicies\?.*watch=", times=None)
         proxy.inject(lose_reply, method="POST", path="/encryptionpolicies$")
         controller = await start_controller(SETS, [], server=proxy.url)
         await fleet.create(waves=[1], soak="4s")

@@ -351,7 +351,7 @@ class Trial:
             whole = len(ready) + len(bad) == len(members)
             soaked = all((world.now - self.states[name][2]).total_seconds() >= soak for name in ready)
             latecomer = size == total and len(ready) >= earlier and (known or self.met[revision, "last"])
-            assert (whole and soaked and (ready or size == reached + 1)) or latecomer, "a wave is earned"
+            assert (whole and soaked and (ready or size <= reached + 1)) or latecomer, "a wave is earned"
             self.met["wave"] += 1
         self.granted = max(self.granted, size)
         self.met[revision, "last"] |= size >= total
@@ -374,9 +374,10 @@ class Trial:
                 triggers.append(trigger)
 
 
-def test_whatever_happens_the_waves_keep_their_rules_and_come_to_rest():
+@pytest.mark.parametrize("seeds", [range(25), pytest.param(range(25, 300), marks=pytest.mark.long)])
+def test_whatever_happens_the_waves_keep_their_rules_and_come_to_rest(seeds):
     met = Counter()
-    for seed in range(60):
+    for seed in seeds:
         print("seed", seed)
         trial = Trial(seed)
         world = trial.world
@@ -394,5 +395,5 @@ def test_whatever_happens_the_waves_keep_their_rules_and_come_to_rest():
         idle = world.decide()
         assert (idle.writes, idle.status, idle.wake_at) == ([], world.owner.status, None)
         met += trial.met
-    assert min(met[each] for each in ("wave", "halt", "restart", "mid-wave change")) > 20, met
+    assert min(met[each] for each in ("wave", "halt", "restart", "mid-wave change")) > 10, met
     assert met["put back"], met

@@ -2,6 +2,7 @@ import pytest
 from click.testing import CliRunner
 
 from service.cli.run import command
+from service.runtime.manager import Settings
 
 
 def parse(*args):
@@ -51,3 +52,8 @@ def test_a_bad_value_fails_at_start_with_one_line(args, env, named, tmp_path):
     (line,) = result.output.splitlines()
     assert result.exit_code == 2
     assert named in line
+
+
+def test_sets_are_off_unless_asked_for_so_the_default_lease_keeps_its_name():
+    assert Settings().lease_name(parse()["controllers"]) == "planekeeper-43783b0a63"
+    assert parse("--controllers=encryptionpolicyset")["controllers"] == ["encryptionpolicyset"]

@@ -11,7 +11,7 @@ from service.api.meta import MODE_LABEL, Json, Model, timestamp
 from service.api.policy import STATIC_POD, EncryptionPolicy
 from service.api.policyset import SET_LABEL
 from service.api.workloads import Pod, Workload
-from service.rotation import patterns, template
+from service.rotation import patterns, podspec
 from service.rotation.fleet import standing
 from service.rotation.fleet.standing import moment
 
@@ -79,19 +79,21 @@ class Report(Model, frozen=True, omit_defaults=False):
 
 def look_at(workload: Workload) -> Found:
     containers = workload.spec.template.spec.containers
-    ours = [each for each in containers if _is_apiserver(each) or _starts_one(each, workload)]
-    return Found(workload.metadata.namespace, workload.kind, workload.name, _configured(ours), bool(ours))
+    shown = [
+        _shows(c, workload) for c in containers if _is_apiserver(c, workload) or _starts_one(c, workload)
+    ]
+    return Found(workload.metadata.namespace, workload.kind, workload.name, _agreed(shown), bool(shown))
 
 
 def static_pods(pods: Iterable[Pod]) -> list[Found]:
     """One for all the nodes' mirrors of a manifest."""
-    mirrored: dict[tuple[str, str], list[Json]] = {}
+    mirrored: dict[tuple[str, str], list[bool | None]] = {}
     for pod in pods:
-        ours = [each for each in pod.spec.containers if _is_apiserver(each)]
-        if ours and _MIRROR_ANNOTATION in pod.metadata.annotations:
+        shown = [_shows(each, pod) for each in pod.spec.containers if _is_apiserver(each, pod)]
+        if shown and _MIRROR_ANNOTATION in pod.metadata.annotations:
             name = pod.name.removesuffix(f"-{pod.spec.node_name}")
-            mirrored.setdefault((pod.metadata.namespace, name), []).extend(ours)
-    return [Found(where, STATIC_POD, name, _configured(ours)) for (where, name), ours in mirrored.items()]
+            mirrored.setdefault((pod.metadata.namespace, name), []).extend(shown)
+    return [Found(where, STATIC_POD, name, _agreed(shown)) for (where, name), shown in mirrored.items()]
 
 
 def entries(
@@ -120,11 +122,12 @@ def _where(entry: Entry) -> tuple[str, str, str]:
     return entry.namespace, entry.kind, entry.name
 
 
-def _is_apiserver(container: Json) -> bool:
-    """Directly, or through a shell or a launcher."""
-    line = _command_line(container)
-    wrapped = _PROGRAM.search(line) and re.search("--etcd[-_]servers", line)
-    return template.runs_apiserver(container) or container["name"] == APISERVER or bool(wrapped)
+def _is_apiserver(container: Json, owner: Workload | Pod) -> bool:
+    """Also where a script hides how it is started."""
+    line = " ".join([*container.get("command", []), *container.get("args", [])])
+    scripted = _PROGRAM.search(line) and re.search("--etcd[-_]servers", line)
+    runs = podspec.runs_apiserver(podspec.resolved(container, owner, {}))
+    return runs or container["name"] == APISERVER or bool(scripted)
 
 
 def _starts_one(container: Json, workload: Workload) -> bool:
@@ -135,20 +138,16 @@ def _starts_one(container: Json, workload: Workload) -> bool:
     return container["name"] == "syncer" and "vcluster" in image + workload.metadata.labels.get("app", "")
 
 
-def _configured(containers: Sequence[Json]) -> bool | None:
-    def shown(container: Json) -> bool | None:
-        if template.flag_value(container, template.CONFIG_FLAG):
-            return True
-        # A script or a variable may add the flag.
-        plain = template.runs_apiserver(container) and not re.search(r"(^| )\$\(", _command_line(container))
-        return False if plain else None
-
-    answers = set(map(shown, containers))
-    return answers.pop() if len(answers) == 1 else None
+def _shows(container: Json, owner: Workload | Pod) -> bool | None:
+    """Whether it has a config. The flag may hide in a Secret or a ConfigMap, and we read neither."""
+    resolved = podspec.resolved(container, owner, {})
+    if podspec.flag_value(resolved, podspec.CONFIG_FLAG):
+        return True
+    return False if podspec.shows_its_flags(resolved) and not podspec.holders_of(container) else None
 
 
-def _command_line(container: Json) -> str:
-    return " ".join([*container.get("command", []), *container.get("args", [])])
+def _agreed(answers: Sequence[bool | None]) -> bool | None:
+    return answers[0] if len(set(answers)) == 1 else None
 
 
 def _of_stray(found: Found) -> Entry:
