@@ -34,6 +34,28 @@ log:
   level: info
   format: json
 
+# Encrypt this cluster itself, if kubeadm runs its apiservers: see docs/static-pods.md.
+staticPods:
+  # Runs an agent on each control-plane node, in kube-system, and lets the controller sweep this cluster.
+  enabled: false
+  # The policy's delivery.reload.hostPath. The agent may write to its folder, so keep nothing else there.
+  hostPath: /etc/kubernetes/encryption/config.yaml
+  # What the controller may list and patch, in a policy's syntax. Name all that is or has been encrypted.
+  resources: [secrets]
+  agent:
+    resources:
+      requests:
+        cpu: 10m
+        memory: 64Mi
+      limits:
+        memory: 192Mi
+    # Root owns the folder. With SELinux, add seLinuxOptions with a type that may write to it.
+    podSecurityContext:
+      runAsUser: 0
+      runAsGroup: 0
+      seccompProfile:
+        type: RuntimeDefault
+
 hostedControlPlane:
   azureKmsImage: ""
   awsKmsImage: ""

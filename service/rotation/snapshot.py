@@ -14,6 +14,7 @@ from service.rotation.canary import Mark, Proof
 from service.rotation.datastore import Census
 from service.rotation.delivery import Delivery
 from service.rotation.ghosts import IdentityLease, Watched
+from service.rotation.hosts import Hosts
 from service.rotation.intent import Intent
 from service.rotation.keyring import Keyring
 from service.rotation.keys import KeyRef
@@ -55,6 +56,7 @@ class Replicas:
     container: Json
     pods: Sequence[Pod]
     watched: Watched = field(default_factory=Watched)
+    hosts: Hosts = field(default_factory=Hosts)  # of static pods
 
 
 @dataclass(frozen=True, slots=True)

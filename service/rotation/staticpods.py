@@ -6,6 +6,7 @@ mirror leaves the process alone.
 """
 
 import ipaddress
+import math
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
@@ -18,17 +19,21 @@ from service.api.workloads import (
     ContainerState,
     ContainerStatus,
     ControlPlaneNode,
+    Placement,
     Pod,
     PodCondition,
+    PodIdentity,
     PodMetadata,
     PodSpec,
     PodStatus,
+    PodSummary,
     PodTemplate,
     Workload,
     WorkloadSpec,
     WorkloadStatus,
 )
 from service.rotation import template
+from service.rotation.ghosts import Departure, Watched
 
 NAMESPACE = "kube-system"
 CONTROL_PLANE = "node-role.kubernetes.io/control-plane"
@@ -115,6 +120,23 @@ def heard(pod: Pod, container: str, said: Process | str) -> Pod:
         container_statuses=(state,),
     )
     return replace(pod, status=status)
+
+
+def watched(name: str, seen: Watched, departed: Mapping[str, str]) -> Watched:
+    """A mirror's end says nothing of its process. A node that has left, given with a token, does count.
+
+    Its apiserver may serve on. Its identity Lease shows that, and where there are none a person must say.
+    """
+    gone = (
+        PodSummary(PodIdentity(f"{name}-{node}", NAMESPACE, uid=token), Placement(node))
+        for node, token in departed.items()
+    )
+    return Watched(
+        [pod for pod in seen.cached if pod.name == f"{name}-{pod.spec.node_name}"],
+        [Departure(pod, -math.inf) for pod in gone],
+        seen.arrivals,
+        seen.gaps,
+    )
 
 
 def _address(node: ControlPlaneNode | None, mirror: Pod | None) -> str:

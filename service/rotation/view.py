@@ -62,6 +62,7 @@ class View:
             _by_serial(answers.attestations, ring, stored),
             answers.leases,
             answers.pods_after,
+            replicas.hosts.present,
         )
         orphans, leaseless = memory.orphans, memory.leaseless
         if not isinstance(answers.leases, str):
@@ -150,6 +151,9 @@ class View:
         """Raises `Blocked` where a new keyring could only lose a key, or write plaintext beside lost ones."""
         for blocker in () if request.previewing else self.verdict.unanswered:
             raise Blocked(blocker.reason, blocker.message)  # it may run a config whose keys are nowhere else
+        if self.evidence.hosts and not (request.previewing or self.delivery.refusal(self.verdict, None)):
+            for blocker in self._silent_hosts():
+                raise Blocked(blocker.reason, blocker.message)  # and so may a node that is down
         configs, active = self.delivery.configs, request.active_key
         keys = {key.base.name for each in configs for keys in each.providers.values() for key in keys} - {""}
         ours, remedy = any(each.serial for each in configs), "import an export that holds it"
@@ -166,6 +170,10 @@ class View:
             "import your latest export"
         )
         return [Notice(Reason.KEYRING_LOST, message, warning=True)] if active or ours else []
+
+    def _silent_hosts(self) -> Iterator[Blocker]:
+        yield from gate.check_pods(self.evidence)
+        yield from filter(None, map(gate.unconfirmed, self.evidence.hosts))
 
     def warnings(self, ring: Keyring) -> Iterator[Notice]:
         if self.answers.rights_missing and self.snapshot.request.canary == "Auto":

@@ -7,11 +7,11 @@ from service.sandbox.realnodes.site import Site
 
 # A scenario is many waits, each with a limit of its own. This one is only for a test that hangs.
 TIMEOUT = 840
-SLOW_FIRST = ("kms_to_kms", "helm_upgrade", "test_lost_node", "test_reload", "long_grace")
+SLOW_FIRST = ("kubeadm", "kms_to_kms", "helm_upgrade", "test_lost_node", "test_reload", "long_grace")
 
 
 def pytest_itemcollected(item):
-    if item.get_closest_marker("node"):
+    if item.get_closest_marker("node") and not item.get_closest_marker("timeout"):
         item.add_marker(pytest.mark.timeout(TIMEOUT))
 
 

@@ -5,9 +5,11 @@ from dataclasses import dataclass, replace
 
 from service.api.meta import Object, Secret
 from service.api.policy import ApiServer
+from service.guest.hosts import heard
 from service.kube.errors import KubeError
 from service.kube.resources import SECRETS, Resource
 from service.reconcilers.encryption.cluster import Cluster
+from service.reconcilers.encryption.hosts import with_hosts
 from service.reconcilers.encryption.reader import Reader
 from service.reconcilers.encryption.sources import apiserver_container
 from service.reconcilers.encryption.store import KeyringStore, still_claims
@@ -32,6 +34,7 @@ class Subject:
     request: Request
     edited_secret: str | None  # one that the delivery edits in place; it is passed to `read`
     read: Callable[[Reader, Replicas, Secret | None, Keyring | None], Awaitable[tuple[Delivery, Intent]]]
+    host_path: str = ""  # of a StaticPod's config
 
 
 async def run_once(subject: Subject, cluster: Cluster, memory: Memory, intervals: Intervals) -> Decision:
@@ -59,6 +62,9 @@ async def decide(
         assert snapshot.replicas
         try:
             answers = await cluster.ask(result, snapshot.replicas.workload)
+            if answers.pods_after and subject.host_path:
+                again = await heard(cluster.guest, answers.pods_after, subject.api_server.container)
+                answers = replace(answers, pods_after=again)
             snapshot = replace(snapshot, answers=replace(answers, thorough=result.thorough))
         except Blocked as blocked:
             snapshot = replace(snapshot, problem=blocked.blocker)
@@ -84,6 +90,8 @@ async def _observe(subject: Subject, cluster: Cluster, snapshot: Snapshot) -> Sn
             raise Blocked(Reason.WORKLOAD_NOT_FOUND, f"{spec.kind} {spec.name} does not exist")
         container = await apiserver_container(reader, workload, spec.container)
         replicas = Replicas(workload, container, *await cluster.pods(workload))
+        if workload.is_static:
+            replicas = await with_hosts(cluster, spec, subject.host_path, replicas)
         snapshot = replace(snapshot, replicas=replicas)
         delivery, intent = await subject.read(reader, replicas, edited, store.ring)
         try:

@@ -7,12 +7,16 @@ from service.reconcilers.encryption.reader import Reader
 from service.reconcilers.encryption.shell import Subject
 from service.reconcilers.encryption.sources import config_secrets
 from service.reconcilers.encryptionpolicy.intent import intent_of
+from service.rotation import patterns
+from service.rotation.blockers import Blocker, Reason
 from service.rotation.delivery import Delivery
+from service.rotation.delivery.hostfiles import HostFiles
 from service.rotation.delivery.reload import Reload
 from service.rotation.delivery.rollout import Rollout
+from service.rotation.hosts import ORDER_SECRET
 from service.rotation.intent import Intent
 from service.rotation.keyring import Keyring
-from service.rotation.keys import KeyRef
+from service.rotation.keys import Generated, KeyRef
 from service.rotation.snapshot import Replicas, Request
 from service.rotation.template import SecretFile
 
@@ -25,6 +29,8 @@ def subject_of(policy: EncryptionPolicy) -> Subject:
     ) -> tuple[Delivery, Intent]:
         workload, container = replicas.workload, replicas.container
         intent = await intent_of(reader, policy, container, ring)
+        if workload.is_static:
+            return HostFiles(replicas.hosts, target), _guarding_the_keyring(intent)
         if reload:
             file = SecretFile(reload.secret_name, reload.data_key)
             return Reload(workload, container, file, target), intent
@@ -43,5 +49,14 @@ def subject_of(policy: EncryptionPolicy) -> Subject:
         vanished=status.vanished_pods,
         active_key=active or None,
     )
-    edited = reload.secret_name if reload else None
-    return Subject(ENCRYPTION_POLICIES, policy, spec.api_server, request, edited, read)
+    edited, host_path = (reload.secret_name or ORDER_SECRET, reload.host_path) if reload else (None, "")
+    return Subject(ENCRYPTION_POLICIES, policy, spec.api_server, request, edited, read, host_path)
+
+
+def _guarding_the_keyring(intent: Intent) -> Intent:
+    """A static pod's keyring is a Secret in the very etcd that it encrypts."""
+    is_local = isinstance(intent.key, Generated) or bool(intent.key and intent.key.secret)
+    if not (is_local and intent.resources) or set(intent.resources) & set(patterns.coverers("secrets")):
+        return intent
+    message = "The key would lie in plaintext beside what it encrypts; add secrets to spec.resources"
+    return intent.refused(Blocker(Reason.INVALID_SPEC, message))

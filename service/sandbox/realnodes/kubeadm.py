@@ -4,20 +4,23 @@ etcd is external, on a machine of its own: conda-forge's is too old for kubeadm'
 balancer, so each kubelet talks to its own node's apiserver.
 """
 
-from collections.abc import AsyncIterator, Awaitable, Callable
+from collections.abc import AsyncIterator, Callable, Coroutine
 from contextlib import AsyncExitStack, asynccontextmanager
 from dataclasses import dataclass, field
+from typing import Any
 
 import anyio
 import yaml
 from anyio.abc import TaskGroup, TaskStatus
 
 from service.api.meta import Json
+from service.api.policy import STATIC_POD
 from service.api.workloads import ControlPlaneNode
 from service.kube.client import Client
 from service.kube.errors import KubeError
 from service.kube.resources import CONFIG_MAPS, NODES
 from service.kube.transport import Request
+from service.rotation import staticpods
 from service.sandbox.binaries import KUBERNETES_VERSION
 from service.sandbox.pki import write_private
 from service.sandbox.processes import Process
@@ -64,6 +67,7 @@ class Member:
 class KubeadmCluster:
     """Has what `service.sandbox.traffic.Traffic` needs of a guest."""
 
+    kind, namespace = STATIC_POD, staticpods.NAMESPACE
     cluster: Cluster
     _etcd: Process
 
@@ -104,7 +108,7 @@ class KubeadmCluster:
 
     async def reconfigure(self, change: Json) -> None:
         """Merges `change` into ClusterConfiguration, and has kubeadm write each node's manifests anew."""
-        where = (CONFIG_MAPS, "kube-system", "kubeadm-config")
+        where = (CONFIG_MAPS, self.namespace, "kubeadm-config")
         document = yaml.safe_load((await self.client.get(*where))["data"]["ClusterConfiguration"])
         await self.client.patch(*where, {"data": {"ClusterConfiguration": yaml.safe_dump(document | change)}})
         for member in self.members:
@@ -128,7 +132,7 @@ class KubeadmCluster:
         await self._on_each(self.power_on)
 
     async def _on_each(
-        self, step: Callable[[Member], Awaitable[None]], members: list[Member] | None = None
+        self, step: Callable[[Member], Coroutine[Any, Any, None]], members: list[Member] | None = None
     ) -> None:
         async with anyio.create_task_group() as steps:
             for member in members or self.members:

@@ -1,0 +1,32 @@
+"""Completes the replicas of a StaticPod with what only their nodes can say."""
+
+from contextlib import suppress
+from dataclasses import replace
+
+import anyio
+
+from service.api.meta import Secret
+from service.api.policy import ApiServer
+from service.guest import hosts as questions
+from service.kube.resources import SECRETS
+from service.reconcilers.encryption.cluster import Cluster
+from service.rotation.blockers import Blocked
+from service.rotation.delivery.hostfiles import static_replicas
+from service.rotation.hosts import REPORTS_SECRET, Hosts
+from service.rotation.snapshot import Replicas
+
+
+async def with_hosts(cluster: Cluster, spec: ApiServer, path: str, replicas: Replicas) -> Replicas:
+    reports = await cluster.reader.find(SECRETS, REPORTS_SECRET, Secret)
+    with suppress(Blocked):  # the shell meets it again, and reports it
+        await cluster.reach(spec, replicas.container)
+    hosts, pods = Hosts.of(replicas.pods, spec.container, path, reports), replicas.pods
+
+    async def hear() -> None:
+        nonlocal pods
+        pods = await questions.heard(cluster.guest, pods, spec.container)
+
+    async with anyio.create_task_group() as tasks:  # together, as a node that is down keeps both waiting
+        tasks.start_soon(hear)
+        hosts = replace(hosts, present=await questions.confirmed(hosts.present))
+    return static_replicas(replicas, pods, hosts)

@@ -1,0 +1,154 @@
+"""Reload delivery to static pods: an order that each node's agent carries out. See `rotation.hosts`."""
+
+import hashlib
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
+from datetime import datetime
+
+import msgspec
+
+from service.api.meta import MANAGED_BY, FieldManager, ManagedMetadata, Secret
+from service.api.workloads import Pod
+from service.rotation import config, gate, staticpods
+from service.rotation.actions import Action, Confirm, WriteSecret
+from service.rotation.adoption import FoundConfig
+from service.rotation.blockers import Blocked, Blocker, Reason
+from service.rotation.delivery import Refusal
+from service.rotation.gate import Mode, Verdict
+from service.rotation.hosts import ORDER_SECRET, REPORTS_SECRET, Host, Hosts, Order, proof
+from service.rotation.keyring import Keyring
+from service.rotation.revision import Revision, for_reload, serial_in
+from service.rotation.snapshot import Replicas
+
+
+def static_replicas(listed: Replicas, heard: Sequence[Pod], hosts: Hosts) -> Replicas:
+    name = listed.workload.name
+    tokens = {node: proof(file.stamp if file else "", node)[:16] for node, file in hosts.departed.items()}
+    workload = staticpods.workload(name, heard) or listed.workload
+    return Replicas(
+        workload, listed.container, heard, staticpods.watched(name, listed.watched, tokens), hosts
+    )
+
+
+class HostFiles:
+    mode = Mode.RELOAD
+    annotations: Mapping[str, str] = {}
+
+    def __init__(self, hosts: Hosts, secret: Secret | None) -> None:
+        self._hosts, self._order = hosts, Order.of(secret)
+        self._files = {host.node: host.file for host in hosts.present if host.file}
+        self._resource_version = secret.metadata.resource_version if secret else None
+        # Not the resourceVersion: the Secret is stored in the cluster that is swept, and a sweep rewrites it.
+        state = msgspec.json.encode((secret and secret.metadata.uid, self._order.data))
+        self.version = hashlib.sha256(state).hexdigest()[:16]
+        self.config_hash = config.digest(self._order.config) if self._order.config else "missing"
+        self.configs: Sequence[FoundConfig] = list(self._configs())
+        # A file that is neither ours nor about to be replaced may have been loaded, as in a revert.
+        self._strays = {
+            node: file
+            for node, file in self._files.items()
+            if not (
+                self._order.applies_to(node, file) or (file.placed and file.content == self._order.config)
+            )
+        }
+        self.target: ManagedMetadata | None = secret.metadata if secret else None
+        for node, file in sorted(self._strays.items(), key=lambda it: bool(it[1].content or it[1].problem)):
+            blamed = ManagedMetadata(file.path, managed_fields=(FieldManager(f"Something on node {node}"),))
+            self.target = blamed if file.content or file.problem else None  # nodes that join are no fight
+
+    def config_of(self, pod: Pod) -> tuple[str | None, Blocker | None]:
+        return None, None
+
+    def render(self, ring: Keyring) -> Revision:
+        return for_reload(ring)
+
+    def carries(self, revision: Revision) -> bool:
+        return self._order.config == revision.config and not self._strays
+
+    def refusal(self, verdict: Verdict, ring: Keyring | None) -> Refusal | None:
+        """With a keyring, one node's trouble only shuts the gate: the others' files are still kept."""
+        if self._hosts.version is None:
+            message = f"Secret {REPORTS_SECRET} does not exist; the chart makes it with staticPods.enabled"
+            again = [WriteSecret(REPORTS_SECRET, {}, None, {"labels": MANAGED_BY})] if ring else []
+            return Refusal(Blocker(Reason.SECRET_NOT_FOUND, message), again)
+        if ring:
+            return None
+        for host in self._hosts.present:
+            if blocker := gate.unreported(host):
+                return Refusal(blocker)
+            if not host.container:
+                message = f"Node {host.node} shows no {host.pod.name} with the apiserver's container"
+                return Refusal(Blocker(Reason.POD_NOT_READY, message))
+        return self._set_up(verdict)
+
+    def rehearse(self, revision: Revision) -> list[Action]:
+        return []
+
+    def deliver(self, revision: Revision, serial: int, *, settled: bool) -> list[Action]:
+        """Every file that it names is among `configs`, so its keys are in the keyring by now."""
+        return [self._write(Order(revision.config, {node: file.stamp for node, file in self._files.items()}))]
+
+    def confirm(self) -> Confirm:
+        return Confirm("Secret", ORDER_SECRET, self._resource_version)
+
+    def nudge(self, now: datetime) -> list[Action]:
+        return []
+
+    def settle(self) -> list[Action]:
+        """No agent is left to replace the report of a node that is gone, and it holds keys."""
+        blanks = dict.fromkeys(self._hosts.departed, b"")
+        return [WriteSecret(REPORTS_SECRET, blanks, self._hosts.version)] if blanks else []
+
+    def _configs(self) -> Iterator[FoundConfig]:
+        """Where no pod can say what it has loaded, the first decides which key writes."""
+        order, blank = self._order.config, config.write({})
+        places = {order: f"Secret {ORDER_SECRET}"} if order and order != blank else {}
+        for node, file in sorted(self._files.items(), key=lambda it: it[1].content == blank):
+            if file.content is not None:
+                places.setdefault(file.content, f"{file.path} on node {node}")
+        for content, where in places.items():
+            yield FoundConfig.parse(content, where, {}, serial=serial_in(content))
+        for left in {file.content for file in self._hosts.departed.values() if file} - {None, *places}:
+            with suppress(Blocked):  # nobody could mend it
+                yield FoundConfig.parse(left or b"", "", {}, in_use=False, serial=serial_in(left or b""))
+
+    def _set_up(self, verdict: Verdict) -> Refusal | None:
+        """An apiserver does not start without its file, nor read without its keys, so files come first."""
+        hosts, blank = self._hosts.present, config.write({})
+        contents = {host.node: self._files[host.node].content for host in hosts}
+
+        def encrypts(host: Host) -> bool:
+            """Whether it may have keys that its node's file lacks."""
+            content, loaded = contents[host.node], verdict.loaded.get(host.pod.name)
+            if host.reads_the_file and content is not None:
+                return False
+            if loaded is not None:
+                return loaded not in ("", config.digest(blank if content is None else content))
+            waits_for_the_file = host.reads_the_file and host.pod.name not in verdict.too_old
+            return host.has_flag and content in (None, blank) and not waits_for_the_file
+
+        has_keys = any(each.hash != config.digest(blank) for each in self.configs)
+        for host in hosts:
+            if encrypts(host) or (has_keys and contents[host.node] is None):
+                message = (
+                    f"The cluster has a config, but {host.path} on node {host.node} does not hold it; "
+                    "copy it there, and change no flag before that"
+                )
+                return Refusal(Blocker(Reason.CONFIG_UNREADABLE, message))
+        if lacking := {node: self._files[node].stamp for node, found in contents.items() if found is None}:
+            message = (
+                f"{hosts[0].path} is not on {', '.join(lacking)} yet; change no flag until the policy is "
+                "applied and says that every node has the file"
+            )
+            order = Order(blank, lacking)
+            return Refusal(
+                Blocker(Reason.NOT_MOUNTED, message), [self._write(order)] if order != self._order else []
+            )
+        for host in hosts:
+            if host.miswired:
+                message = f"Every node has the file, but {host.pod.name} {host.miswired}; {gate.REWIRE}"
+                return Refusal(Blocker(Reason.NOT_MOUNTED, message))
+        return None
+
+    def _write(self, order: Order) -> WriteSecret:
+        return WriteSecret(ORDER_SECRET, order.data, self._resource_version, {"labels": MANAGED_BY})
