@@ -17,7 +17,7 @@ from tests.support import eventually
 
 pytestmark = [pytest.mark.node, pytest.mark.timeout(2400)]
 
-EXAMPLE = Path(__file__).parents[2] / "examples" / "policy-static-pods.yaml"
+EXAMPLE = Path(__file__).parents[2] / "examples" / "static-pods.yaml"
 VALUES = (
     "--set=staticPods.enabled=true",
     '--set-json=tolerations=[{"key":"node-role.kubernetes.io/control-plane"}]',

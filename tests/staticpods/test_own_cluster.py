@@ -1,0 +1,139 @@
+"""A lone, old apiserver that encrypts everything by hand, our Secrets and the leader's Lease included.
+
+The apiserver, the agent and the controller are real, with the chart's rights. The test writes the Node and
+the mirror. tests/node has kubeadm and kubelets.
+"""
+
+import copy
+import json
+import sys
+from collections import Counter
+
+import anyio
+import msgspec
+import pytest
+
+from service.api import crd_manifest
+from service.kube.client import connect
+from service.kube.resources import ENCRYPTION_POLICIES, NODES, PODS, SECRETS
+from service.rotation import config, keyring
+from service.rotation.hosts import REPORTS_SECRET
+from service.rotation.keys import PLAINTEXT, Key
+from service.rotation.staticpods import CONTROL_PLANE, NAMESPACE
+from service.rotation.stored import key_of, resource_of
+from service.sandbox import binaries, manifests
+from service.sandbox.network import free_port
+from service.sandbox.pki import write_private
+from tests.staticpods.world import NAME, mirror, node_object
+from tests.support import eventually
+from tests.support.controller import ROOT, Launcher, mint_token
+from tests.support.rotation import Policy
+
+pytestmark = pytest.mark.long
+
+
+@pytest.fixture
+async def cluster(sandbox, namespace, tmp_path):
+    """Like `sandbox`, but for an apiserver of its own, which reloads `cluster.file`."""
+    it = copy.copy(sandbox)
+    it.port, it.prefix = free_port(it.address), f"/{namespace}/"
+    it.url = f"https://{it.address}:{it.port}"
+    it.kubeconfig = write_private(tmp_path / "admin", it.authority.kubeconfig(it.url))
+    by_hand = config.write({"*.*": (Key("aescbc", "by-hand", bytes(range(32))), PLAINTEXT)})
+    it.file = write_private(tmp_path / "encryption" / "config.yaml", by_hand)
+    flags = [
+        *manifests.apiserver_flags(it.etcd_url, it.prefix.rstrip("/"), str(it.directory / "pki"), it.port),
+        f"--bind-address={it.address}",
+        f"--encryption-provider-config={it.file}",
+        "--encryption-provider-config-automatic-reload=true",
+    ]
+    program = (await binaries.ensure(NAME, kubernetes="1.29"))[NAME]
+    process = it.processes.spawn([program, *flags], tmp_path / "apiserver.log")
+    try:
+        await process.until(lambda: it.node.probe(f"{it.url}/readyz"))
+        async with connect(sandbox.client.transport.credentials) as client:
+            it.client = client.at(it.url)
+            await it.install_crds([crd_manifest()])
+            node = msgspec.to_builtins(node_object("cp-1", it.address))
+            node["metadata"]["labels"] = {CONTROL_PLANE: ""}
+            await it.client.create(NODES, None, node)
+            folder = str(it.file.parent)
+            pod = msgspec.to_builtins(mirror("cp-1", flags, {"mountPath": folder}, folder))
+            pod["spec"]["containers"][0]["image"] = NAME
+            del pod["metadata"]["labels"], pod["metadata"]["uid"]  # as in a manifest that is not kubeadm's
+            await it.client.create(PODS, NAMESPACE, pod)
+            await it.client.create(SECRETS, NAMESPACE, {"metadata": {"name": REPORTS_SECRET}})
+            yield it
+    finally:
+        await process.stop()
+
+
+async def start_agent(cluster, tmp_path):
+    token = await mint_token(cluster, NAMESPACE, "planekeeper-agent")
+    kubeconfig = write_private(tmp_path / "agent", cluster.authority.kubeconfig(cluster.url, token=token))
+    flags = ["--node=cp-1", f"--host-path={cluster.file}", f"--kubeconfig={kubeconfig}", "--interval=1s"]
+    address = [f"--address={cluster.address}", f"--port={free_port(cluster.address)}"]
+    command = [sys.executable, "-m", "service", "agent", *flags, *address]
+    return cluster.processes.spawn(command, tmp_path / "agent.log", cwd=ROOT)
+
+
+async def create_policy(cluster, namespace):
+    spec = {
+        "apiServer": {"kind": "StaticPod", "name": NAME},
+        "delivery": {"mode": "Reload", "reload": {"hostPath": str(cluster.file)}},
+        "key": {"generated": {}},
+    }
+    await cluster.client.create(ENCRYPTION_POLICIES, namespace, {"metadata": {"name": "main"}, "spec": spec})
+    return Policy(cluster.client, namespace)
+
+
+async def planekeeper(cluster, *words):
+    command = [sys.executable, "-m", "service", *words, f"--kubeconfig={cluster.kubeconfig}", "-n", NAMESPACE]
+    done = await anyio.run_process(command, cwd=ROOT, check=False)
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout.decode()
+
+
+async def test_a_cluster_rotates_the_key_that_its_own_keyring_is_under(cluster, namespace, tmp_path):
+    policy, tenants = await create_policy(cluster, NAMESPACE), await create_policy(cluster, "default")
+    async with Launcher(cluster, namespace) as launcher:
+        without_rights = await launcher.start(namespaces=[])
+        await policy.blocked("InvalidSpec", "staticPods.enabled")
+        await without_rights.stop()
+
+        patient = {"enabled": True, "leaseDuration": "60s", "renewDeadline": "45s"}
+        static = {"enabled": True, "hostPath": str(cluster.file), "resources": ["*.*"]}
+        controller = await launcher.start(
+            namespaces=[], values={"staticPods": static, "leaderElection": patient}
+        )
+        await tenants.blocked("InvalidSpec", "must stand in kube-system")
+        await policy.blocked("AttestationFailed", "No agent has reported from node cp-1")
+        agent = await start_agent(cluster, tmp_path)
+        try:
+            key = (await policy.ready(completed=1, timeout=600))["activeKey"]["name"]
+            stored = await cluster.etcd.read(cluster.prefix)
+            objects = {
+                path: it for path, it in stored.items() if resource_of(path.removeprefix(cluster.prefix))
+            }
+            assert Counter(str(key_of(it)) for it in objects.values()).keys() == {f"secretbox:{key}"}
+            assert sum("/planekeeper-" in path for path in objects) > 4
+            assert (controller.running, controller.denials()) == (True, set())
+            assert "sweep void" not in controller.log()
+
+            content = cluster.file.read_bytes()
+            cluster.file.unlink()
+            await eventually(cluster.file.exists, timeout=60)
+            assert config.parse(cluster.file.read_bytes()) == config.parse(content)
+
+            export = tmp_path / "export.json"
+            await planekeeper(cluster, "keyring", "export", "main", "-f", str(export))
+            assert {"by-hand", key} < {
+                each.name for each in keyring.decode(export.read_bytes()).keys.values()
+            }
+            assert "already" in await planekeeper(cluster, "keyring", "import", "main", "-f", str(export))
+            assert all(json.loads(line)["level"] == "info" for line in agent.log.read_text().splitlines())
+            agent.terminate()
+            assert await agent.wait() == 0
+        finally:
+            await agent.stop()
+            print(agent.log_tail(), controller.process.log_tail(60))
