@@ -143,6 +143,7 @@ class PodSummary(Named, frozen=True):
 
 
 class TemplateMetadata(Model, frozen=True):
+    labels: dict[str, str] = {}
     annotations: dict[str, str] = {}
 
 

@@ -8,15 +8,13 @@ from dataclasses import dataclass, field
 from enum import StrEnum
 
 from service.api.workloads import Pod, Workload
-from service.rotation import config, ghosts
+from service.rotation import ghosts, hosts
 from service.rotation.attestation import Attestation
 from service.rotation.blockers import Blocker, Reason
 from service.rotation.canary import TRIAL_SUFFIX
 from service.rotation.ghosts import Departures, IdentityLease
 from service.rotation.hosts import Host
 from service.rotation.revision import short
-
-REWIRE = "make the change to kubeadm's ClusterConfiguration that `planekeeper plan` prints"
 
 
 class Mode(StrEnum):
@@ -71,7 +69,7 @@ class Verdict:
 
 def judge(evidence: Evidence) -> Verdict:
     blockers = judge_objects(evidence) or [
-        *check_hosts(evidence),
+        *hosts.check_files(evidence.hosts, evidence.expected.config_hash),
         *check_attestations(evidence),
         *check_kms(evidence),
         *check_leases(evidence),
@@ -163,42 +161,6 @@ def check_departures(evidence: Evidence) -> Iterator[Blocker]:
         yield Blocker(Reason.GHOST_APISERVER, f"{pod.name} was not seen to exit and may still be serving")
     for name in departures.unseen:
         yield Blocker(Reason.PODS_CHANGED, f"{name} has just gone")
-
-
-def check_hosts(evidence: Evidence) -> Iterator[Blocker]:
-    """A static pod loads whatever its node's file holds at its next restart, so that has to be right too."""
-    for host in evidence.hosts:
-        file = host.file
-        if blocker := unreported(host) or unconfirmed(host):
-            yield blocker
-        elif not (
-            file and file.placed and config.digest(file.content or b"") == evidence.expected.config_hash
-        ):
-            yield Blocker(Reason.CONFIG_NOT_LOADED, f"{host.path} on node {host.node} is yet to be replaced")
-        elif host.miswired:
-            yield Blocker(Reason.NOT_MOUNTED, f"{host.pod.name} {host.miswired}; {REWIRE}")
-
-
-def unreported(host: Host) -> Blocker | None:
-    """Why the node's file is not known, or cannot be replaced."""
-    report = host.report
-    if report is None:
-        message = f"No agent has reported from node {host.node}; look at the agent's pod there"
-        return Blocker(Reason.ATTESTATION_FAILED, message)
-    if report.path != host.path:
-        message = f"The agent on node {host.node} keeps {report.path[:512]}, not {host.path}"
-        return Blocker(
-            Reason.INVALID_SPEC, f"{message}; the chart's staticPods.hostPath must be the policy's"
-        )
-    if report.problem or not report.stamp:
-        reason = Reason.DELIVERY_REJECTED if report.stamp else Reason.CONFIG_UNREADABLE
-        return Blocker(reason, f"{host.path} on node {host.node}: {report.problem[:400]}")
-    return None
-
-
-def unconfirmed(host: Host) -> Blocker | None:
-    message = f"The agent on node {host.node} did not confirm its file: {host.unconfirmed}"
-    return Blocker(Reason.ATTESTATION_FAILED, message) if host.unconfirmed else None
 
 
 def check_attestations(evidence: Evidence) -> Iterator[Blocker]:

@@ -6,7 +6,7 @@ writes an order into another Secret: the config, and for each node the one file 
 
 import hashlib
 import hmac
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import PurePosixPath
 
@@ -14,12 +14,14 @@ import msgspec
 
 from service.api.meta import Json, Model, Secret
 from service.api.workloads import Pod
-from service.rotation import template
+from service.rotation import config, podspec
+from service.rotation.blockers import Blocker, Reason
 from service.rotation.revision import serial_in
 
 ORDER_SECRET, REPORTS_SECRET = "planekeeper-host-config", "planekeeper-host-reports"
 MAX_FILE_BYTES = 64 << 10  # every node's has to fit into one Secret
 PROOF_PATH = "/proof"
+REWIRE = "make the change to kubeadm's ClusterConfiguration that `planekeeper plan` prints"
 _CONFIG, _REPLACES = "config.yaml", "replaces.json"
 
 
@@ -98,7 +100,7 @@ class Host:
 
     @property
     def has_flag(self) -> bool:
-        return bool(template.flag_value(self.container, template.CONFIG_FLAG))
+        return bool(podspec.flag_value(self.container, podspec.CONFIG_FLAG))
 
     @property
     def reads_the_file(self) -> bool:
@@ -112,22 +114,21 @@ class Host:
             return f"does not read {self.path}"
         if self._source()[1]:
             return f"mounts {self.path} by itself, which never updates, and not its folder"
-        if not template.reloads(self.container):
-            return f"lacks {template.RELOAD_FLAG}=true"
+        if not podspec.reloads(self.container):
+            return f"lacks {podspec.RELOAD_FLAG}=true"
         if user := (spec.security_context | self.container.get("securityContext", {})).get("runAsUser"):
             return f"runs as user {user}, and only root may read the file that the agent writes"
         return ""
 
     def _source(self) -> tuple[PurePosixPath | None, bool]:
         """The host's file that the flag names, and whether it is a mount of its own."""
-        path = PurePosixPath(template.flag_value(self.container, template.CONFIG_FLAG) or "")
-        mounts = [m for m in self.container.get("volumeMounts", []) if path.is_relative_to(m["mountPath"])]
-        mount = max(mounts, key=lambda each: len(each["mountPath"]), default=None)
-        for volume in self.pod.spec.volumes:
-            if mount and volume["name"] == mount["name"] and "hostPath" in volume:
-                inside = path.relative_to(mount["mountPath"])
-                below = mount.get("subPath") or mount.get("subPathExpr") or ""
-                return PurePosixPath(volume["hostPath"]["path"], below, inside), not inside.parts
+        path = podspec.flag_value(self.container, podspec.CONFIG_FLAG)
+        if path and (found := podspec.mount_of(self.container, path)):
+            mount, inside = found
+            alone = PurePosixPath(mount["mountPath"]) == PurePosixPath(path)
+            for volume in self.pod.spec.volumes:
+                if volume["name"] == mount["name"] and "hostPath" in volume:
+                    return PurePosixPath(volume["hostPath"]["path"], inside), alone
         return None, False
 
 
@@ -145,10 +146,46 @@ class Hosts:
         present = [
             Host(
                 pod,
-                next((each for each in pod.spec.containers if each["name"] == container), {}),
+                next(
+                    (podspec.resolved(c, pod, {}) for c in pod.spec.containers if c["name"] == container), {}
+                ),
                 path,
                 reports.pop(pod.spec.node_name, None),
             )
             for pod in pods
         ]
         return cls(present, reports, secret.metadata.resource_version if secret else None)
+
+
+def check_files(hosts: Sequence[Host], config_hash: str) -> Iterator[Blocker]:
+    """The gate's rule for static pods: at its next restart, each loads whatever its node's file holds."""
+    for host in hosts:
+        file = host.file
+        if blocker := unreported(host) or unconfirmed(host):
+            yield blocker
+        elif not (file and file.placed and config.digest(file.content or b"") == config_hash):
+            yield Blocker(Reason.CONFIG_NOT_LOADED, f"{host.path} on node {host.node} is yet to be replaced")
+        elif host.miswired:
+            yield Blocker(Reason.NOT_MOUNTED, f"{host.pod.name} {host.miswired}; {REWIRE}")
+
+
+def unreported(host: Host) -> Blocker | None:
+    """Why the node's file is not known, or cannot be replaced."""
+    report = host.report
+    if report is None:
+        message = f"No agent has reported from node {host.node}; look at the agent's pod there"
+        return Blocker(Reason.ATTESTATION_FAILED, message)
+    if report.path != host.path:
+        message = f"The agent on node {host.node} keeps {report.path[:512]}, not {host.path}"
+        return Blocker(
+            Reason.INVALID_SPEC, f"{message}; the chart's staticPods.hostPath must be the policy's"
+        )
+    if report.problem or not report.stamp:
+        reason = Reason.DELIVERY_REJECTED if report.stamp else Reason.CONFIG_UNREADABLE
+        return Blocker(reason, f"{host.path} on node {host.node}: {report.problem[:400]}")
+    return None
+
+
+def unconfirmed(host: Host) -> Blocker | None:
+    message = f"The agent on node {host.node} did not confirm its file: {host.unconfirmed}"
+    return Blocker(Reason.ATTESTATION_FAILED, message) if host.unconfirmed else None

@@ -8,7 +8,7 @@ from typing import Literal
 
 import yaml
 
-from service.rotation.template import CONFIG_FLAG, RELOAD_FLAG
+from service.rotation.podspec import CONFIG_FLAG, RELOAD_FLAG
 from service.rotation.versions import Version
 
 HOST_PATH = "/etc/kubernetes/encryption/config.yaml"

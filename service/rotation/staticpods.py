@@ -32,7 +32,7 @@ from service.api.workloads import (
     WorkloadSpec,
     WorkloadStatus,
 )
-from service.rotation import template
+from service.rotation import podspec
 from service.rotation.ghosts import Departure, Watched
 
 NAMESPACE = "kube-system"
@@ -143,8 +143,8 @@ def _address(node: ControlPlaneNode | None, mirror: Pod | None) -> str:
     """The advertised address alone will not do: it may be a load balancer's, and answer for another node."""
 
     def flags(name: str) -> list[str]:
-        containers = mirror.spec.containers if mirror else []
-        return _usable(template.flag_value(container, name) or "" for container in containers)
+        containers = [podspec.resolved(each, mirror, {}) for each in mirror.spec.containers] if mirror else []
+        return _usable(podspec.flag_value(container, name) or "" for container in containers)
 
     known = sorted(node.status.addresses if node else (), key=lambda each: each.type != "InternalIP")
     own = _usable(each.address for each in known)

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from service.api.meta import NO_KEY
-from service.rotation import canary, gate, ghosts, verification, versions
+from service.rotation import canary, gate, ghosts, hosts, verification, versions
 from service.rotation.adoption import Server
 from service.rotation.attestation import Attestation
 from service.rotation.blockers import Blocked, Blocker, Reason
@@ -173,7 +173,7 @@ class View:
 
     def _silent_hosts(self) -> Iterator[Blocker]:
         yield from gate.check_pods(self.evidence)
-        yield from filter(None, map(gate.unconfirmed, self.evidence.hosts))
+        yield from filter(None, map(hosts.unconfirmed, self.evidence.hosts))
 
     def warnings(self, ring: Keyring) -> Iterator[Notice]:
         if self.answers.rights_missing and self.snapshot.request.canary == "Auto":

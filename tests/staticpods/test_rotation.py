@@ -4,6 +4,7 @@ from functools import partial
 
 import pytest
 
+from service.rotation import hosts
 from service.rotation.hosts import ORDER_SECRET, REPORTS_SECRET, Report
 from tests.staticpods.world import FLAGS, KEYRING, World, by_hand, keys_in, mirror, with_another_key
 
@@ -28,7 +29,7 @@ async def rotate_until(world, phase):
 
 async def half_swept(world):
     world.rotate()
-    await world.until(lambda: world.sweeping and len(world.sweeping["left"]) == 8)
+    await world.until(lambda: world.sweeping and len(world.sweeping["left"]) == 4)
 
 
 async def test_the_flags_are_asked_for_only_once_every_node_has_the_file(make):
@@ -41,6 +42,9 @@ async def test_the_flags_are_asked_for_only_once_every_node_has_the_file(make):
     assert world.says("NotMounted", "change no flag")
     await world.until(lambda: world.says("NotMounted", "Every node has the file"))
     assert [keys_in(node.file.content) for node in world.nodes] == [["identity"]] * 3
+    world.nodes[2].agent = None
+    await world.until(lambda: world.says("NotMounted", "change no flag"), ticks=1)
+    world.nodes[2].agent = late
     for node in world.nodes:
         await world.stays(3)
         assert world.ring is None
@@ -123,7 +127,7 @@ async def test_an_edit_that_is_undone_unseen_still_voids_the_sweep(world):
     node, sweeps = world.nodes[0], world.sweeps
     ours, node.damaged = node.file.content, True
     node.file.write(node.file.past[-2])
-    world.stored[0] = keys_in(node.file.content)[0]  # as if it had been loaded meanwhile
+    world.stored[4] = keys_in(node.file.content)[0]  # as if it had been loaded meanwhile
     node.file.write(ours)
     await world.ready()
     assert world.sweeps == sweeps + 1
@@ -253,6 +257,23 @@ async def test_a_local_key_is_refused_where_the_keyring_would_stay_in_plaintext(
     assert world.ring is None
 
 
+@pytest.mark.parametrize("with_the_rule", [True, False])
+async def test_only_the_rule_on_files_sees_an_edit_behind_a_dead_agent(world, monkeypatch, with_the_rule):
+    await half_swept(world)
+    node = world.nodes[0]
+    node.agent = None
+    world.stored[4] = keys_in(node.file.past[-2])[0]  # the old file was there, and loaded, for a minute
+    node.file.write(node.file.content)
+    if with_the_rule:
+        await world.stays()
+        node.start_agent()
+        await world.ready()
+    else:
+        monkeypatch.setattr(hosts, "check_files", lambda *_: ())
+        with pytest.raises(AssertionError, match="a key that is needed was dropped"):
+            await world.ready()
+
+
 def disturb(world):
     node = world.random.choice([each for each in world.nodes if each.registered])
     others = [each for each in world.nodes if each.registered and each.serving and each is not node]
@@ -283,7 +304,7 @@ def disturb(world):
         node.damaged = True
         node.file.write(world.random.choice(older))
         node.restart()
-        world.stored[0] = keys_in(node.loaded)[0]
+        world.stored[world.random.randrange(12)] = keys_in(node.loaded)[0]
         if fault == "undo":
             node.file.write(content)
             node.loaded = content or node.loaded

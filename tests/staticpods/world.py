@@ -192,7 +192,7 @@ class World(Cluster):
     def _check(self):
         needed = set(self.stored.values())
         if self.order.config and self.ring:
-            assert needed <= set(keys_in(self.order.config))
+            assert needed <= set(keys_in(self.order.config)), "a key that is needed was dropped"
             assert set(keys_in(self.order.config)) <= {k.name or k.provider for k in self.ring.keys.values()}
         for node in self.nodes:
             node.damaged &= not (node.file.content == node.loaded == self.order.config)

@@ -17,8 +17,8 @@ from service.rotation.hosts import ORDER_SECRET
 from service.rotation.intent import Intent
 from service.rotation.keyring import Keyring
 from service.rotation.keys import Generated, KeyRef
+from service.rotation.podspec import SecretFile
 from service.rotation.snapshot import Replicas, Request
-from service.rotation.template import SecretFile
 
 
 def subject_of(policy: EncryptionPolicy) -> Subject:

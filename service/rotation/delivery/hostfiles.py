@@ -9,16 +9,28 @@ import msgspec
 
 from service.api.meta import MANAGED_BY, FieldManager, ManagedMetadata, Secret
 from service.api.workloads import Pod
-from service.rotation import config, gate, staticpods
+from service.rotation import config, staticpods
 from service.rotation.actions import Action, Confirm, WriteSecret
 from service.rotation.adoption import FoundConfig
 from service.rotation.blockers import Blocked, Blocker, Reason
 from service.rotation.delivery import Refusal
 from service.rotation.gate import Mode, Verdict
-from service.rotation.hosts import ORDER_SECRET, REPORTS_SECRET, Host, Hosts, Order, proof
+from service.rotation.hosts import (
+    ORDER_SECRET,
+    REPORTS_SECRET,
+    REWIRE,
+    Host,
+    Hosts,
+    Order,
+    proof,
+    unconfirmed,
+    unreported,
+)
 from service.rotation.keyring import Keyring
 from service.rotation.revision import Revision, for_reload, serial_in
 from service.rotation.snapshot import Replicas
+
+_WAIT = "change no flag until the policy is applied, and its status says that every node has the file"
 
 
 def static_replicas(listed: Replicas, heard: Sequence[Pod], hosts: Hosts) -> Replicas:
@@ -74,7 +86,7 @@ class HostFiles:
         if ring:
             return None
         for host in self._hosts.present:
-            if blocker := gate.unreported(host):
+            if blocker := unreported(host):
                 return Refusal(blocker)
             if not host.container:
                 message = f"Node {host.node} shows no {host.pod.name} with the apiserver's container"
@@ -136,19 +148,18 @@ class HostFiles:
                 )
                 return Refusal(Blocker(Reason.CONFIG_UNREADABLE, message))
         if lacking := {node: self._files[node].stamp for node, found in contents.items() if found is None}:
-            message = (
-                f"{hosts[0].path} is not on {', '.join(lacking)} yet; change no flag until the policy is "
-                "applied and says that every node has the file"
-            )
+            message = f"{hosts[0].path} is not on {', '.join(lacking)} yet; {_WAIT}"
             order = Order(blank, lacking)
             return Refusal(
                 Blocker(Reason.NOT_MOUNTED, message), [self._write(order)] if order != self._order else []
             )
-        for host in hosts:
-            if host.miswired:
-                message = f"Every node has the file, but {host.pod.name} {host.miswired}; {gate.REWIRE}"
-                return Refusal(Blocker(Reason.NOT_MOUNTED, message))
-        return None
+        miswired = next((f"{host.pod.name} {host.miswired}" for host in hosts if host.miswired), None)
+        if not miswired:
+            return None
+        message = f"Every node has the file, but {miswired}; {REWIRE}"
+        if doubt := next(filter(None, map(unconfirmed, hosts)), None):
+            message = f"{miswired}; {_WAIT}. {doubt.message}"
+        return Refusal(Blocker(Reason.NOT_MOUNTED, message))
 
     def _write(self, order: Order) -> WriteSecret:
         return WriteSecret(ORDER_SECRET, order.data, self._resource_version, {"labels": MANAGED_BY})
