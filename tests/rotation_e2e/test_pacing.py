@@ -2,12 +2,15 @@
 
 import re
 import time
-from datetime import timedelta
+from datetime import UTC, datetime, timedelta
+from zoneinfo import ZoneInfo
 
 import pytest
 
+from service.api.meta import timestamp
+from service.kube.resources import CRON_JOBS, JOBS
 from service.sandbox import MountedConfig
-from tests.rotation_e2e import steps
+from tests.rotation_e2e import hooking, steps
 from tests.rotation_e2e.steps import THEIR_CONFIG, reasons, states
 from tests.support import eventually
 
@@ -60,11 +63,65 @@ async def test_a_rotation_waits_for_a_slot(make_plane, start_controller):
     assert reasons(await steps.after_another_look(second, controller)) == ["AwaitingSlot"]
     assert await steps.footprint(second) == before
 
+    await controller.kill()
+    controller = await start_controller(
+        namespaces=[second.namespace, first.namespace], args=["--max-concurrent-rotations=1"]
+    )
+    assert reasons(await steps.after_another_look(second, controller)) == ["AwaitingSlot"]
+    assert await steps.footprint(second) == before
+
     lingering.release()
     done = [await plane.policy.ready(completed=1) for plane in (first, second)]
     assert done[0]["history"][0]["completionTime"] <= done[1]["history"][0]["startedTime"]
     await first.assert_all_under(done[0]["activeKey"])
     await second.assert_all_under(done[1]["activeKey"])
+
+
+@pytest.mark.long
+async def test_nothing_restarts_before_the_window_the_approval_and_the_hook(
+    make_plane, start_controller, cli
+):
+    plane = await make_plane(config=MountedConfig(THEIR_CONFIG))
+    controller = await start_controller()
+    before = await steps.footprint(plane)
+    rules = {
+        "holdBefore": ["ReadOnlyDeploy"],
+        "hooks": [
+            {"before": phase, "cronJob": "etcd-backup"} for phase in ("ReadOnlyDeploy", "WritePromote")
+        ],
+    }
+    await plane.apply(rotation=rules | {"window": {"schedule": "0 25 * * *", "duration": "1h"}})
+    await steps.stalled(plane.policy, "InvalidSpec", "0 25 * * *", "hour")
+    opens = datetime.now(UTC).replace(minute=0, second=0, microsecond=0) + timedelta(hours=12)
+    window = {"schedule": f"0 {opens.astimezone(ZoneInfo('Asia/Tokyo')).hour} * * *", "duration": "1h"}
+    await plane.policy.set(rotation=rules | {"window": window | {"timeZone": "Asia/Tokyo"}})
+    await plane.policy.blocked("OutsideWindow", timestamp(opens))
+    assert (await cli("rotate", "main", "--now")).code == 0
+    await plane.policy.until(lambda status: reasons(status) == ["AwaitingApproval"])
+    await steps.approve(plane, "ReadOnlyDeploy")
+    await steps.stalled(plane.policy, "HookFailed", "CronJob etcd-backup")
+
+    await plane.client.create(CRON_JOBS, plane.namespace, steps.manifest_of(hooking.EXAMPLE))
+    job = await hooking.next_job(plane)
+    await hooking.finish(plane, job, well=False)
+    await steps.stalled(plane.policy, "HookFailed", job["metadata"]["name"], "BackoffLimitExceeded")
+    await plane.client.delete(JOBS, plane.namespace, job["metadata"]["name"])
+    job = await hooking.next_job(plane)
+    assert await steps.footprint(plane) == before
+    await hooking.finish(plane, job)
+
+    job = await hooking.next_job(plane)
+    await controller.kill()
+    controller = await start_controller()
+    await steps.after_another_look(plane, controller)
+    await plane.policy.blocked("HookRunning", job["metadata"]["name"], phase="ReadOnlyDeploy")
+    await hooking.finish(plane, job)
+    await plane.assert_all_under((await plane.policy.ready(completed=1))["activeKey"])
+    assert len(await plane.client.list(JOBS, plane.namespace)) == 2
+
+    assert (await cli("rotate", "main")).code == 0
+    status = await plane.policy.until(lambda it: reasons(it) == ["AwaitingApproval", "OutsideWindow"])
+    assert status["nextRotationTime"] == timestamp(opens)
 
 
 @pytest.mark.long

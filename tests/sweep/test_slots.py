@@ -1,4 +1,8 @@
+from types import SimpleNamespace
+
 from service.reconcilers.encryption.slots import Slots
+from service.rotation.pacing import Slot
+from service.watchers.informer import Change
 
 
 def full_with_waiters(*waiters, holders=("holder",)):
@@ -44,3 +48,22 @@ def test_rotations_under_way_may_exceed_the_limit_and_others_wait_until_it_is_me
     assert (slots.has_room_for("resumed"), woken) == (True, [])
     slots.release("resumed")
     assert woken == ["a"]
+
+
+def test_after_a_restart_nobody_starts_until_enough_owners_are_known_not_to_be_rotating():
+    slots, handlers = Slots(1), []
+    slots.follow(SimpleNamespace(resource="policies", subscribe=handlers.append))
+    for name in ("due", "idle", "rotating"):
+        handlers[0](Change(None, SimpleNamespace(key=name), initial=True))
+    due, idle, rotating = (("policies", name) for name in ("due", "idle", "rotating"))
+    slots.settle(idle, Slot.RELEASE, None)
+    slots.settle(rotating, Slot.KEEP, None)  # its keyring could not be read
+    assert not slots.has_room_for(due)
+    handlers[0](Change(SimpleNamespace(key="rotating"), None))
+    assert slots.has_room_for(due)
+
+
+def test_work_that_is_owed_takes_a_slot_but_earns_no_rotation_by_that():
+    slots, _ = full_with_waiters()
+    slots.hold("repairing")
+    assert not slots.has_room_for("repairing")
