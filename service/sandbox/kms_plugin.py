@@ -12,12 +12,31 @@ import sys
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from typing import Any
 
 import grpc
 from cryptography.exceptions import InvalidTag
 from cryptography.hazmat.primitives.ciphers.aead import AESGCM
+from google.protobuf import descriptor_pb2, descriptor_pool, message_factory
 
 NONCE_SIZE = 12
+
+# By API and method: the fields of its request and of its response, numbered from 1. On the wire a string is
+# no different from bytes.
+_METHODS = {
+    "v1beta1": {
+        "Version": ("version", "version runtime_name runtime_version"),
+        "Encrypt": ("version plain", "cipher"),
+        "Decrypt": ("version cipher", "plain"),
+    },
+    "v2": {
+        "Status": ("", "version healthz key_id"),
+        "Encrypt": ("plaintext uid", "ciphertext key_id"),
+        "Decrypt": ("ciphertext uid key_id", "plaintext"),
+    },
+}
+
+Reply = dict[str, bytes]
 
 
 class Plugin:
@@ -25,34 +44,40 @@ class Plugin:
         self._vault = vault
         self._keys = keys
 
-    def status(self, request: dict[int, bytes]) -> list[bytes]:
+    def v2_status(self, request: Any) -> Reply:
         self._permit(self._keys[0], "Status")
-        return [b"v2", b"ok", self._key_id()]
+        return {"version": b"v2", "healthz": b"ok", "key_id": self._key_id()}
 
-    def encrypt(self, request: dict[int, bytes]) -> list[bytes]:
+    def v2_encrypt(self, request: Any) -> Reply:
+        ciphertext, key_id = self._encrypt(request.plaintext)
+        return {"ciphertext": ciphertext, "key_id": key_id}
+
+    def v2_decrypt(self, request: Any) -> Reply:
+        return {"plaintext": self._decrypt(request.ciphertext, request.key_id)}
+
+    def v1beta1_version(self, request: Any) -> Reply:
+        self._permit(self._keys[0], "Status")
+        return {"version": b"v1beta1", "runtime_name": b"planekeeper-sandbox", "runtime_version": b"1"}
+
+    def v1beta1_encrypt(self, request: Any) -> Reply:
+        # Version 1 has no field for the key_id, so the ciphertext carries it.
+        ciphertext, key_id = self._encrypt(request.plain)
+        return {"cipher": key_id + b"\0" + ciphertext}
+
+    def v1beta1_decrypt(self, request: Any) -> Reply:
+        key_id, _, ciphertext = request.cipher.partition(b"\0")
+        return {"plain": self._decrypt(ciphertext, key_id)}
+
+    def _encrypt(self, plaintext: bytes) -> tuple[bytes, bytes]:
         self._permit(self._keys[0], "Encrypt")
         key_id, nonce = self._key_id(), os.urandom(NONCE_SIZE)
-        return [nonce + _cipher(key_id).encrypt(nonce, request[1], None), key_id]
+        return nonce + _cipher(key_id).encrypt(nonce, plaintext, None), key_id
 
-    def decrypt(self, request: dict[int, bytes]) -> list[bytes]:
-        ciphertext, key_id = request[1], request[3]
+    def _decrypt(self, ciphertext: bytes, key_id: bytes) -> bytes:
         if (key := key_id.decode().rpartition("#")[0]) not in self._keys:
             raise LookupError(f"this plugin holds {', '.join(self._keys)}, not {key_id.decode()}")
         self._permit(key, "Decrypt")
-        return [_cipher(key_id).decrypt(ciphertext[:NONCE_SIZE], ciphertext[NONCE_SIZE:], None)]
-
-    def version_v1(self, request: dict[int, bytes]) -> list[bytes]:
-        self._permit(self._keys[0], "Status")
-        return [b"v1beta1", b"planekeeper-sandbox", b"1"]
-
-    def encrypt_v1(self, request: dict[int, bytes]) -> list[bytes]:
-        # Version 1 has no field for the key_id, so the ciphertext carries it.
-        ciphertext, key_id = self.encrypt({1: request[2]})
-        return [key_id + b"\0" + ciphertext]
-
-    def decrypt_v1(self, request: dict[int, bytes]) -> list[bytes]:
-        key_id, _, ciphertext = request[2].partition(b"\0")
-        return self.decrypt({1: ciphertext, 3: key_id})
+        return _cipher(key_id).decrypt(ciphertext[:NONCE_SIZE], ciphertext[NONCE_SIZE:], None)
 
     def _permit(self, key: str, call: str) -> None:
         refusal = self._record(key).with_suffix(f".{call}")
@@ -71,59 +96,42 @@ def _cipher(key_id: bytes) -> AESGCM:
     return AESGCM(hashlib.sha256(b"planekeeper sandbox " + key_id).digest())
 
 
-# Every field of the KMS messages is length-delimited, which leaves very little of protobuf to implement.
-def _decode(message: bytes) -> dict[int, bytes]:
-    fields, position = {}, 0
-    while position < len(message):
-        number, length, shift = message[position] >> 3, 0, 0
-        while True:
-            position += 1
-            length |= (message[position] & 0x7F) << shift
-            shift += 7
-            if message[position] < 0x80:
-                break
-        fields[number] = message[position + 1 : position + 1 + length]
-        position += 1 + length
-    return fields
-
-
-def _encode(fields: list[bytes]) -> bytes:
-    message = bytearray()
-    for number, value in enumerate(fields, start=1):
-        message.append(number << 3 | 2)
-        length = len(value)
-        while length >= 0x80:
-            message.append(length & 0x7F | 0x80)
-            length >>= 7
-        message.append(length)
-        message += value
-    return bytes(message)
+def _message(fields: str) -> Any:
+    file, kinds = (
+        descriptor_pb2.FileDescriptorProto(name="kms.proto", syntax="proto3"),
+        descriptor_pb2.FieldDescriptorProto,
+    )
+    message = file.message_type.add(name="Message")
+    for number, name in enumerate(fields.split(), start=1):
+        message.field.add(name=name, number=number, type=kinds.TYPE_BYTES, label=kinds.LABEL_OPTIONAL)
+    declared = descriptor_pool.DescriptorPool().AddSerializedFile(file.SerializeToString())
+    return message_factory.GetMessageClass(declared.message_types_by_name["Message"])
 
 
 def _handler(
-    method: Callable[[dict[int, bytes]], list[bytes]],
-) -> "grpc.RpcMethodHandler[dict[int, bytes], list[bytes]]":
-    def call(request: dict[int, bytes], context: grpc.ServicerContext) -> list[bytes]:
+    method: Callable[[Any], Reply], request: Any, response: Any
+) -> "grpc.RpcMethodHandler[Any, Any]":
+    def call(asked: Any, context: grpc.ServicerContext) -> Any:
         try:
-            return method(request)
+            return response(**method(asked))
         except PermissionError as error:
             context.abort(grpc.StatusCode.PERMISSION_DENIED, str(error))
         except (LookupError, InvalidTag) as error:
             context.abort(grpc.StatusCode.INVALID_ARGUMENT, str(error) or "the ciphertext is damaged")
 
-    return grpc.unary_unary_rpc_method_handler(call, _decode, _encode)
+    return grpc.unary_unary_rpc_method_handler(call, request.FromString, response.SerializeToString)
 
 
 def serve(socket: Path, plugin: Plugin) -> None:
-    apis = {
-        "v1beta1": {"Version": plugin.version_v1, "Encrypt": plugin.encrypt_v1, "Decrypt": plugin.decrypt_v1},
-        "v2": {"Status": plugin.status, "Encrypt": plugin.encrypt, "Decrypt": plugin.decrypt},
-    }
     services = [
         grpc.method_handlers_generic_handler(
-            f"{api}.KeyManagementService", {name: _handler(method) for name, method in methods.items()}
+            f"{api}.KeyManagementService",
+            {
+                name: _handler(getattr(plugin, f"{api}_{name.lower()}"), *map(_message, fields))
+                for name, fields in methods.items()
+            },
         )
-        for api, methods in apis.items()
+        for api, methods in _METHODS.items()
     ]
     server = grpc.server(ThreadPoolExecutor(4), services)
     # A socket's path is limited to 107 bytes, which a pod's folder can exceed.

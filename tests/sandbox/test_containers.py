@@ -1,5 +1,6 @@
 import json
 from pathlib import Path
+from types import SimpleNamespace as Request
 
 import pytest
 
@@ -34,26 +35,26 @@ def test_a_sidecars_own_arguments_name_its_socket_and_keys(arguments, env, expec
 
 def test_only_the_same_key_decrypts_also_after_a_new_version(tmp_path):
     plugin = Plugin(tmp_path, ["one"])
-    ciphertext, key_id = plugin.encrypt({1: b"seed"})
+    sealed = Request(**plugin.v2_encrypt(Request(plaintext=b"seed")))
     rotate_in_place(tmp_path, "one")
-    assert plugin.status({})[2] != key_id
-    assert plugin.decrypt({1: ciphertext, 3: key_id}) == [b"seed"]
+    assert plugin.v2_status(Request())["key_id"] != sealed.key_id
+    assert plugin.v2_decrypt(sealed) == {"plaintext": b"seed"}
     with pytest.raises(LookupError):
-        Plugin(tmp_path, ["two"]).decrypt({1: ciphertext, 3: key_id})
+        Plugin(tmp_path, ["two"]).v2_decrypt(sealed)
 
 
 @pytest.mark.parametrize("refused", ["Status", "Encrypt", "Decrypt"])
 def test_one_call_is_refused_for_one_key_in_both_versions(tmp_path, refused):
     plugin = Plugin(tmp_path, ["one"])
-    ciphertext, key_id = plugin.encrypt({1: b"seed"})
-    (old_ciphertext,) = plugin.encrypt_v1({2: b"seed"})
+    seed = Request(plaintext=b"seed", plain=b"seed")
+    sealed = Request(**plugin.v2_encrypt(seed), **plugin.v1beta1_encrypt(seed))
     calls = [
-        ("Status", plugin.status, {}),
-        ("Status", plugin.version_v1, {}),
-        ("Encrypt", plugin.encrypt, {1: b"seed"}),
-        ("Encrypt", plugin.encrypt_v1, {2: b"seed"}),
-        ("Decrypt", plugin.decrypt, {1: ciphertext, 3: key_id}),
-        ("Decrypt", plugin.decrypt_v1, {2: old_ciphertext}),
+        ("Status", plugin.v2_status, Request()),
+        ("Status", plugin.v1beta1_version, Request()),
+        ("Encrypt", plugin.v2_encrypt, seed),
+        ("Encrypt", plugin.v1beta1_encrypt, seed),
+        ("Decrypt", plugin.v2_decrypt, sealed),
+        ("Decrypt", plugin.v1beta1_decrypt, sealed),
     ]
     refuse(tmp_path, "one", refused, "not today")
     for name, method, request in calls:
