@@ -9,13 +9,13 @@ from service import documents
 from service.cli.exits import Exit, Failure
 
 
-def read(name: str) -> bytes:
+def read(name: str, limit: int = documents.MAX_BYTES) -> bytes:
     """`-` is standard input. It reads one byte past the limit, so that the parser can refuse the rest."""
     try:
         if name == "-":
-            return sys.stdin.buffer.read(documents.MAX_BYTES + 1)
+            return sys.stdin.buffer.read(limit + 1)
         with Path(name).open("rb") as file:
-            return file.read(documents.MAX_BYTES + 1)
+            return file.read(limit + 1)
     except OSError as error:
         raise Failure(Exit.BAD_INPUT, f"cannot read {name}: {error.strerror}") from None
 

@@ -5,17 +5,26 @@ import codecs
 import json
 import os
 import pty
+import random
+import textwrap
 from datetime import UTC, datetime
 
+import msgspec
+import pyrage
 import pytest
 import yaml
+from cryptography.hazmat.primitives import serialization
+from cryptography.hazmat.primitives.asymmetric import ec, ed25519, rsa
 from msgspec.structs import replace
 
-from service.rotation import keyring
+from service.kube.resources import ENCRYPTION_POLICIES, SECRETS
+from service.reconcilers.encryption.store import KeyringStore, keyring_name
+from service.rotation import exports, keyring
 from service.rotation.keyring import Entry, Owner
 from service.rotation.keys import Key, Kms, Plugin
 from tests.cli.running import Cli
 from tests.support.controller import ROOT
+from tests.support.rotation import Policy
 
 NOW = datetime(2026, 1, 1, tzinfo=UTC)
 RETIRED, ACTIVE = (Key("aescbc", name, name[0].encode() * 32) for name in ("retired", "active"))
@@ -113,3 +122,111 @@ async def test_render_prints_nothing_of_a_damaged_export():
     done = await render(export_of(ACTIVE)[:-1])
     assert (done.code, done.out) == (2, "")
     assert done.err == "Error: - is not an exported keyring: it is not valid JSON\n"
+
+
+def ssh_pair(key):
+    pem, ssh = serialization.Encoding.PEM, serialization.Encoding.OpenSSH
+    private = key.private_bytes(pem, serialization.PrivateFormat.OpenSSH, serialization.NoEncryption())
+    return private, key.public_key().public_bytes(
+        ssh, serialization.PublicFormat.OpenSSH
+    ).decode() + " me@host"
+
+
+def test_each_recipient_opens_an_export_however_the_files_were_saved():
+    age, plain = pyrage.x25519.Identity.generate(), export_of(ACTIVE).encode()
+    pairs = [
+        (f"# created: today\n{pyrage.x25519.Identity.generate()}\n\n{age}\n".encode(), str(age.to_public())),
+        ssh_pair(ed25519.Ed25519PrivateKey.generate()),
+        ssh_pair(rsa.generate_private_key(65537, 2048)),
+    ]
+    recipients = exports.recipients_in("\r\n".join(["# ops", "", *(p for _, p in pairs)]).encode("utf-8-sig"))
+    binary, armored = (exports.seal(plain, recipients, armor=armor) for armor in (False, True))
+    assert b"active" not in binary
+    mailed = f"\r\n{textwrap.indent(armored.decode(), '  ')}".replace("\n", "\r\n").encode("utf-16")
+    for private, _ in pairs:
+        for identity in (private, codecs.BOM_UTF8 + private.replace(b"\n", b"\r\n")):
+            for sealed in (binary, armored, mailed):
+                assert exports.decode(sealed, exports.identities_in(identity)) == keyring.decode(plain)
+
+
+def test_a_mistake_with_keys_is_named_and_no_key_is_quoted():
+    age, other = pyrage.x25519.Identity.generate(), pyrage.x25519.Identity.generate()
+    sealed = exports.seal(export_of(ACTIVE).encode(), [age.to_public()], armor=False)
+    for attempt, words in (
+        (lambda: exports.recipient(str(age)), "it is a private key"),
+        (lambda: exports.recipient(""), "not an age1"),
+        (lambda: exports.recipient(ssh_pair(ec.generate_private_key(ec.SECP256R1()))[1]), "not an age1"),
+        (lambda: exports.recipients_in(b"# nobody\n"), "it holds no key"),
+        (lambda: exports.recipients_in(f"{age.to_public()}\n{age}".encode()), "line 2: it is a private key"),
+        (lambda: exports.identities_in(str(age)[:-1].encode()), "line 1 is not"),
+        (
+            lambda: exports.identities_in(ssh_pair(ec.generate_private_key(ec.SECP256R1()))[0]),
+            "Ed25519 or RSA",
+        ),
+        (lambda: exports.decode(sealed), "pass --identity"),
+        (lambda: exports.decode(sealed, [other]), "none of these identities"),
+        (lambda: exports.decode(sealed[:-1], [age]), "damaged or cut off"),
+    ):
+        with pytest.raises(exports.ExportError, match=words) as caught:
+            attempt()
+        assert str(age)[20:40] not in str(caught.value)
+
+
+def test_a_damaged_export_gives_a_keyring_or_our_own_error():
+    rng, age, plain = random.Random(1), pyrage.x25519.Identity.generate(), export_of(ACTIVE).encode()
+    fleet = exports.encode_fleet([exports.Member("n", "s", "main", msgspec.Raw(plain))])
+    samples = [fleet, *(exports.seal(fleet, [age.to_public()], armor=armor) for armor in (False, True))]
+    refused = 0
+    for _ in range(1000):
+        data = bytearray(rng.choice(samples))
+        at = rng.randrange(len(data))
+        data[at : at + rng.choice([0, 1, 1, 9, 9999])] = rng.randbytes(rng.randrange(3))
+        try:
+            assert all(member.decode() for member in exports.decode(bytes(data), [age]))
+        except exports.ExportError:
+            refused += 1
+    assert refused > 800
+
+
+@pytest.mark.long
+async def test_a_fleet_goes_into_one_encrypted_file_and_comes_back_one_by_one(
+    sandbox, namespace, policy_crd, tmp_path
+):
+    age, file, identity = pyrage.x25519.Identity.generate(), tmp_path / "fleet.age", tmp_path / "key.txt"
+    identity.write_text(f"{age}\n")
+    a, b, orphan, broken = homes = [f"{namespace}-{name}" for name in "abcd"]
+    secret = keyring_name("Deployment", "kube-apiserver")
+    for home in homes:
+        await sandbox.create_namespace(home)
+        store = KeyringStore(sandbox.client, home, secret)
+        await store.write(keyring.decode(export_of(Key("aescbc", home, bytes(32))).encode()))
+        if home != orphan:
+            await Policy(sandbox.client, home).create()
+            await sandbox.client.patch(
+                ENCRYPTION_POLICIES, home, "main", {"metadata": {"labels": {namespace: ""}}}
+            )
+    await sandbox.client.patch(SECRETS, broken, secret, {"data": {"keyring.json": b"{"}})
+    await sandbox.client.patch(SECRETS, b, secret, {"metadata": {"labels": None}})
+    cli, to = Cli(sandbox.kubeconfig), ("-r", age.to_public())
+
+    def namespaces(content):
+        return [member.namespace for member in exports.decode(content, [age]) if member.namespace in homes]
+
+    done = await cli("keyring", "export", "-A", "-f", file, *to)
+    assert (done.code, f"Secret {broken}/{secret} is left out" in done.err) == (1, True)
+    assert (namespaces(file.read_bytes()), file.stat().st_mode & 0o777) == ([a, b, orphan], 0o600)
+    printed = await cli("keyring", "export", "-A", "-l", namespace, "-f", "-", *to)
+    assert namespaces(printed.out.encode()) == [a, b]
+    for flags in (("-f", "-"), ("-f", tmp_path / "x", "-r", ""), ("-f", tmp_path / "x", "-r", age)):
+        refused = await cli("keyring", "export", "-A", *flags)
+        assert (refused.code, refused.out, str(age) in refused.err) == (2, "", False)
+
+    await sandbox.client.delete(SECRETS, b, secret)
+    source = ("-f", file, "-i", identity)
+    assert (await cli("keyring", "import", "main", "-n", b, *source)).out.endswith(f"aescbc key {b}\n")
+    moved = await cli("keyring", "import", "main", "-n", a, *source, "--from", f"{orphan}/main")
+    assert moved.out.endswith(f"aescbc key {orphan}\n")
+    assert list(local_keys((await render(printed.out, "-i", identity, "--from", f"{a}/main")).out)) == [a]
+    unsure = await render(printed.out, "-i", identity)
+    assert unsure.err == f"Error: - holds 2 keyrings; pick one with --from: {a}/main, {b}/main\n"
+    await sandbox.client.delete(SECRETS, broken, secret)

@@ -1,0 +1,276 @@
+"""`planekeeper keyring`: backs a keyring up, restores one without losing a key, or makes a config of one."""
+
+import functools
+import sys
+from collections.abc import Callable, Iterator
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import Any
+
+import click
+from msgspec.structs import replace
+
+from service.cli import files
+from service.cli.cluster import Cluster, Target, cluster_flags, target_argument
+from service.cli.exits import Exit, Failure, finish
+from service.cli.keyring.backups import Export, gather, keys_from
+from service.cli.keyrings import keyring_of, required, workload_of
+from service.cli.selection import Selection, selection_flags
+from service.cli.terminal import Terminal
+from service.cli.text import counted
+from service.kube.errors import Conflict
+from service.kube.resources import DEPLOYMENTS, HOSTED_CONTROL_PLANES, STATEFUL_SETS, WORKLOADS
+from service.reconcilers.encryption.reader import Reader
+from service.reconcilers.encryption.store import keyring_name
+from service.rotation import config, exports, keyring, recovery
+from service.rotation.keyring import Keyring, Owner
+from service.rotation.keys import PLAINTEXT, Key, Plugin
+
+_ATTEMPTS = 5
+_KINDS = (HOSTED_CONTROL_PLANES, DEPLOYMENTS, STATEFUL_SETS)
+
+
+def _export_flags(command: Callable[..., None]) -> Callable[..., None]:
+    """Passes them on as one argument, `backups`."""
+
+    @click.option(
+        "-f", "--filename", required=True, type=click.Path(), metavar="FILE", help="Or - for stdin."
+    )
+    @click.option(
+        "-i",
+        "--identity",
+        multiple=True,
+        type=click.Path(),
+        metavar="FILE",
+        help="An age or SSH private key. Repeatable.",
+    )
+    @click.option("--from", "source", metavar="NAMESPACE/NAME", help="Which keyring of a fleet's export.")
+    @functools.wraps(command)
+    def with_export(filename: str, identity: tuple[str, ...], source: str | None, **rest: Any) -> None:
+        command(backups=Export.read(filename, identity, source), **rest)
+
+    return with_export
+
+
+def _recipient(text: str) -> exports.Recipient:
+    try:
+        return exports.recipient(text)
+    except exports.ExportError as error:
+        raise ValueError(error) from None
+
+
+@click.group("keyring")
+def command() -> None:
+    """Back up or restore a keyring, or make a config from a backup.
+
+    NAME is a policy's, hostedcontrolplane/NAME, or, where the policy is gone, deployment/NAME or
+    statefulset/NAME.
+    """
+
+
+@command.command("export")
+@target_argument(*_KINDS, required=False)
+@selection_flags(changes=False)
+@click.option(
+    "-f",
+    "--filename",
+    required=True,
+    type=click.Path(),
+    metavar="FILE",
+    help="Made with mode 0600. If encrypted, - prints it.",
+)
+@click.option(
+    "-r",
+    "--recipient",
+    multiple=True,
+    type=_recipient,
+    metavar="KEY",
+    help="Encrypt to this age or SSH public key. Repeatable.",
+)
+@click.option(
+    "-R",
+    "--recipients-file",
+    multiple=True,
+    type=click.Path(),
+    metavar="FILE",
+    help="Encrypt to each key in it. Repeatable.",
+)
+@click.option("-a", "--armor", is_flag=True, help="Write the encrypted file as text.")
+@click.option("--force", is_flag=True, help="Replace the file if it exists.")
+@cluster_flags
+def export(
+    cluster: Cluster,
+    target: Target | None,
+    selection: Selection,
+    filename: str,
+    recipient: tuple[exports.Recipient, ...],
+    recipients_file: tuple[str, ...],
+    armor: bool,
+    force: bool,
+) -> None:
+    """Write a keyring, or a fleet's, to a private file. With no recipient, its keys are in the clear."""
+    if not (target or selection):
+        raise click.UsageError("Give NAME, or choose keyrings with -l or -A.")
+    recipients = [*recipient, *keys_from(recipients_file, exports.recipients_in, "a list of recipients")]
+    if filename == "-" and not recipients:
+        raise click.UsageError("An export is never printed in the clear; name a file, or pass --recipient.")
+    if armor and not recipients:
+        raise click.UsageError("--armor needs --recipient.")
+
+    def write(content: bytes, what: str) -> None:
+        if recipients:
+            content = exports.seal(content, recipients, armor=armor or filename == "-")
+        if len(content) > exports.MAX_BYTES:
+            message = (
+                f"an import takes at most {exports.MAX_BYTES >> 20} MiB; export the fleet in parts, with -l"
+            )
+            raise Failure(Exit.BAD_INPUT, message)
+        if filename == "-":
+            Terminal().write(content.decode())
+            return
+        files.write_private(Path(filename), content, replace=force)
+        safety = (
+            f", encrypted to {counted(len(recipients), 'recipient')}."
+            if recipients
+            else ". Keep it apart from etcd's backups: it decrypts them."
+        )
+        Terminal().say(f"Wrote {what} to {filename}{safety}")
+
+    async def main() -> Exit:
+        async with cluster.open() as reader:
+            if target:
+                ring = required(await keyring_of(reader, target), target)
+                write(keyring.encode(ring), f"{counted(len(_keys(ring)), 'key')} of {target}")
+                return Exit.OK
+            fleet = await gather(reader, selection)
+        for policy in fleet.without_keyring:
+            Terminal(stderr=True).say(f"Warning: {policy} has no keyring")
+        for problem in fleet.unreadable:
+            Terminal(stderr=True).say(f"Error: {problem}")
+        if not fleet.members:
+            raise Failure(Exit.NO, "there is no keyring to export, so nothing was written")
+        write(exports.encode_fleet(fleet.members), counted(len(fleet.members), "keyring"))
+        return Exit.NO if fleet.unreadable else Exit.OK
+
+    finish(main)
+
+
+@command.command("import")
+@target_argument(*_KINDS)
+@_export_flags
+@click.option("--force", is_flag=True, help="Take a backup that was made for an object of another name.")
+@cluster_flags
+def import_(cluster: Cluster, target: Target, backups: Export, force: bool) -> None:
+    """Add a backup's keys to the keyring. No key is ever removed or changed."""
+    filename = backups.filename
+
+    def checked(backup: Keyring) -> Keyring:
+        owner = backup.owner
+        if force or target.resource.kind in WORKLOADS or owner == Owner(target.resource.kind, target.name):
+            return backup
+        message = f"{filename} is the keyring of {owner.kind} {owner.name}; pass --force if that is meant"
+        raise Failure(Exit.BAD_INPUT, message)
+
+    # Only a fleet's export with no --from needs the cluster to say which keyring is meant.
+    chosen = checked(backups.pick()) if backups.source or isinstance(backups.content, Keyring) else None
+
+    async def main() -> Exit:
+        async with cluster.open() as reader:
+            backup = chosen or checked(
+                backups.pick(f"{reader.namespace}/{keyring_name(*await workload_of(reader, target))}")
+            )
+            before, after = await restore(reader, target, backup)
+        if added := [key for key in _keys(after) if not before or key.id not in before.keys]:
+            names = ", ".join(str(key.ref) for key in added)
+            Terminal().say(f"Added {counted(len(added), 'key')} to the keyring of {target}: {names}")
+        else:
+            again = (
+                "" if after == before else " Those that had left the config go back in until the next sweep."
+            )
+            Terminal().say(f"The keyring of {target} has every key in {filename} already.{again}")
+        return Exit.OK
+
+    finish(main)
+
+
+@command.command("render")
+@_export_flags
+@click.option(
+    "--keep-key", "kept", multiple=True, metavar="NAME", help="Add this retired KMS key. Repeatable."
+)
+@click.option("--force", is_flag=True, help="Print the keys even on a terminal.")
+def render(backups: Export, kept: tuple[str, ...], force: bool) -> None:
+    """Print an EncryptionConfiguration with the keys of a backup. Needs no cluster."""
+    backup = _keeping(backups.pick(), kept)
+
+    async def main() -> Exit:
+        content = recovery.rescue_config(backup)
+        providers = [key for keys in config.parse(content).values() for key in keys]
+        if any(key.secret for key in providers):
+            if sys.stdout.isatty() and not force:
+                message = "the config holds keys in the clear; send it to a file or a pipe, or pass --force"
+                raise Failure(Exit.BAD_INPUT, message)
+            Terminal(stderr=True).say(
+                "This config holds keys in the clear. Keep it apart from etcd's backups."
+            )
+        Terminal().write(content.decode())
+        for need in dict.fromkeys(_needs(providers, backup)):
+            Terminal(stderr=True).say(need)
+        return Exit.OK
+
+    finish(main)
+
+
+def _keeping(backup: Keyring, names: tuple[str, ...]) -> Keyring:
+    for name in set(names) - {key.base.name for key in _keys(backup)}:
+        raise Failure(Exit.BAD_INPUT, f"the backup has no key named {name}")
+    resources = {
+        pattern: entry.reading(*(id_ for id_ in entry.earlier if backup.keys[id_].base.name in names))
+        for pattern, entry in backup.resources.items()
+    }
+    return replace(backup, resources=resources)
+
+
+def _needs(providers: list[Key], backup: Keyring) -> Iterator[str]:
+    """What an apiserver must have beside the config. Only names: a sidecar's spec may hold credentials."""
+    plugins = {(key.name, key.kms.endpoint): key.kms.plugin for key in backup.keys.values() if key.kms}
+    for key in providers:
+        if key.kms is None:
+            continue
+        plugin = plugins.get((key.name, key.kms.endpoint), Plugin())
+        sidecars = ", ".join(sidecar["name"] for sidecar in plugin.sidecars)
+        source = (
+            f"The backup has its sidecars: {sidecars}" if sidecars else "The backup has no sidecar for it"
+        )
+        yield f"KMS key {key.base.name} needs its plugin on {key.kms.endpoint}. {source}."
+    if any(key.kms and key.kms.api_version == "v1" for key in providers):
+        yield "KMS v1 needs --feature-gates=KMSv1=true on Kubernetes 1.29 and later."
+    rendered = {(key.name, key.kms.endpoint) for key in providers if key.kms}
+    for key in (backup.keys[id_] for entry in backup.resources.values() for id_ in entry.earlier):
+        if key.kms and (key.name, key.kms.endpoint) not in rendered:
+            yield (
+                f"The retired KMS key {key.base.name} is left out, as its plugin would have to run. "
+                f"For an etcd backup from its time, add --keep-key {key.base.name}."
+            )
+
+
+async def restore(reader: Reader, target: Target, backup: Keyring) -> tuple[Keyring | None, Keyring]:
+    """The keyring before and after. If the controller writes in between, it starts again from that."""
+    for _ in range(_ATTEMPTS):
+        store = await keyring_of(reader, target)
+        before, now = store.ring, datetime.now(UTC).replace(microsecond=0)
+        after = recovery.restore(before, backup, now)
+        try:
+            if after != before:
+                # The controller stops for good at a keyring that it cannot read.
+                await store.write(keyring.decode(keyring.encode(after)))
+        except keyring.UnreadableKeyring as error:
+            raise Failure(Exit.NO, f"the two keyrings cannot be joined, as {error}") from None
+        except Conflict:
+            continue
+        return before, after
+    raise Failure(Exit.UNKNOWN, "the keyring keeps changing, so nothing was imported; try again")
+
+
+def _keys(ring: Keyring) -> list[Key]:
+    return [key for key in ring.keys.values() if key.id != PLAINTEXT.id]
