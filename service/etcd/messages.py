@@ -38,7 +38,7 @@ _MESSAGES: dict[str, dict[str, tuple[int, str]]] = {
         "is_learner": (5, "bool"),
     },
     "MemberListResponse": {**_HEADER, "members": (2, "repeated Member")},
-    "StatusResponse": {**_HEADER, "leader": (4, "uint64"), "errors": (8, "repeated string")},
+    "StatusResponse": {**_HEADER, "leader": (4, "uint64")},
     "Alarm": {"member_id": (1, "uint64"), "alarm": (2, "int32")},
     "AlarmResponse": {"alarms": (2, "repeated Alarm")},
     "SnapshotResponse": {"blob": (3, "bytes")},

@@ -106,6 +106,8 @@ def readings(value: bytes) -> list[StoredKey]:
     # An apiserver allows no colon in the name of a KMS v2 provider.
     while match[2] == b"1" and len(ends) < _MAX_COLONS and (more := _MORE_NAME.match(value, ends[-1])):
         ends.append(more.end())
+    if provider == "kms":  # in v1 a length follows the name, and that is never text
+        ends = ends[-1:]
     ends = [end for end in ends if _fits(provider, len(value) - end)] or ends
     return [StoredKey(provider, value[match.start(3) : end - 1].decode(errors="replace")) for end in ends]
 

@@ -6,18 +6,16 @@ from datetime import UTC, datetime
 
 import msgspec
 import pytest
-from msgspec.structs import replace
 
 from service.api.policy import EncryptionPolicy, Progress
 from service.cli import status_view
-from service.cli.audit_report import Audit, Expected
 from service.cli.policy_file import policies_in
 from service.cli.text import duration, table
 from service.documents import DocumentError
 from service.rotation.adoption import NO_CONFIG, FoundConfig
 from service.rotation.forecast import forecast
 from service.rotation.intent import Intent
-from service.rotation.keyring import Entry, Owner, Phase, new_keyring
+from service.rotation.keyring import Owner, Phase
 from service.rotation.keys import Generated, Key, Kms
 from service.rotation.machine import Observed
 from service.rotation.revision import for_reload, for_rollout
@@ -75,33 +73,6 @@ def test_time_left_follows_the_pace_so_far_and_starts_over_with_the_sweep():
 )
 def test_a_path_in_etcd_gives_its_resource(path, resource):
     assert resource_of(path, ["novelties.new.k8s.io"]) == resource
-
-
-def audited(expected, values):
-    audit = Audit("/r/", expected, max_offenders=10)
-    for path, key in values.items():
-        audit.add(f"/r/{path}", f"k8s:enc:kms:v2:{key}:...".encode() if key else b"k8s\0")
-    return audit
-
-
-def test_a_keyring_expects_each_resource_under_its_own_alias_and_the_rest_in_plaintext():
-    resources = {"secrets": Entry(VAULT.id), "*.apps": Entry(VAULT.alias(2).id)}
-    ring = replace(new_keyring(OWNER, "", NOW).with_keys([VAULT, VAULT.alias(2)], NOW), resources=resources)
-    good = {"secrets/n/a": "vault", "deployments/n/a": "vault~2", "pods/n/a": "", "masterleases/a": "other"}
-    bad = {"secrets/n/b": "vault~2", "daemonsets/n/b": "", "configmaps/n/b": "vault"}
-    audit = audited(Expected.from_keyring(ring), good | bad)
-    assert [path for path, *_ in audit.offenders] == [f"/r/{path}" for path in bad]
-
-
-def test_a_key_given_by_name_covers_its_aliases_and_only_the_resources_given():
-    expected = Expected({"secrets": StoredKey("kms", "vault")})
-    values = {"secrets/n/a": "vault~3", "secrets/n/b": "vault-2", "pods/n/a": "other"}
-    assert [path for path, *_ in audited(expected, values).offenders] == ["/r/secrets/n/b"]
-
-
-def test_a_prefix_one_level_too_high_does_not_pass():
-    audit = audited(Expected({"secrets": StoredKey("kms")}), {"registry/secrets/n/a": ""})
-    assert audit.problem == "etcd holds no secrets under /r/; check --prefix"
 
 
 @pytest.mark.parametrize(

@@ -8,10 +8,11 @@ from service.api.policy import Datastore
 from service.etcd.values import Access
 from service.kube.resources import SECRETS
 from service.reconcilers.encryption.reader import Reader
-from service.rotation import template
+from service.rotation import podspec
 from service.rotation.blockers import Blocked, Reason
 
 DEFAULT_PREFIX = "/registry"
+HYPERSHIFT_PREFIX = "/kubernetes.io"
 _PREFIX_FLAG = "--etcd-prefix"
 _OVERRIDES_FLAG = "--etcd-servers-overrides"
 
@@ -68,19 +69,27 @@ def folder(prefix: str) -> str:
     return posixpath.normpath("/" + prefix.lstrip("/")).rstrip("/") + "/"
 
 
-def prefix_of(container: Json, default: str = DEFAULT_PREFIX) -> str:
-    prefix = template.flag_value(container, _PREFIX_FLAG)
-    if prefix and "$(" in prefix:
-        raise Blocked(
-            Reason.INVALID_SPEC,
-            f"Cannot resolve the apiserver's {_PREFIX_FLAG}={prefix}; set spec.datastore.prefix",
-        )
-    return folder(default if prefix is None else prefix)
+def prefix_of(container: Json, default: str | None = None) -> str:
+    try:
+        prefix = podspec.known_flag(container, _PREFIX_FLAG, "the apiserver", Reason.INVALID_SPEC)
+    except Blocked as error:
+        raise Blocked(Reason.INVALID_SPEC, f"{error}, or set spec.datastore.prefix") from None
+    if prefix is not None:
+        return folder(prefix)
+    # HyperShift puts its flags in the file that this one names.
+    hosted = podspec.flag_value(container, "--openshift-config") is not None
+    return folder(default or (HYPERSHIFT_PREFIX if hosted else DEFAULT_PREFIX))
 
 
 def stored_elsewhere(container: Json) -> tuple[str, ...]:
     """The flag may be repeated, and each holds a list of GROUP/RESOURCE#SERVERS."""
     words = [*container.get("command", ()), *container.get("args", ())]
-    lists = (template.flag_value({"args": words[at : at + 2]}, _OVERRIDES_FLAG) for at in range(len(words)))
-    names = (each.partition("#")[0].partition("/") for text in lists if text for each in text.split(","))
-    return tuple(sorted({f"{resource}.{group}".rstrip(".") for group, _, resource in names if resource}))
+    parts = (container, *({"args": words[at : at + 2]} for at in range(len(words))))
+    lists = filter(None, (podspec.flag_value(part, _OVERRIDES_FLAG) for part in parts))
+    names = set()
+    for name in (each.partition("#")[0] for text in lists for each in text.split(",")):
+        group, _, resource = name.partition("/")
+        names.add(
+            f"what {_OVERRIDES_FLAG} names" if podspec.UNKNOWN in name else f"{resource}.{group}".rstrip(".")
+        )
+    return tuple(sorted(filter(None, names)))
