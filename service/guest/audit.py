@@ -34,6 +34,7 @@ class Held(StrEnum):
 
     CONFIG = "config"
     KEYRING = "keyring"
+    REVOKED = "revoked"
     NOWHERE = "nowhere"
 
 
@@ -66,8 +67,7 @@ class Expected:
             swept = self.ring.key_ids.get(found.name) if key_id else None
             digest = f"sha256:{hashlib.sha256((key_id or '').encode()).hexdigest()}"
             return wanted == found and swept in (None, digest)
-        base = Key(*found, kms=Kms("") if found.provider == "kms" else None).base
-        named = wanted.provider == found.provider and wanted.name in ("", found.name, base.name)
+        named = wanted.provider == found.provider and wanted.name in ("", found.name, _base(found).name)
         return named and self.key_id in (None, key_id)
 
     def held(self, resource: str, found: StoredKey) -> Held | None:
@@ -75,6 +75,9 @@ class Expected:
             return None
         if any(_stored(ring.keys[id_]) == found for id_ in ring.entry(resource).configured):
             return Held.CONFIG
+        revoked = (StoredKey(each.ref.provider, each.ref.name) for each in ring.revoked)
+        if _base(found) in map(_base, revoked):
+            return Held.REVOKED
         return Held.KEYRING if found in map(_stored, ring.keys.values()) else Held.NOWHERE
 
 
@@ -135,8 +138,10 @@ class Audit:
         self._expected = expected
         self._max_offenders = max_offenders
         self._claim = claim
-        named = (Key(*key) for key in expected.keys.values() if key.name)
-        self._known = KeyMatcher(expected.ring.keys.values() if expected.ring else named)
+        named = [Key(*key) for key in expected.keys.values() if key.name]
+        if ring := expected.ring:
+            named = [*ring.keys.values(), *(Key(each.ref.provider, each.ref.name) for each in ring.revoked)]
+        self._known = KeyMatcher(named)
         self._counts: Counter[_Kind] = Counter()
         self._examples: dict[_Kind, list[tuple[int, str]]] = {}  # only of kinds that may offend
         self._added = 0
@@ -232,6 +237,11 @@ def _likeliest(counts: Mapping[_Kind, int]) -> dict[_Kind, StoredKey]:
 
 def _stored(key: Key) -> StoredKey:
     return StoredKey(key.provider, key.name)
+
+
+def _base(key: StoredKey) -> StoredKey:
+    """Without a KMS key's alias."""
+    return _stored(Key(*key, kms=Kms("") if key.provider == "kms" else None).base)
 
 
 def _order(row: Row) -> tuple[str, StoredKey, str]:

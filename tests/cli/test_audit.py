@@ -287,6 +287,21 @@ async def test_names_and_key_ids_are_read_as_a_real_apiserver_writes_them(sandbo
     assert local == sorted((resource, f"{cipher}:{odd}") for resource, cipher in names.items())
 
 
+@pytest.mark.long
+async def test_a_rotated_guest_passes_until_a_value_has_another_key_id(
+    make_plane, start_controller, cli, namespace
+):
+    plane = await make_plane(secrets=3)
+    await start_controller()
+    await plane.apply(key=plane.kms(namespace), datastore={"endpoints": [plane.guest.etcd_url]})
+    await plane.policy.ready()
+    assert (await cli("audit", "main")).code == 0
+    path, value = (await plane.guest.stored("secrets")).popitem()
+    await plane.guest.etcd.put(path, value.replace(f"{namespace}#1".encode(), f"{namespace}#0".encode()))
+    done = await cli("audit", "main")
+    assert (done.code, done.out.count("expected the last sweep's key_id"), path in done.out) == (1, 1, True)
+
+
 # A child's peak starts at its parent's size, so a small process stands between the command and pytest.
 _MEASURE = """import resource, subprocess, sys
 subprocess.run(sys.argv[1:], check=True)

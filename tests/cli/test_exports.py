@@ -20,7 +20,7 @@ from msgspec.structs import replace
 from service.kube.resources import ENCRYPTION_POLICIES, SECRETS
 from service.reconcilers.encryption.store import KeyringStore, keyring_name
 from service.rotation import exports, keyring
-from service.rotation.keyring import Entry, Owner
+from service.rotation.keyring import Entry, Owner, Revoked
 from service.rotation.keys import Key, Kms, Plugin
 from tests.cli.running import Cli
 from tests.support.controller import ROOT
@@ -64,6 +64,28 @@ async def test_an_export_imports_however_an_editor_or_a_shell_saved_it(cli, poli
         assert ("already" if number else "Added 2 keys") in done.out
     await cli("keyring", "export", "main", "-f", tmp_path / "again")
     assert keyring.decode((tmp_path / "again").read_bytes()).keys == keyring.decode(text.encode()).keys
+
+
+@pytest.mark.long
+async def test_an_import_names_the_revoked_keys_and_takes_them_only_when_told_to(
+    sandbox, cli, policy, tmp_path
+):
+    tombstone = Revoked(RETIRED.id, RETIRED.ref, RETIRED.material, NOW)
+    store = KeyringStore(sandbox.client, policy.namespace, keyring_name("Deployment", "kube-apiserver"))
+    await store.write(replace(keyring.decode(export_of(ACTIVE).encode()), revoked=(tombstone,)))
+    command, earlier = ("keyring", "import", "main", "-f", "-"), export_of(ACTIVE, RETIRED)
+    done = await cli(*command, stdin=earlier)
+    assert (done.code, done.err) == (0, "")
+    assert "Left out 1 revoked key: aescbc key retired." in done.out
+    assert (await cli("keyring", "export", "main", "-f", tmp_path / "clean")).err == ""
+    assert RETIRED.id not in keyring.decode((tmp_path / "clean").read_bytes()).keys
+
+    done = await cli(*command, "--allow-revoked", stdin=earlier)
+    assert ("Added 1 key" in done.out, "back in use until the next sweep" in done.err) == (True, True)
+    assert (
+        "holds the revoked aescbc key retired"
+        in (await cli("keyring", "export", "main", "-f", tmp_path / "b")).err
+    )
 
 
 async def test_render_writes_with_the_active_key_and_reads_with_a_retired_one():

@@ -13,7 +13,7 @@ from service.etcd.values import Place
 from service.guest.audit import MAX_ROWS, Audit, Claim, Expected, Held
 from service.reconcilers.encryption import etcd_access
 from service.rotation.blockers import Blocked
-from service.rotation.keyring import Entry, Owner, new_keyring
+from service.rotation.keyring import Entry, Owner, Revoked, new_keyring
 from service.rotation.keys import PLAINTEXT, Key, Kms
 from service.rotation.podspec import UNKNOWN
 from service.rotation.stored import KeyMatcher, StoredKey
@@ -136,6 +136,8 @@ def test_each_claim_about_a_snapshot_has_its_own_offenders():
         ("secrets/n/lost", Held.NOWHERE),
         ("configmaps/n/kept", Held.KEYRING),
     ]
+    revoked = replace(expected.ring, revoked=(Revoked(lost.id, lost.ref, lost.material, NOW),))
+    assert Expected.from_keyring(revoked).held("secrets", StoredKey("aescbc", "lost")) is Held.REVOKED
     assert audited(expected, values).offending == 5
     assert offenders(audited(expected, values, Claim.ERASED))[5:] == ["secrets/n/history"]
 

@@ -22,6 +22,7 @@ _FAULTS = {
 _HELD: dict[Held | None, Part] = {
     Held.CONFIG: ("in the config", "green"),
     Held.KEYRING: ("only in the keyring", _RED),
+    Held.REVOKED: ("revoked", _RED),
     Held.NOWHERE: ("not in the keyring", _RED),
 }
 _PLACES = {Place.LIVE: "live", Place.HISTORY: "history", Place.FREE_PAGES: "free pages"}
@@ -177,6 +178,8 @@ def _needed(found: Findings) -> Counter[tuple[StoredKey, str | None, Held | None
 def _remedy(key: StoredKey, held: Held | None) -> str:
     if held is Held.KEYRING:
         return "name it in spec.keepKeys first"
+    if held is Held.REVOKED:
+        return "import an export from before its revocation, with --allow-revoked"
     if held is Held.NOWHERE:
         return "import a keyring that has it first"
     return "its plugin must still decrypt with it" if key.provider == "kms" else ""

@@ -141,6 +141,7 @@ def export(
             if target:
                 ring = required(await keyring_of(reader, target), target)
                 write(keyring.encode(ring), f"{counted(len(_keys(ring)), 'key')} of {target}")
+                _warn_of_revoked(ring, str(target))
                 return Exit.OK
             fleet = await gather(reader, selection)
         for policy in fleet.without_keyring:
@@ -150,17 +151,28 @@ def export(
         if not fleet.members:
             raise Failure(Exit.NO, "there is no keyring to export, so nothing was written")
         write(exports.encode_fleet(fleet.members), counted(len(fleet.members), "keyring"))
+        for member in fleet.members:
+            _warn_of_revoked(member.decode(), f"{member.namespace}/{member.owner}")
         return Exit.NO if fleet.unreadable else Exit.OK
 
     finish(main)
+
+
+def _warn_of_revoked(ring: Keyring, name: str) -> None:
+    if held := [key for key in _keys(ring) if key.secret and ring.is_revoked(key)]:
+        Terminal(stderr=True).say(
+            f"Warning: the export holds the revoked {_names(held)}, which {name} still needs. "
+            "Export again once it is Ready."
+        )
 
 
 @command.command("import")
 @target_argument(*_KINDS)
 @_export_flags
 @click.option("--force", is_flag=True, help="Take a backup that was made for an object of another name.")
+@click.option("--allow-revoked", is_flag=True, help="Let its revoked keys read until the next sweep.")
 @cluster_flags
-def import_(cluster: Cluster, target: Target, backups: Export, force: bool) -> None:
+def import_(cluster: Cluster, target: Target, backups: Export, force: bool, allow_revoked: bool) -> None:
     """Add a backup's keys to the keyring. No key is ever removed or changed."""
     filename = backups.filename
 
@@ -179,18 +191,33 @@ def import_(cluster: Cluster, target: Target, backups: Export, force: bool) -> N
             backup = chosen or checked(
                 backups.pick(f"{reader.namespace}/{keyring_name(*await workload_of(reader, target))}")
             )
-            before, after = await restore(reader, target, backup)
-        if added := [key for key in _keys(after) if not before or key.id not in before.keys]:
-            names = ", ".join(str(key.ref) for key in added)
-            Terminal().say(f"Added {counted(len(added), 'key')} to the keyring of {target}: {names}")
-        else:
-            again = (
-                "" if after == before else " Those that had left the config go back in until the next sweep."
+            before, after = await restore(reader, target, backup, with_revoked=allow_revoked)
+        for sentence in _imported(before, after, backup, target, filename):
+            Terminal().say(sentence)
+        if returned := [key for key in _keys(backup) if after.is_revoked(key) and key.id in after.keys]:
+            Terminal(stderr=True).say(
+                f"Warning: revoked, and back in use until the next sweep: {_names(returned)}"
             )
-            Terminal().say(f"The keyring of {target} has every key in {filename} already.{again}")
         return Exit.OK
 
     finish(main)
+
+
+def _imported(
+    before: Keyring | None, after: Keyring, backup: Keyring, target: Target, filename: str
+) -> Iterator[str]:
+    left_out = [key for key in _keys(backup) if after.is_revoked(key) and key.id not in after.keys]
+    if added := [key for key in _keys(after) if not before or key.id not in before.keys]:
+        yield f"Added {counted(len(added), 'key')} to the keyring of {target}: {_names(added)}"
+    else:
+        again = "" if after == before else " Those that had left the config go back in until the next sweep."
+        every = "every other" if left_out else "every"
+        yield f"The keyring of {target} has {every} key in {filename} already.{again}"
+    if left_out:
+        yield (
+            f"Left out {counted(len(left_out), 'revoked key')}: {_names(left_out)}. "
+            "To read an etcd backup from before the revocation, pass --allow-revoked."
+        )
 
 
 @command.command("render")
@@ -254,12 +281,14 @@ def _needs(providers: list[Key], backup: Keyring) -> Iterator[str]:
             )
 
 
-async def restore(reader: Reader, target: Target, backup: Keyring) -> tuple[Keyring | None, Keyring]:
+async def restore(
+    reader: Reader, target: Target, backup: Keyring, *, with_revoked: bool = False
+) -> tuple[Keyring | None, Keyring]:
     """The keyring before and after. If the controller writes in between, it starts again from that."""
     for _ in range(_ATTEMPTS):
         store = await keyring_of(reader, target)
         before, now = store.ring, datetime.now(UTC).replace(microsecond=0)
-        after = recovery.restore(before, backup, now)
+        after = recovery.restore(before, backup, now, with_revoked=with_revoked)
         try:
             if after != before:
                 # The controller stops for good at a keyring that it cannot read.
@@ -270,6 +299,10 @@ async def restore(reader: Reader, target: Target, backup: Keyring) -> tuple[Keyr
             continue
         return before, after
     raise Failure(Exit.UNKNOWN, "the keyring keeps changing, so nothing was imported; try again")
+
+
+def _names(keys: list[Key]) -> str:
+    return ", ".join(str(key.ref) for key in keys)
 
 
 def _keys(ring: Keyring) -> list[Key]:
