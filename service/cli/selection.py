@@ -82,10 +82,10 @@ def confirm(listing: Iterable[Text], question: str, *, yes: bool) -> None:
     terminal.show(listing)
     if yes:
         return
-    terminal.write(f"{question} [y/N] ")
     # The event loop's handler would keep Ctrl-C waiting until the line has been read.
     earlier = signal.signal(signal.SIGINT, signal.default_int_handler)
     try:
+        terminal.write(f"{question} [y/N] ")
         answer = sys.stdin.buffer.readline(80) if sys.stdin else b""
     finally:
         signal.signal(signal.SIGINT, earlier)

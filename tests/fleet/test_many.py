@@ -96,7 +96,7 @@ async def test_ctrl_c_at_the_question_changes_nothing_and_a_paused_policy_is_lef
     async with cli.start(*command) as process:
         await process.stderr.readuntil(b"[y/N] ")
         process.send_signal(signal.SIGINT)
-        assert await process.wait() == 130
+        assert await process.wait() == 130  # with no answer, and its input still open
         await finished(process)
     await policies[1].set(paused=True)
     assert ((await cli(*command, "--yes")).code, await triggered(policies)) == (4, [False, False, True])
