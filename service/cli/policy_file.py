@@ -10,6 +10,7 @@ from typing import Any
 from service import documents
 from service.api import crd_manifest
 from service.api.meta import Json
+from service.api.policy import APPROVE_ANNOTATION, NOW_ANNOTATION, STATIC_POD
 from service.cli import flags
 from service.kube.resources import ENCRYPTION_POLICIES
 
@@ -29,6 +30,8 @@ _METADATA = {
         **{name: {} for name in ("ownerReferences", "finalizers", *_SET_BY_SERVER.split())},
     },
 }
+LAST_APPLIED = "kubectl.kubernetes.io/last-applied-configuration"
+_PASSING_ANNOTATIONS = (LAST_APPLIED, APPROVE_ANNOTATION, NOW_ANNOTATION)
 _SHOWN = 10
 
 
@@ -44,6 +47,21 @@ def policies_in(data: bytes) -> list[Json]:
     if not policies:
         raise documents.DocumentError("it holds no EncryptionPolicy")
     return policies
+
+
+def as_written(policy: Json) -> Json:
+    """Without what the apiserver, kubectl and an approval have added."""
+    metadata = policy["metadata"]
+    annotations = {k: v for k, v in metadata.get("annotations", {}).items() if k not in _PASSING_ANNOTATIONS}
+    kept = {name: metadata.get(name) for name in ("name", "namespace", "labels")} | {
+        "annotations": annotations
+    }
+    return {
+        "apiVersion": ENCRYPTION_POLICIES.api_version,
+        "kind": ENCRYPTION_POLICIES.kind,
+        "metadata": {name: value for name, value in kept.items() if value},
+        "spec": policy["spec"],
+    }
 
 
 def _checked(document: Json) -> Json:
@@ -96,7 +114,9 @@ def _violations(value: Any, schema: Json, path: str) -> Iterator[str]:
         yield from _bounds(len(value), schema, "minItems", "maxItems", f"the length of {path}")
         for index, item in enumerate(value):
             yield from _violations(item, schema["items"], f"{path}[{index}]")
-        if schema.get("x-kubernetes-list-type") == "set" and len(set(map(repr, value))) < len(value):
+        keys = schema.get("x-kubernetes-list-map-keys")
+        names = {repr([*map(each.get, keys)] if keys and isinstance(each, dict) else each) for each in value}
+        if schema.get("x-kubernetes-list-type") in ("set", "map") and len(names) < len(value):
             yield f"{path} names something twice"
     elif kind == "string":
         yield from _bounds(len(value), schema, "minLength", "maxLength", f"the length of {path}")
@@ -143,3 +163,12 @@ def _broken_rules(policy: Json) -> Iterator[str]:
         yield "Reload delivery needs attestation"
     if reloads and any(kms.get(name) for name in ("sidecars", "volumes", "volumeMounts")):
         yield "Reload delivery cannot add sidecars, volumes or volumeMounts"
+    reload, static = delivery.get("reload", {}), spec["apiServer"].get("kind") == STATIC_POD
+    if "reload" in delivery and ("secretName" in reload) == ("hostPath" in reload):
+        yield "spec.delivery.reload needs exactly one of secretName and hostPath"
+    if static != ("hostPath" in reload):
+        yield "a StaticPod needs Reload with spec.delivery.reload.hostPath, and no other kind may have that"
+    if not static and "kubeconfig" not in spec["apiServer"]:
+        yield "spec.apiServer.kubeconfig is required, except for a StaticPod"
+    if set(spec.get("keepKeys", ())) & set(spec.get("revokedKeys", ())):
+        yield "a key cannot be in both spec.keepKeys and spec.revokedKeys"

@@ -2,9 +2,11 @@
 
 import pytest
 
-from service.kube.resources import SECRETS
+from service.kube.client import APPLY_PATCH
+from service.kube.resources import DEPLOYMENTS, SECRETS, Resource
 from service.sandbox.traffic import Traffic
 from tests.cli.running import Cli, manifest
+from tests.support.controller import render
 from tests.support.rotation import Policy, policy_body
 
 
@@ -85,3 +87,30 @@ async def test_a_cluster_without_the_crd_can_be_planned_for(guest):
     (found,) = done.json["plans"]
     assert "The CRD is not installed" in told(found, "warning")
     assert told(found, "failed") == "WorkloadNotFound: Deployment kube-apiserver does not exist"
+
+
+@pytest.mark.long
+async def test_what_the_controller_would_lack_fails_the_plan(plan, sandbox, guest, namespace):
+    async def install(*namespaces):
+        """The chart, with no pod."""
+        kinds = {"Role": "roles", "RoleBinding": "rolebindings", "Deployment": "deployments"}
+        for each in await render({"namespaces": list(namespaces)}, namespace=namespace):
+            if plural := kinds.get(each["kind"]):
+                resource = Resource(*each["apiVersion"].split("/"), plural, each["kind"])
+                if plural == "deployments":
+                    each["spec"]["replicas"] = 0
+                where = each["metadata"]["namespace"], each["metadata"]["name"]
+                await sandbox.client.patch(resource, *where, each, kind=APPLY_PATCH)
+
+    await sandbox.create_namespace(namespace)
+    try:
+        await install(namespace)
+        assert "No installed controller" in told((await plan("-ojson"))[1], "failed")
+        _, found = await plan("-ojson", f"--controller={namespace}/planekeeper")
+        assert "may not get encryptionpolicies.planekeeper.io in planned" in told(found, "failed")
+        await install(guest.namespace)
+        _, found = await plan("-ojson", rotation={"hooks": [{"before": "Retiring", "cronJob": "backup"}]})
+        assert f"ServiceAccount {namespace}/planekeeper has the" in told(found, "ok")
+        assert "CronJob backup, for the hook before Retiring, does not exist" in told(found, "failed")
+    finally:
+        await sandbox.client.delete(DEPLOYMENTS, namespace, "planekeeper")

@@ -4,13 +4,13 @@ from collections.abc import Sequence
 
 from service.api.meta import Json
 from service.api.policy import PolicySpec
-from service.cli.plan_report import Plan
+from service.cli.plan.report import Plan
 from service.cli.text import counted
 from service.guest import canary
 from service.guest.access import TIMEOUT, Guest
 from service.guest.coverage import covered
 from service.kube.client import Client, connect
-from service.kube.errors import ApiError, KubeError
+from service.kube.errors import ApiError, CertificateError, KubeError
 from service.kube.resources import LEASES, Resource
 from service.rotation import patterns, versions
 
@@ -18,6 +18,7 @@ _SHOWN = 5
 
 
 async def check_guest(plan: Plan, guest: Guest, server: str, spec: PolicySpec, swept: Sequence[str]) -> None:
+    who = f"The kubeconfig in Secret {guest.secret_name}" if guest.secret_name else "Your kubeconfig"
     async with connect(guest.credentials, guest.options) as connection:
         client = connection.at(server)
         try:
@@ -30,17 +31,17 @@ async def check_guest(plan: Plan, guest: Guest, server: str, spec: PolicySpec, s
             for name in spec.resources or ():
                 if swept and not patterns.is_wildcard(name) and name not in (*served, *found.unserved):
                     plan.note("warning", f"The guest stores no resource named {name}; check its spelling")
-            if await _check_access(plan, client, found.resources, spec, guest.secret_name):
+            if await _check_access(plan, client, found.resources, spec, who):
                 plan.objects = {str(resource): await _count(client, resource) for resource in found.resources}
         except ApiError as error:
             if error.code in (401, 403):
-                plan.note(
-                    "failed", f"The guest refused the kubeconfig in Secret {guest.secret_name}: {error}"
-                )
+                plan.note("failed", f"The guest refused {who[0].lower()}{who[1:]}: {error}")
             elif error.undecryptable:
                 plan.note("warning", f"Objects were not counted, as the guest cannot decrypt one: {error}")
             else:
                 plan.note("warning", f"The guest failed a request, so not all was checked: {error}")
+        except CertificateError as error:
+            plan.note("failed", f"{who} does not fit the guest at {server}: {error}")
         except KubeError as error:
             plan.note(
                 "warning",
@@ -68,7 +69,7 @@ def _check_version(plan: Plan, version: str, spec: PolicySpec) -> None:
 
 
 async def _check_access(
-    plan: Plan, client: Client, resources: Sequence[Resource], spec: PolicySpec, secret: str
+    plan: Plan, client: Client, resources: Sequence[Resource], spec: PolicySpec, who: str
 ) -> bool:
     needs = [canary.Right(verb, each) for each in resources for verb in ("list", "patch")]
     needs.append(canary.Right("list", LEASES, "kube-system"))
@@ -76,13 +77,9 @@ async def _check_access(
     denied = await canary.denied(client, needs)
     if denied:
         more = f" and {len(denied) - _SHOWN} more" if len(denied) > _SHOWN else ""
-        plan.note(
-            "failed", f"The kubeconfig in Secret {secret} may not {', '.join(sorted(denied)[:_SHOWN])}{more}"
-        )
+        plan.note("failed", f"{who} may not {', '.join(sorted(denied)[:_SHOWN])}{more}")
     else:
-        plan.note(
-            "ok", f"The kubeconfig in Secret {secret} has the {counted(len(needs), 'permission')} needed"
-        )
+        plan.note("ok", f"{who} has the {counted(len(needs), 'permission')} needed")
     return not denied
 
 

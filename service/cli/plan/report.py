@@ -14,6 +14,7 @@ from service.rotation.keys import Key
 from service.rotation.stored import StoredKey
 
 Result = Literal["ok", "warning", "failed"]
+Check = tuple[Result, str]
 _STYLES = {"ok": "green", "warning": "yellow", "failed": "bold red"}
 _SHOWN_RESOURCES = 12
 
@@ -21,12 +22,13 @@ _SHOWN_RESOURCES = 12
 @dataclass(slots=True)
 class Plan:
     policy: str
-    checks: list[tuple[Result, str]] = field(default_factory=list)
+    checks: list[Check] = field(default_factory=list)
     known_keys: frozenset[str] = frozenset()  # ids, from the keyring and the configs in use
     forecast: Forecast | None = None
     replicas: int = 0
     restarts_pods: bool = True
     objects: dict[str, int] | None = None  # None if the guest could not be asked
+    change: str = ""  # YAML for the user to apply
 
     def note(self, result: Result, message: str) -> None:
         self.checks.append((result, message))
@@ -49,6 +51,7 @@ class Plan:
             "steps": self._steps(),
             "restarts": self.restarts,
             "objects": self.objects,
+            **({"change": self.change} if self.change else {}),
         }
 
     def lines(self) -> list[Text]:
@@ -64,6 +67,7 @@ class Plan:
         return [
             line((f"EncryptionPolicy {self.policy}", "bold")),
             *table(checks, indent=2),
+            *section("The change to make", [line("  ", each) for each in self.change.splitlines()]),
             *section("Steps", table(steps, indent=2)),
             *section("Objects", table(objects, indent=2)),
             line(),

@@ -9,9 +9,10 @@ from service.api.policy import EncryptionPolicy
 from service.cli import files
 from service.cli.cluster import Cluster, cluster_flags, output_flag
 from service.cli.exits import Exit, Failure, finish
-from service.cli.plan_checks import examine
-from service.cli.plan_report import Plan
-from service.cli.policy_file import policies_in
+from service.cli.plan.checks import examine
+from service.cli.plan.controller import Account
+from service.cli.plan.report import Plan
+from service.cli.policy_file import LAST_APPLIED, policies_in
 from service.cli.terminal import Terminal
 from service.cli.text import line
 from service.kube.client import Client, decode
@@ -19,15 +20,20 @@ from service.kube.errors import ApiError, Conflict, NotFound
 from service.kube.resources import ENCRYPTION_POLICIES
 from service.kube.transport import Request
 
-_LAST_APPLIED = "kubectl.kubernetes.io/last-applied-configuration"
 _ATTEMPTS = 5
 
 
 @click.command("plan")
 @click.option("-f", "--filename", required=True, type=click.Path(), metavar="FILE", help="Or - for stdin.")
+@click.option(
+    "--controller",
+    type=Account.parse,
+    metavar="NAMESPACE/NAME",
+    help="The controller's ServiceAccount. Else it is looked for.",
+)
 @output_flag
 @cluster_flags
-def command(cluster: Cluster, filename: str, output: str | None) -> None:
+def command(cluster: Cluster, filename: str, controller: Account | None, output: str | None) -> None:
     """Check a policy and show what it would do. Nothing is written.
 
     It exits with 1 if the rotation would stall, and with 2 if the file is not valid.
@@ -47,7 +53,7 @@ def command(cluster: Cluster, filename: str, output: str | None) -> None:
                     message = f"{filename} says namespace {namespace}, but -n says {cluster.namespace}"
                     raise Failure(Exit.BAD_INPUT, message)
                 plans.append(plan := Plan(f"{namespace}/{metadata['name']}"))
-                await examine(plan, await _admitted(plan, document, reader.client), reader.client)
+                await examine(plan, await _admitted(plan, document, reader.client), reader.client, controller)
         if output:
             Terminal().dump({"plans": [plan.document() for plan in plans]}, output)
         else:
@@ -98,6 +104,6 @@ def _over(live: EncryptionPolicy, document: Json) -> Json:
         "resourceVersion": live.metadata.resource_version,
         "annotations": annotations | metadata.get("annotations", {}),
     }
-    if live.spec.rotation.trigger and '"trigger":' not in annotations.get(_LAST_APPLIED, ""):
+    if live.spec.rotation.trigger and '"trigger":' not in annotations.get(LAST_APPLIED, ""):
         spec = spec | {"rotation": {"trigger": live.spec.rotation.trigger} | spec.get("rotation", {})}
     return document | {"metadata": metadata, "spec": spec}

@@ -1,0 +1,53 @@
+"""What a policy would bring about that its author may not expect. No I/O."""
+
+from collections.abc import Iterator
+
+from service.api.policy import PolicySpec
+from service.api.workloads import Workload
+from service.cli.plan.report import Check
+from service.rotation.forecast import Forecast
+from service.rotation.keyring import Keyring
+from service.rotation.keys import PLAINTEXT, Key
+
+
+def check_strategy(workload: Workload) -> Iterator[Check]:
+    """For a Rollout that has something to deliver."""
+    strategy, each = workload.spec.update_strategy, "at each config change"
+    if strategy.type == "OnDelete":
+        message = f"{workload} has updateStrategy OnDelete, so no pod will be replaced"
+        yield "warning", f"{message}; delete each one yourself {each}"
+    elif partition := strategy.rolling_update.partition:
+        yield "warning", f"{workload} has a partition, so no pod below ordinal {partition} will be replaced"
+    if workload.spec.paused:
+        yield "warning", f"{workload} is paused, so no pod will be replaced until it is resumed"
+
+
+def check_old_keys(spec: PolicySpec, ring: Keyring, ahead: Forecast) -> Iterator[Check]:
+    wanted = ahead.last.keys[ahead.last.active].base
+    earlier = {ring.keys[id_].base.id for entry in ring.resources.values() for id_ in entry.earlier}
+    current = ring.keys[ring.target or ring.active].base
+    if wanted.id in earlier - {PLAINTEXT.id, current.id, ring.keys[ring.active].base.id}:
+        yield (
+            "warning",
+            f"This is a return to {wanted.ref}, which was retired in favour of {current.ref}. "
+            "If this is an old file, do not apply it",
+        )
+    rings = (*(stage.ring for stage in ahead.stages), ahead.last)
+    back = {id_: key for each in rings for id_, key in _configured(each).items() if id_ in earlier}
+    for id_, key in back.items():
+        if id_ not in (*_configured(ring), wanted.id, PLAINTEXT.id):
+            why = (
+                "keepKeys" if key.name in spec.keep_keys else f"previousKeysLimit {spec.previous_keys_limit}"
+            )
+            message = f"{why} brings back {key.ref}, for reading"
+            if key.kms:
+                yield (
+                    "warning",
+                    f"{message}. No apiserver is Ready unless its plugin and its KMS key still work",
+                )
+            else:
+                yield "ok", message
+
+
+def _configured(ring: Keyring) -> dict[str, Key]:
+    return {key.base.id: key.base for keys in ring.providers().values() for key in keys}

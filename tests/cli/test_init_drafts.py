@@ -1,0 +1,204 @@
+"""What `init` prints for each kind of control plane and plugin, with no cluster."""
+
+import re
+
+import msgspec
+import pytest
+import yaml
+
+from service.api.meta import ManagedMetadata, Secret
+from service.api.policy import EncryptionPolicy
+from service.api.workloads import PodSpec, Workload
+from service.cli import kms_plugins
+from service.cli.exits import Failure
+from service.cli.init import draft, planes
+from service.cli.init.keys import Wish
+from service.cli.plan import plugins
+from service.cli.policy_file import policies_in
+from service.rotation.podspec import CONFIG_FLAG, RELOAD_FLAG, SecretFile
+from service.sandbox.pki import Authority
+from tests.support.controller import ROOT
+from tests.support.rotation import config_text
+
+KEYS = {
+    "aws": "arn:aws:kms:eu-west-1:123456789012:key/1111-{}",
+    "azure": "https://safe.vault.azure.net/keys/etcd/" + "a" * 31 + "{}",
+    "vault": "https://vault.example.com:8200/v1/team/transit/keys/etcd-{}",
+}
+KAS = {"name": "kube-apiserver", "command": ["kube-apiserver"]}
+SHAPES = {
+    "plain": ("Deployment", "api", {"app": "api"}, KAS),
+    "script": ("Deployment", "api", {}, KAS | {"command": ["sh", "-c", "exec kube-apiserver"]}),
+    "Kamaji": ("Deployment", "tenant", {"kamaji.clastix.io/name": "tenant"}, KAS),
+    "k0smotron": (
+        "StatefulSet",
+        "kmc-tenant",
+        {"app": "k0smotron", "cluster": "tenant"},
+        {"name": "controller"},
+    ),
+    "vcluster": ("StatefulSet", "tenant", {"app": "vcluster", "release": "tenant"}, {"name": "syncer"}),
+    "kubeadm": ("StaticPod", "kube-apiserver", {}, KAS),
+}
+
+
+def plane_of(shape, volumes=(), **more):
+    kind, name, labels, container = SHAPES[shape]
+    pod = {"containers": [container | more], "volumes": list(volumes)}
+    spec = {"selector": {"matchLabels": labels}, "template": {"spec": pod}}
+    body = {"kind": kind, "metadata": {"name": name, "namespace": "team"}, "spec": spec}
+    return planes.recognise(msgspec.convert(body, Workload))
+
+
+def found_in(plane, file=None, content=None):
+    return draft.Findings(plane, plane.workload.spec.template.spec.containers[0], {}, file, content, None)
+
+
+def wish(kind, number=1, image="plugin:v1", secret=None):
+    return Wish.of(kind, KEYS[kind].format(number), image, secret)
+
+
+def first(plane, wished=None, file=None, content=None):
+    kubeconfig = None if plane.workload.is_static else plane.kubeconfig or {"secretName": "admin"}
+    return draft.first(found_in(plane, file, content), plane.name, kubeconfig, wished)
+
+
+def spec_of(document):
+    return msgspec.convert(document, EncryptionPolicy).spec
+
+
+@pytest.mark.parametrize("kms", [None, *KEYS])
+@pytest.mark.parametrize("shape", SHAPES)
+def test_what_is_printed_is_one_valid_policy_with_a_snippet_unless_it_rolls_out(shape, kms):
+    made = first(plane_of(shape), kms and wish(kms))
+    assert policies_in(made.text().encode()) == list(yaml.safe_load_all(made.text())) == [made.policy]
+    assert bool(made.snippets) == (shape != "plain")
+    if made.snippets:
+        assert all(yaml.safe_load_all(made.snippet_text()))
+        assert RELOAD_FLAG.removeprefix("--") in made.snippet_text()
+        assert not kms or spec_of(made.policy).key.kms.endpoint.removeprefix("unix://") in made.snippet_text()
+
+
+@pytest.mark.parametrize("vendor", ["Kamaji", "k0smotron", "vcluster"])
+def test_a_recipe_is_what_init_prints(vendor):
+    section = (ROOT / "docs" / "recipes.md").read_text().split(f"\n## {vendor}\n")[1].split("\n## ")[0]
+    policy, snippet = map(yaml.safe_load, re.findall(r"```yaml\n(.*?)```", section, re.S))
+    made = first(plane_of(vendor))
+    assert (spec_of(policy), snippet) == (spec_of(made.policy), yaml.safe_load(made.snippet_text()))
+
+
+@pytest.mark.parametrize(
+    ("kind", "address", "flags"),
+    [
+        ("aws", "arn:aws-cn:kms:cn-north-1:123456789012:key/mrk-1", {"region": "cn-north-1"}),
+        (
+            "azure",
+            "https://a.managedhsm.azure.net/keys/b/" + "0" * 32,
+            {"keyvault-name": "a", "managed-hsm": "true"},
+        ),
+        (
+            "vault",
+            "https://v:8200/v1/a/b/keys/c",
+            {"vault-address": "https://v:8200", "transit-mount": "a/b"},
+        ),
+        ("vault", " http://v/transit/keys/c/\n", {"transit-mount": "transit", "transit-key": "c"}),
+    ],
+)
+def test_a_keys_address_becomes_its_plugins_flags(kind, address, flags):
+    (sidecar,) = spec_of(first(plane_of("plain"), Wish.of(None, address, "it", None)).policy).key.kms.sidecars
+    assert kms_plugins.recognise(sidecar).name == kind
+    assert flags.items() <= kms_plugins.flags_of(sidecar).items()
+
+
+@pytest.mark.parametrize(
+    ("kind", "address"),
+    [
+        ("aws", "arn:aws:kms:eu-west-1:123456789012:alias/etcd"),
+        ("aws", KEYS["aws"].format("1,b")),
+        ("aws", KEYS["vault"].format(1)),
+        ("azure", "https://safe.vault.azure.net/keys/etcd"),
+        ("vault", "https://me:hunter2@v/v1/transit/keys/a"),
+        ("vault", "https://v/v1/transit/keys/$(A)"),
+        ("vault", None),
+    ],
+)
+def test_an_address_that_names_no_one_key_is_refused_with_the_right_form(kind, address):
+    with pytest.raises(Failure, match=f"^--key must be {kms_plugins.PLUGINS[kind].example}$"):
+        Wish.of(kind, address, None, None)
+
+
+@pytest.mark.parametrize("before", KEYS)
+@pytest.mark.parametrize("after", KEYS)
+def test_the_next_key_runs_beside_the_old(before, after):
+    plane = plane_of("plain")
+    old = first(plane, wish(before, secret="login")).policy
+    old["spec"]["key"]["kms"]["sidecars"][0] |= {"livenessProbe": {}, "resources": {"limits": {"cpu": 1}}}
+    new = draft.following(
+        old, found_in(plane), wish(after, 2, None if before == after else "other"), ""
+    ).policy
+    both = [spec_of(each).key.kms for each in (old, new)]
+    apiserver = KAS | {"volumeMounts": [mount for key in both for mount in key.volume_mounts]}
+    sidecars = [key.sidecars[0] for key in both]
+    pod = PodSpec(containers=[apiserver, *sidecars], volumes=[each for key in both for each in key.volumes])
+    assert [result for key in both for result, _ in plugins.check_socket(key, pod, apiserver)] == ["ok", "ok"]
+    assert list(plugins.check_ports(pod, apiserver, [])) == []
+    assert kms_plugins.key_of(sidecars[0]) != kms_plugins.key_of(sidecars[1])
+    assert "livenessProbe" not in sidecars[1]
+    if before == after:
+        assert (sidecars[1]["image"], len(sidecars[1]["args"])) == ("plugin:v1", len(sidecars[0]["args"]))
+        assert "resources" in sidecars[1]
+        assert "login" in plugins.secrets_needed(both[1])
+    with pytest.raises(Failure, match="has already"):
+        draft.following(new, None, wish(after, 2), "")
+
+
+def test_a_port_that_the_pod_uses_is_passed_over_and_the_plugin_runs_as_the_apiservers_user():
+    def sidecar(**more):
+        return spec_of(first(plane_of("plain", **more), wish("aws")).policy).key.kms.sidecars[0]
+
+    moved = sidecar(ports=sidecar()["ports"], securityContext={"runAsUser": 7})
+    assert not kms_plugins.ports_of(moved) & kms_plugins.ports_of(sidecar())
+    assert moved["securityContext"]["runAsUser"] == 7
+
+
+def test_a_config_that_is_reloaded_already_stays_where_it_is_and_a_kms_is_not_given_up():
+    plane = plane_of("plain", args=[f"{CONFIG_FLAG}=/enc/c", RELOAD_FLAG])
+    kms = {"name": "theirs", "endpoint": "unix:///k/s"}
+    made = first(
+        plane, None, SecretFile("own", "c"), config_text({"kms": kms | {"apiVersion": "v2"}}).encode()
+    )
+    assert made.policy["spec"]["delivery"]["reload"] == {"secretName": "own", "dataKey": "c"}
+    assert (made.policy["spec"]["key"], made.snippets) == ({"kms": kms}, ())
+    with pytest.raises(Failure, match="KMS v1"):
+        first(plane, None, SecretFile("own", "c"), config_text({"kms": kms}).encode())
+
+
+@pytest.mark.parametrize(
+    ("mount", "host"), [("/enc", "/srv/keys/"), ("/enc/c.yaml", "/srv/keys/c.yaml")], ids=["folder", "file"]
+)
+def test_a_static_pod_keeps_the_host_file_that_it_has(mount, host):
+    volumes, mounts = [{"name": "v", "hostPath": {"path": host}}], [{"name": "v", "mountPath": mount}]
+    plane = plane_of("kubeadm", volumes, args=[f"{CONFIG_FLAG}=/enc/c.yaml"], volumeMounts=mounts)
+    assert spec_of(first(plane).policy).delivery.reload.host_path == "/srv/keys/c.yaml"
+
+
+def test_the_kubeconfig_is_an_admins_for_the_workloads_own_ca():
+    ours, theirs, url = Authority("ours"), Authority("theirs"), "https://api:6443"
+    data = {
+        "a-admin": {"kubeconfig": theirs.kubeconfig(url)},
+        "b": {"viewer": ours.kubeconfig(url, groups=["viewers"]), "scheduler.conf": ours.kubeconfig(url)},
+        "c": {"value": ours.kubeconfig(url)},
+        "paths": {"config": ours.kubeconfig(url).replace(b"client-key-data", b"client-key")},
+        "pki": {"ca.crt": ours.certificate},
+    }
+    secrets = {name: Secret(ManagedMetadata(name), each) for name, each in data.items()}
+    mounts = [{"name": "v", "mountPath": "/pki"}]
+    plane = plane_of("plain", [{"name": "v", "secret": {"secretName": "pki"}}], volumeMounts=mounts)
+    assert planes.best_kubeconfig(plane, secrets, None, None, alone=False) == {
+        "secretName": "c",
+        "dataKey": "value",
+    }
+    assert planes.best_kubeconfig(plane, secrets, "b/viewer", None, alone=False)["dataKey"] == "viewer"
+    with pytest.raises(Failure, match="tlsSecretName"):
+        planes.best_kubeconfig(plane, secrets, "paths", None, alone=True)
+    with pytest.raises(Failure, match="--kubeconfig-secret"):
+        planes.best_kubeconfig(plane_of("plain"), secrets, None, None, alone=False)
