@@ -11,15 +11,6 @@ from service.api.workloads import Workload
 from service.rotation import podspec
 from service.rotation.blockers import Blocked, Reason
 from service.rotation.keys import Plugin
-from service.rotation.podspec import CONFIG_FLAG as CONFIG_FLAG
-from service.rotation.podspec import RELOAD_FLAG as RELOAD_FLAG
-from service.rotation.podspec import SecretFile as SecretFile
-from service.rotation.podspec import config_file as config_file
-from service.rotation.podspec import find_container as find_container
-from service.rotation.podspec import flag_value as flag_value
-from service.rotation.podspec import reloads as reloads
-from service.rotation.podspec import runs_apiserver as runs_apiserver
-from service.rotation.podspec import secure_port as secure_port
 from service.rotation.revision import Revision
 
 CONFIG_KEY = "config.yaml"
@@ -71,7 +62,9 @@ def carries(workload: Workload, container: Json, layout: Layout, revision: Revis
 def with_config_flag(workload: Workload, container: Json, layout: Layout) -> Json:
     """The container as the template has it, with no variable expanded, and reading our config."""
     written = podspec.find_container(workload.spec.template.spec, container["name"], str(workload))
-    if changed := podspec.with_flag(written, container, CONFIG_FLAG, f"{layout.mount_path}/{CONFIG_KEY}"):
+    if changed := podspec.with_flag(
+        written, container, podspec.CONFIG_FLAG, f"{layout.mount_path}/{CONFIG_KEY}"
+    ):
         return changed
     script = 'end the command in its script with "$@" and give the shell a $0, or '
     raise Blocked(

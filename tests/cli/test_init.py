@@ -3,10 +3,13 @@
 import pytest
 import yaml
 
-from service.kube.resources import CONFIG_MAPS, DEPLOYMENTS
+from service.kube.resources import CONFIG_MAPS, DEPLOYMENTS, NODES, PODS
+from service.rotation.kubeadm import HOST_PATH
 from service.rotation.podspec import CONFIG_FLAG
+from service.rotation.staticpods import CONTROL_PLANE, MIRROR, NAMESPACE
 from service.sandbox import kms
 from service.sandbox.pki import Authority
+from tests.cli.running import Cli
 from tests.rotation_e2e import steps
 from tests.rotation_e2e.test_docs import apply
 from tests.support.rotation import Policy, config_text, local_provider
@@ -117,3 +120,26 @@ async def test_a_namespace_with_no_control_plane_or_several_says_so(sandbox, cli
     several = await cli("init")
     assert (several.code, "deployment/a, deployment/b" in several.err) == (2, True)
     assert yaml.safe_load((await cli("init", "deploy/a")).out)["spec"]["apiServer"]["port"] == 8443
+
+
+@pytest.mark.long
+async def test_kubeadms_policy_comes_with_its_one_time_change_from_init_and_from_plan(
+    sandbox, namespace, make_guest
+):
+    guest = await make_guest(replicas=1)
+    node = {"metadata": {"name": "cp-1", "labels": {CONTROL_PLANE: ""}}}
+    container = {"name": "kube-apiserver", "image": "it", "command": ["kube-apiserver"]}
+    metadata = {"name": "kube-apiserver-cp-1", "annotations": {MIRROR: "it"}}
+    await guest.client.create(NODES, None, node)
+    await guest.client.create(
+        PODS, NAMESPACE, {"metadata": metadata, "spec": {"nodeName": "cp-1", "containers": [container]}}
+    )
+    cli = Cli(guest.kubeconfig, NAMESPACE)
+    made = await cli("init")
+    spec = yaml.safe_load(made.out)["spec"]
+    assert (spec["apiServer"]["kind"], spec["delivery"]["reload"]) == ("StaticPod", {"hostPath": HOST_PATH})
+    assert "kind: ClusterConfiguration" in made.out
+    (planned,) = (await cli("plan", "-f", "-", "-ojson", stdin=made.out)).json["plans"]
+    assert yaml.safe_load(planned.get("change", "")) == yaml.safe_load(
+        (await cli("init", "--snippet")).out
+    ), planned

@@ -3,7 +3,7 @@
 import pytest
 
 from service.kube.client import APPLY_PATCH
-from service.kube.resources import DEPLOYMENTS, SECRETS, Resource
+from service.kube.resources import CRON_JOBS, DEPLOYMENTS, SECRETS, Resource
 from service.sandbox.traffic import Traffic
 from tests.cli.running import Cli, manifest
 from tests.support.controller import render
@@ -114,3 +114,23 @@ async def test_what_the_controller_would_lack_fails_the_plan(plan, sandbox, gues
         assert "CronJob backup, for the hook before Retiring, does not exist" in told(found, "failed")
     finally:
         await sandbox.client.delete(DEPLOYMENTS, namespace, "planekeeper")
+
+
+@pytest.mark.long
+async def test_the_steps_include_the_window_a_hold_a_hook_and_the_datastore(plan, sandbox, guest):
+    pod = {"restartPolicy": "Never", "containers": [{"name": "it", "image": "it"}]}
+    spec = {"schedule": "@daily", "jobTemplate": {"spec": {"template": {"spec": pod}}}}
+    await sandbox.client.create(CRON_JOBS, guest.namespace, {"metadata": {"name": "save"}, "spec": spec})
+    rotation = {
+        "window": {"schedule": "0 3 29 2 *", "duration": "1m"},
+        "holdBefore": ["ReadOnlyDeploy"],
+        "hooks": [{"before": "WritePromote", "cronJob": "save"}],
+    }
+    datastore = {"endpoints": [sandbox.etcd_url], "erase": True}
+    code, found = await plan("-ojson", rotation=rotation, datastore=datastore)
+    assert (code, " ".join(step["action"] for step in found["steps"])) == (
+        0,
+        "Window Hold Deliver Hook Deliver Sweep Check Erase",
+    )
+    code, text = await plan(datastore=datastore | {"secretName": "absent"})
+    assert (code, "Secret absent, for spec.datastore, does not exist" in text) == (1, True)

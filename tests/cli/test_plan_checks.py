@@ -9,6 +9,7 @@ import pytest
 from service.api.policy import KmsKey, PolicySpec
 from service.api.workloads import PodSpec, Workload
 from service.cli.plan import outlook, plugins
+from service.cli.plan.report import Plan
 from service.cli.policy_file import policies_in
 from service.documents import DocumentError
 from service.rotation.adoption import NO_CONFIG, FoundConfig
@@ -177,3 +178,9 @@ ON_HOST = {"mode": "Reload", "reload": {"hostPath": "/etc/a"}}
 def test_the_crds_rules_are_known_with_no_cluster_to_ask(spec, complaint):
     with pytest.raises(DocumentError, match=complaint):
         policies_in(manifest(policy_body(**spec)).encode())
+
+
+def test_the_last_step_of_a_revocation_is_that_the_key_is_gone_for_good():
+    ring = ahead(ahead(None, key("a")).last, key("b")).last
+    plan = Plan("it", forecast=ahead(ring, key("b"), revoked_keys=frozenset("a")))
+    assert plan.document()["steps"][-1]["description"].startswith("remove the revoked kms key a for good")

@@ -56,8 +56,11 @@ def workload(*command, volume=MINE, mount=(), **container):
     container = {"name": "kas", "command": list(command or (KAS, FLAG)), "volumeMounts": mounts} | container
     volumes = [{"name": "v"} | volume, {"name": "scratch", "emptyDir": {}}]
     spec = {
-        "selector": {"matchLabels": {"dir": "enc"}},
-        "template": {"spec": {"containers": [container], "volumes": volumes}},
+        "selector": {},
+        "template": {
+            "metadata": {"labels": {"dir": "enc"}},
+            "spec": {"containers": [container], "volumes": volumes},
+        },
     }
     metadata = {"name": "kas", "namespace": "team"}
     return msgspec.convert({"kind": "Deployment", "metadata": metadata, "spec": spec}, Workload)

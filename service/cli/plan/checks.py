@@ -31,7 +31,7 @@ from service.rotation.delivery import Delivery
 from service.rotation.delivery.rollout import Rollout
 from service.rotation.forecast import Action, forecast
 from service.rotation.gate import Mode, Verdict
-from service.rotation.keyring import Keyring
+from service.rotation.keyring import Keyring, Phase
 from service.rotation.memory import Memory
 from service.rotation.snapshot import Intervals, Replicas, Snapshot
 from service.rotation.stored import StoredKey
@@ -64,10 +64,11 @@ async def examine(plan: Plan, policy: EncryptionPolicy, client: Client, account:
             plan.note("failed", f"{blocked.blocker.reason}: {blocked}")
         await _check_references(plan, policy.spec, cluster.reader)
     reload = policy.spec.delivery.reload
+    unwired = snapshot.replicas is not None and not podspec.reloads(snapshot.replicas.container)
     if (
         reload
         and reload.host_path
-        and any(each.reason in _NEEDS_KUBEADM for each in decision.status.blockers)
+        and (unwired or _NEEDS_KUBEADM & {b.reason for b in decision.status.blockers})
     ):
         version = versions.parse((await client.fetch("/version", Json)).get("gitVersion", ""))
         plan.change = kubeadm.cluster_configuration(reload.host_path, kubeadm.api_for(version))
@@ -86,6 +87,11 @@ async def _look_ahead(
         if notice.warning:
             plan.note("warning", notice.message)
     ahead = plan.forecast = forecast(intent, snapshot.ring, seen, delivery.render, lone=plan.replicas == 1)
+    plan.hooks, plan.datastore = spec.rotation.hooks, spec.datastore
+    plan.phase = snapshot.ring.phase if snapshot.ring else Phase.IDLE
+    waits = {each.reason: each.message for each in decision.status.blockers}
+    plan.closed_window = waits.get(Reason.OUTSIDE_WINDOW, "")
+    plan.checks += outlook.check_rules(spec, intent)
     revisions = [stage.revision for stage in ahead.stages if stage.action is Action.DELIVER]
     revisions.sort(key=lambda revision: len(revision.plugins))
     rehearsals = (each for revision in revisions for each in delivery.rehearse(revision))

@@ -5,7 +5,9 @@ from collections.abc import Iterator
 from service.api.policy import PolicySpec
 from service.api.workloads import Workload
 from service.cli.plan.report import Check
+from service.rotation.blockers import Blocker
 from service.rotation.forecast import Forecast
+from service.rotation.intent import Intent
 from service.rotation.keyring import Keyring
 from service.rotation.keys import PLAINTEXT, Key
 
@@ -20,6 +22,20 @@ def check_strategy(workload: Workload) -> Iterator[Check]:
         yield "warning", f"{workload} has a partition, so no pod below ordinal {partition} will be replaced"
     if workload.spec.paused:
         yield "warning", f"{workload} is paused, so no pod will be replaced until it is resumed"
+
+
+def check_rules(spec: PolicySpec, intent: Intent) -> Iterator[Check]:
+    if isinstance(intent.window, Blocker):
+        yield "failed", intent.window.message
+    elif window := spec.rotation.window:
+        yield (
+            "ok",
+            f"A rotation starts only within {window.duration} of `{window.schedule}`, {window.time_zone}",
+        )
+    if intent.datastore and isinstance(intent.datastore.access, Blocker):
+        yield "failed", intent.datastore.access.message
+    elif intent.datastore:
+        yield "ok", "spec.datastore is complete. etcd was not contacted; `planekeeper audit` does that"
 
 
 def check_old_keys(spec: PolicySpec, ring: Keyring, ahead: Forecast) -> Iterator[Check]:

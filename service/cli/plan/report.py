@@ -1,12 +1,13 @@
 """What `plan` found, and how it reads. No I/O."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Literal
 
 from rich.text import Text
 
 from service.api.meta import Json
+from service.api.policy import Datastore, Hook
 from service.cli.text import Part, counted, line, section, table
 from service.rotation.forecast import Action, Forecast, Stage, held_phase
 from service.rotation.keyring import Entry, Keyring, Phase
@@ -25,13 +26,18 @@ class Plan:
     checks: list[Check] = field(default_factory=list)
     known_keys: frozenset[str] = frozenset()  # ids, from the keyring and the configs in use
     forecast: Forecast | None = None
+    phase: Phase = Phase.IDLE  # where it stands now
+    closed_window: str = ""  # when it opens, if the rotation waits for that
+    hooks: Sequence[Hook] = ()
+    datastore: Datastore | None = None
     replicas: int = 0
     restarts_pods: bool = True
     objects: dict[str, int] | None = None  # None if the guest could not be asked
     change: str = ""  # YAML for the user to apply
 
     def note(self, result: Result, message: str) -> None:
-        self.checks.append((result, message))
+        if not any(said.endswith(message) for _, said in self.checks):  # a blocker may have said it
+            self.checks.append((result, message))
 
     @property
     def failed(self) -> bool:
@@ -79,7 +85,7 @@ class Plan:
             return line(
                 ("This policy would not get through as things are.", "bold red"), " Nothing was written."
             )
-        if not self.forecast.stages:
+        if not self._steps():
             return line(("There is nothing to do.", "bold"), " Nothing was written.")
         totals = (
             counted(self.forecast.count(Action.DELIVER), "config change"),
@@ -96,13 +102,41 @@ class Plan:
     def _steps(self) -> list[Json]:
         return [
             {
-                "phase": stage.ring.phase.value,
-                "action": stage.action.value,
-                "description": self._describe(stage),
-                "restarts": self.replicas * (self.restarts_pods and stage.action is Action.DELIVER),
+                "phase": phase.value,
+                "action": str(action),
+                "description": description,
+                "restarts": self.replicas * (self.restarts_pods and action is Action.DELIVER),
             }
-            for stage in (self.forecast.stages if self.forecast else ())
+            for phase, action, description in (self._events(self.forecast) if self.forecast else ())
         ]
+
+    def _events(self, ahead: Forecast) -> Iterator[tuple[Phase, str, str]]:
+        """The forecast's stages, and around them what it looks past."""
+        phase = self.phase
+        if self.closed_window:
+            yield phase, "Window", f"wait. {self.closed_window}"
+        for stage in ahead.stages:
+            if stage.action is not Action.HOLD and stage.ring.phase is not phase:
+                for hook in (each for each in self.hooks if each.before == stage.ring.phase):
+                    yield phase, "Hook", f"run a Job from CronJob {hook.cron_job} before {hook.before}"
+                phase = stage.ring.phase
+            yield stage.ring.phase, stage.action, self._describe(stage)
+            if stage.action is Action.SWEEP and self.datastore:
+                yield phase, "Check", "check in etcd that nothing is left under an old key"
+        if self.datastore and self.datastore.erase and ahead.count(Action.SWEEP):
+            yield phase, "Erase", "compact and defragment etcd, to erase old values"
+        held = {
+            key.ref
+            for stage in ahead.stages
+            for key in stage.ring.keys.values()
+            if stage.ring.is_revoked(key)
+        }
+        for ref in sorted(map(str, held - {key.ref for key in ahead.last.keys.values()})):
+            yield (
+                phase,
+                "Forget",
+                f"remove the revoked {ref} for good; backups that need it no longer restore",
+            )
 
     def _describe(self, stage: Stage) -> str:
         ring = stage.ring

@@ -17,8 +17,9 @@ from service.rotation.hypershift.rendering import CONFIG_SECRET, HASH_ANNOTATION
 from service.rotation.hypershift.wishes import Images
 from service.rotation.keyring import Keyring, Providers
 from service.rotation.keys import PLAINTEXT
+from service.rotation.podspec import SecretFile
 from service.rotation.revision import Revision, short
-from service.rotation.template import CONFIG_KEY, REVISION_ANNOTATION, SecretFile
+from service.rotation.template import CONFIG_KEY, REVISION_ANNOTATION
 
 AESCBC_DATA_KEY = "key"
 

@@ -7,7 +7,7 @@ from msgspec.structs import replace
 
 from service.api.hypershift import AWS, AZURE, IBM, AwsKey, AzureKey, IbmKey, KeyStatus
 from service.api.meta import Json
-from service.rotation import template
+from service.rotation import podspec
 from service.rotation.hypershift import sidecars
 from service.rotation.hypershift.sources import Access, Source
 
@@ -58,7 +58,7 @@ def _ibm(container: Json, access: Access) -> Source | None:
 
 
 def _flag(container: Json, flag: str) -> str:
-    return (template.flag_value(container, flag) or "").replace("$$", "$")
+    return (podspec.flag_value(container, flag) or "").replace("$$", "$")
 
 
 def _entry(container: Json, name: str) -> Json:

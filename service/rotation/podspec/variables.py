@@ -97,7 +97,7 @@ def _fields(owner: Workload | Pod) -> dict[str, str]:
     """The downward API, as far as it is known. A template has no name yet."""
     fields = {"metadata.namespace": owner.metadata.namespace}
     if isinstance(owner, Workload):
-        labels, annotations = owner.spec.selector.match_labels, owner.spec.template.metadata.annotations
+        labels, annotations = owner.spec.template.metadata.labels, owner.spec.template.metadata.annotations
     else:
         labels, annotations = owner.metadata.labels, owner.metadata.annotations
         fields |= {"metadata.name": owner.name, "metadata.uid": owner.metadata.uid}
