@@ -1,5 +1,6 @@
 """From Nodes and mirror pods to replicas, and the chart and the text that set a cluster up."""
 
+import anyio
 import pytest
 import yaml
 from msgspec.structs import replace
@@ -8,6 +9,7 @@ from service.cli import agent
 from service.rotation import kubeadm, staticpods
 from service.rotation.hosts import Hosts
 from service.rotation.staticpods import Process
+from service.sandbox import binaries
 from tests.staticpods.world import FLAGS, FOLDER, NAME, mirror, node_object
 from tests.support.controller import ROOT, render
 
@@ -115,6 +117,21 @@ async def test_the_agent_has_one_folder_two_secrets_and_no_privilege():
 async def test_the_chart_refuses_what_cannot_work_or_is_not_safe(values, said):
     with pytest.raises(ValueError, match=said):
         await render(values)
+
+
+@pytest.mark.parametrize("version", [(1, 30), (1, 31)])
+async def test_kubeadm_accepts_the_change_in_the_form_of_that_version(version, tmp_path):
+    text = kubeadm.cluster_configuration(api=kubeadm.api_for(version))
+    init = {"apiVersion": yaml.safe_load(text)["apiVersion"], "kind": "InitConfiguration"}
+    init |= {
+        "localAPIEndpoint": {"advertiseAddress": "192.0.2.1"},
+        "nodeRegistration": {"criSocket": "unix:///x"},
+    }
+    file = tmp_path / "kubeadm.yaml"
+    file.write_text(f"{text}kubernetesVersion: v{binaries.KUBERNETES_VERSION}\n---\n{yaml.safe_dump(init)}")
+    program = (await binaries.ensure(NAME))[NAME].with_name("kubeadm")
+    done = await anyio.run_process([program, "config", "validate", f"--config={file}"], check=False)
+    assert done.returncode == 0, done.stderr
 
 
 def test_the_manual_has_the_change_that_plan_prints():

@@ -1,5 +1,6 @@
 """What befalls nodes in the middle of a rotation. The world checks the invariants at each tick."""
 
+import base64
 from functools import partial
 
 import pytest
@@ -201,6 +202,21 @@ async def test_a_node_that_left_holds_the_gate_while_it_serves_and_its_report_go
     await world.ready()
     reports = [Report.decode(data) for data in world.secrets[REPORTS_SECRET].data.values()]
     assert [report.content for report in reports if report] == [world.order.config] * 2
+
+
+async def test_a_revoked_key_is_left_in_no_secret_not_even_in_the_report_of_a_node_that_left(world):
+    key = world.ring.keys[world.ring.active]
+
+    def holders():
+        secrets = {name: list(secret.data.values()) for name, secret in world.secrets.items()}
+        secrets[REPORTS_SECRET] = [Report.decode(data).content for data in secrets[REPORTS_SECRET] if data]
+        return {name for name, data in secrets.items() if base64.b64encode(key.secret) in b"".join(data)}
+
+    assert holders() == {KEYRING, ORDER_SECRET, REPORTS_SECRET}
+    world.nodes[2].registered = world.nodes[2].on = False
+    world.spec |= {"revokedKeys": [key.name], "previousKeysLimit": 3}
+    await world.until(lambda: not holders())
+    await world.ready()
 
 
 async def test_without_identity_leases_a_node_that_left_needs_approval(world):
