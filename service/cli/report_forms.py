@@ -76,7 +76,7 @@ def _cells(entry: Entry, report: Report) -> list[str]:
         _UNKNOWN if entry.encrypted is None else ",".join(entry.encrypted) or "nothing",
         StoredKey(entry.provider, "").label if entry.provider else _UNKNOWN,
         "-" if keyless else _UNKNOWN if entry.key_age_seconds is None else duration(entry.key_age_seconds),
-        f"failing (passed {verified})" if entry.verified == "False" else verified,
+        "failing" if entry.verified == "False" else verified,
     ]
 
 

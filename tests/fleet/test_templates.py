@@ -97,3 +97,12 @@ def test_the_set_ends_only_its_own_pause(world, theirs):
     assert after(world, paused=True)["paused"] is True
     assert after(world, "b", paused=True)["paused"] is True
     assert after(world, paused=False)["paused"] is theirs
+
+
+def test_a_tenant_that_revoked_the_templates_key_keeps_its_own_until_the_template_has_another(world):
+    world.tenant_sets("t000", revokedKeys=["a"], key={"kms": {"name": "mine"}})
+    assert world.run() == []
+    assert after(world, previousKeysLimit=2)["key"] == {"kms": {"name": "mine"}}
+    assert after(world, "b")["key"] == {"kms": {"name": "b"}}
+    world.tenant_sets("t000", revokedKeys=["a", "key-1"], key={"generated": {}})
+    assert (world.run(), world.reason) == ([], "Held")

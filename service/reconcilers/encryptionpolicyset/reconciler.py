@@ -11,7 +11,7 @@ from service import documents
 from service.api.meta import Json, Object, ObjectKey
 from service.api.policyset import SET_LABEL, Counts, EncryptionPolicySet, Labelled, RawPolicy, SetStatus
 from service.kube.client import JSON_PATCH, decode
-from service.kube.errors import ApiError
+from service.kube.errors import ApiError, Conflict
 from service.kube.resources import ENCRYPTION_POLICIES, ENCRYPTION_POLICY_SETS, NAMESPACES, WORKLOADS
 from service.rotation.fleet import tenants, waves
 from service.rotation.fleet.templates import Template, Write
@@ -154,8 +154,10 @@ class _Reconciler:
                 log.info("policy written", policy=str(key), revision=template.revision)
                 if changed := template.edited(dataclasses.replace(write.tenant, policy=policies[key])):
                     why = f"Admission changes the policy's {', '.join(changed)}; make the template agree"
+            except Conflict:
+                pass  # a busy policy must not keep the rest waiting. The next run has it afresh
             except ApiError as error:
-                if error.code not in (400, 403, 413, 422):
+                if error.code not in (400, 403, 413, 422, 500):  # 500: a webhook that does not answer
                     raise
                 why = f"The apiserver rejects the policy: {error.cause}"
             earlier = rejections.pop(key, None)

@@ -80,7 +80,7 @@ class Template:
         policy, last = tenant.policy, Applied.of(tenant.policy)
         wanted, our_labels = self._rendered(tenant)
         ours = {name: value for name, value in wanted.items() if name not in _SHARED}
-        fields = _without(_flat(policy.spec), set(last.fields) - set(_SHARED)) if policy else {}
+        fields = _without(_flat(policy.spec), set(last.fields) - {*_SHARED, "key"}) if policy else {}
         fields |= ours | {"apiServer.kind": tenant.kind, "apiServer.name": tenant.key.name}
         annotations = dict(policy.metadata.annotations) if policy else {}
 
@@ -130,6 +130,9 @@ class Template:
         values = {"NAME": tenant.key.name, "NAMESPACE": tenant.key.namespace}
         text = _VARIABLE.sub(lambda found: found[0][1:] if found[1] else values[found[2]], self._text)
         fields, labels = msgspec.json.decode(text)
+        revoked = tenant.policy.spec.get(_REVOKED, []) if tenant.policy else []
+        if fields["key"].get("kms", {}).get("name") in revoked:
+            del fields["key"]  # the tenant has had to choose another
         return fields, labels
 
 

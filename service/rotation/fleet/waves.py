@@ -164,7 +164,9 @@ class _Waves:
                 self.wakes.append(rejection.time + RETRY)
         elif policy and edits:
             # Until the template has proved itself the edit may be a rescue, and Ready would prove nothing.
-            undo = self.settled and not is_paused(policy)
+            # After a revocation, the template's Secret may hold the very key that leaked.
+            escaping = "key" in edits and policy.spec.get("revokedKeys")
+            undo = self.settled and not (is_paused(policy) or escaping)
             level = Health.WORKING if undo else Health.HELD if self.settled else Health.STALLED
             message = f"Its {', '.join(edits)} is no longer the template's; undo that, or change the template"
             self.members.append(_Member(tenant, level, "Edited", message))
