@@ -120,6 +120,12 @@ def write(providers: Providers, *, reloads: bool = False) -> bytes:
 
     With `reloads` it is for an apiserver that reloads it, which lets no KMS name stand twice.
     """
+    return _write(msgspec.json.encode(providers), reloads)
+
+
+@functools.lru_cache(maxsize=16)  # a reconcile renders one config several times
+def _write(encoded: bytes, reloads: bool) -> bytes:
+    providers = msgspec.json.decode(encoded, type=Providers)
     needed = {
         pattern: keys
         for pattern, keys in providers.items()
@@ -138,7 +144,7 @@ def write(providers: Providers, *, reloads: bool = False) -> bytes:
     return _dump(msgspec.json.encode(document))
 
 
-@functools.lru_cache(maxsize=16)  # a reconcile renders one config several times, and YAML is slow
+@functools.lru_cache(maxsize=16)  # YAML is slow, and keyrings that differ only in their dates give one config
 def _dump(document: bytes) -> bytes:
     return yaml.dump(msgspec.json.decode(document), Dumper=_Dumper, encoding="utf-8", width=1 << 20)
 
