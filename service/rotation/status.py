@@ -89,9 +89,12 @@ class Status:
         ring, status = self.ring, "False"
         # Retiring only drops keys that nothing is stored under any more.
         retiring = ring and not ring.sweep_owed and ring.phase in (Phase.MIGRATING, Phase.RETIRING)
+        # Nor does erasing etcd, or forgetting a revoked key, move an object.
+        idle = ring and ring.phase is Phase.IDLE and ring.swept_at and not ring.sweep_owed
+        tidying = idle and all(blocker.reason is Reason.ERASING for blocker in self.blockers)
         if self.failing:
             reason = "ReEncryptionFailed"
-        elif self.settled or retiring:
+        elif self.settled or retiring or tidying:
             status, reason = "True", "ReEncryptionCompleted"
         elif ring is None or (ring.phase is Phase.MIGRATING and not self.progress):
             reason = _WAITING
