@@ -293,6 +293,13 @@ def _damage(world, state):
     yield from _damaged(world, state, list(itertools.product(("kept", "lost", "old"), repeat=3)))
 
 
+@fault("lose or roll back one")
+def _damage_one(world, state):
+    """Each by itself, or all rolled back together. In Rollout, every mix gives too many states."""
+    mixes = [mix for mix in itertools.product(("kept", "lost", "old"), repeat=3) if mix.count("kept") == 2]
+    yield from _damaged(world, state, [*mixes, ("old",) * 3])
+
+
 def _damaged(world, state, mixes):
     results = {}
     for (secrets, template), mix in itertools.product(state.past, mixes):

@@ -13,7 +13,7 @@ from tests.model.state import Bounds
 
 BOTH = (False, True)
 _APART = ("lose or roll back", "lose the namespace", "name another cluster", "depose the leader")
-ANY = {"kinds": tuple(kind for kind in KINDS if kind not in _APART), "name": "any"}
+ANY = {"kinds": tuple(kind for kind in KINDS if not kind.startswith(_APART)), "name": "any"}
 RECOVERY = {"kinds": ("lose or roll back",), "name": "recovery"}
 DEPOSED = {"kinds": ("depose the leader",), "name": "a deposed leader"}
 GHOSTS = {"kinds": ("force-delete a pod", "delete a pod's Node", "pause", "restart"), "name": "ghosts"}
@@ -30,7 +30,8 @@ QUICK = [
     ),
 ]
 LONG = [
-    *(Bounds(reload, **RECOVERY) for reload in BOTH),
+    Bounds(True, **RECOVERY),
+    Bounds(kinds=("lose or roll back one",), name="one object's recovery"),
     Bounds(True, wanted="generated, held", **RECOVERY),
     Bounds(**DEPOSED),
     Bounds(start=None, **ANY),
