@@ -89,14 +89,16 @@ async def _serve(directory: Path, replicas: int, version: str | None) -> None:
             "management": sandbox.kubeconfig,
             "guest": guest.kubeconfig,
             "logs": sandbox.directory / "logs",
+            "env": sandbox.directory / "env",
             "bin": kubectl.parent,
+            "etcd": guest.etcd_url,
+            "prefix": guest.etcd_prefix,
             "policy": policy,
             "to_kms": to_kms,
         }
         quoted = {name: shlex.quote(str(path)) for name, path in paths.items()}
-        click.echo(
-            _READY.format(etcd=guest.etcd_url, prefix=guest.etcd_prefix, namespace=NAMESPACE, **quoted)
-        )
+        (sandbox.directory / "env").write_text(_ENV.format(**quoted))
+        click.echo(_READY.format(namespace=NAMESPACE, **quoted))
         if not sandbox.isolated:
             click.echo("User namespaces are not allowed here, so pods share this machine's hostname.")
         await anyio.sleep_forever()
@@ -114,6 +116,12 @@ spec:
     generated: {{}}
 """
 
+_ENV = """\
+export KUBECONFIG={management} PATH={bin}:"$PATH"
+export GUEST={guest} ETCD={etcd} PREFIX={prefix}
+export PLANEKEEPER_METRICS_BIND_ADDRESS=127.0.0.1:0 PLANEKEEPER_HEALTH_PROBE_BIND_ADDRESS=127.0.0.1:0
+"""
+
 _READY = """\
 The sandbox is ready. Ctrl-C stops it.
 
@@ -124,7 +132,7 @@ The sandbox is ready. Ctrl-C stops it.
 
 In another terminal:
 
-  export KUBECONFIG={management} PATH={bin}:"$PATH"
+  source {env}
   planekeeper run &
   kubectl --kubeconfig {guest} create secret generic hello --from-literal=to=world
 
