@@ -1,6 +1,9 @@
 """Kubeconfigs that real kubectl and Planekeeper are each given for one real apiserver."""
 
+import asyncio
 import json
+import socket
+import ssl
 from datetime import UTC, datetime, timedelta
 from ipaddress import ip_address
 
@@ -203,6 +206,27 @@ async def test_acting_as_someone_else_gives_up_our_own_rights(sandbox, tmp_path)
     async with connect(await load_credentials(path)) as client:
         with pytest.raises(KubeError, match='User "ann" cannot list'):
             await client.list(SECRETS)
+
+
+async def test_a_front_end_that_refuses_our_certificate_is_a_certificate_error():
+    context = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH, cadata=STRANGER.pem.decode())
+    context.verify_mode = ssl.CERT_REQUIRED
+    with tls.in_memory(SERVER.pem + SERVER.key_pem()) as path:
+        context.load_cert_chain(path)
+
+    def refuse(listener):
+        with context.wrap_socket(listener.accept()[0], server_side=True, do_handshake_on_connect=False) as it:
+            with pytest.raises(ssl.SSLError):
+                it.do_handshake()
+            while socket.socket.recv(it, 4096):  # closed with a request unread, it would lose its alert
+                pass
+
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        serving = asyncio.create_task(asyncio.to_thread(refuse, listener))
+        text = kubeconfig(f"127.0.0.1:{listener.getsockname()[1]}", ca(SERVER.pem), ADMIN.user())
+        with pytest.raises(CertificateError, match="our client certificate was not accepted: unknown ca"):
+            await who(guest_credentials(text, "team"))
+        await serving
 
 
 @pytest.mark.parametrize("case", ACCEPTED)

@@ -114,6 +114,12 @@ async def _from_cluster(
         with suppress(NotFound):  # the CRD may be yet to come
             for policy in await reader.list(ENCRYPTION_POLICIES, dict):
                 if _names(policy) == (plane.workload.kind, plane.workload.name):
+                    existing = policy["metadata"]["name"]
+                    if kubeconfig_secret or tls_secret or name not in (None, existing):
+                        message = (
+                            f"{plane.workload} has policy {existing}, of which only the key is changed here"
+                        )
+                        raise Failure(Exit.BAD_INPUT, f"{message}; edit that policy")
                     return await _following(reader, as_written(policy), wish)
         found, kubeconfig = await _look(reader, plane), None
     if plane.vendor is not Vendor.KUBEADM:
