@@ -40,6 +40,8 @@ def plugin_settings(arguments: Sequence[str], env: Mapping[str, str]) -> PluginS
         parts = [flag(arguments, name) or "" for name in ("--keyvault-name", "--key-name", "--key-version")]
         suffix = "/ManagedHSM" if "--managed-hsm" in arguments else ""
         keys = ["/".join(parts) + suffix if all(parts) else None]
+    elif (key := flag(arguments, "--transit-key")) and (socket := flag(arguments, "--socket")):  # Vault
+        keys = [key]
     elif socket := env.get("UNIX_SOCKET_PATH"):  # IBM Cloud, where the highest version writes
         try:
             entries = sorted(json.loads(env["KP_DATA_JSON"]).items(), key=lambda entry: -int(entry[0]))

@@ -16,6 +16,7 @@ from service.cli.init.keys import Wish
 from service.cli.plan import plugins
 from service.cli.policy_file import policies_in
 from service.rotation.podspec import CONFIG_FLAG, RELOAD_FLAG, SecretFile
+from service.sandbox.kms import plugin_settings
 from service.sandbox.pki import Authority
 from tests.support.controller import ROOT
 from tests.support.rotation import config_text
@@ -143,6 +144,7 @@ def test_the_next_key_runs_beside_the_old(before, after):
     assert list(plugins.check_ports(pod, apiserver, [])) == []
     assert kms_plugins.key_of(sidecars[0]) != kms_plugins.key_of(sidecars[1])
     assert "livenessProbe" not in sidecars[1]
+    assert f"unix://{plugin_settings(sidecars[1]['args'], {}).socket}" == both[1].endpoint  # in the sandbox
     if before == after:
         assert (sidecars[1]["image"], len(sidecars[1]["args"])) == ("plugin:v1", len(sidecars[0]["args"]))
         assert "resources" in sidecars[1]
