@@ -6,6 +6,7 @@ from datetime import UTC, datetime
 import msgspec
 import pytest
 
+from service.api import policy
 from service.api.policy import KmsKey, PolicySpec
 from service.api.workloads import PodSpec, Workload
 from service.cli.plan import outlook, plugins
@@ -19,6 +20,7 @@ from service.rotation.keyring import Owner
 from service.rotation.keys import Key, Kms, Plugin
 from service.rotation.machine import Observed
 from service.rotation.revision import for_rollout
+from service.rotation.window import Window
 from tests.cli.running import manifest
 from tests.support.rotation import policy_body
 
@@ -184,3 +186,20 @@ def test_the_last_step_of_a_revocation_is_that_the_key_is_gone_for_good():
     ring = ahead(ahead(None, key("a")).last, key("b")).last
     plan = Plan("it", forecast=ahead(ring, key("b"), revoked_keys=frozenset("a")))
     assert plan.document()["steps"][-1]["description"].startswith("remove the revoked kms key a for good")
+
+
+@pytest.mark.parametrize(
+    ("wanted", "more", "waits"),
+    [
+        ("b", {}, True),
+        ("a", {}, False),
+        ("a", {"trigger": "1"}, True),
+        ("b", {"trigger": "1", "passes_window": True}, False),
+        ("b", {"revoked_keys": frozenset("a")}, False),
+    ],
+)
+def test_only_a_rotation_that_nothing_hurries_waits_for_the_window(wanted, more, waits):
+    ring, window = ahead(None, key("a")).last, Window.parse(policy.Window("0 2 * * *", "1h"), NOW)
+    intent = Intent(OWNER, key(wanted), window=window, **more)
+    opens = outlook.wait_for_window(intent, ring, ahead(ring, key(wanted), **more), NOW)
+    assert opens == (NOW.replace(hour=2) if waits else None)

@@ -89,8 +89,7 @@ async def _look_ahead(
     ahead = plan.forecast = forecast(intent, snapshot.ring, seen, delivery.render, lone=plan.replicas == 1)
     plan.hooks, plan.datastore = spec.rotation.hooks, spec.datastore
     plan.phase = snapshot.ring.phase if snapshot.ring else Phase.IDLE
-    waits = {each.reason: each.message for each in decision.status.blockers}
-    plan.closed_window = waits.get(Reason.OUTSIDE_WINDOW, "")
+    plan.opens = outlook.wait_for_window(intent, snapshot.ring, ahead, seen.now)
     plan.checks += outlook.check_rules(spec, intent)
     revisions = [stage.revision for stage in ahead.stages if stage.action is Action.DELIVER]
     revisions.sort(key=lambda revision: len(revision.plugins))

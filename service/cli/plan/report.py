@@ -2,11 +2,12 @@
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
+from datetime import datetime
 from typing import Literal
 
 from rich.text import Text
 
-from service.api.meta import Json
+from service.api.meta import Json, timestamp
 from service.api.policy import Datastore, Hook
 from service.cli.text import Part, counted, line, section, table
 from service.rotation.forecast import Action, Forecast, Stage, held_phase
@@ -27,7 +28,7 @@ class Plan:
     known_keys: frozenset[str] = frozenset()  # ids, from the keyring and the configs in use
     forecast: Forecast | None = None
     phase: Phase = Phase.IDLE  # where it stands now
-    closed_window: str = ""  # when it opens, if the rotation waits for that
+    opens: datetime | None = None  # the window, if the rotation waits for it
     hooks: Sequence[Hook] = ()
     datastore: Datastore | None = None
     replicas: int = 0
@@ -113,8 +114,8 @@ class Plan:
     def _events(self, ahead: Forecast) -> Iterator[tuple[Phase, str, str]]:
         """The forecast's stages, and around them what it looks past."""
         phase = self.phase
-        if self.closed_window:
-            yield phase, "Window", f"wait. {self.closed_window}"
+        if self.opens:
+            yield phase, "Window", f"wait for the window, which opens at {timestamp(self.opens)}"
         for stage in ahead.stages:
             if stage.action is not Action.HOLD and stage.ring.phase is not phase:
                 for hook in (each for each in self.hooks if each.before == stage.ring.phase):
