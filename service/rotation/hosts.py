@@ -166,7 +166,9 @@ def check_files(hosts: Sequence[Host], config_hash: str) -> Iterator[Blocker]:
         elif not (file and file.placed and config.digest(file.content or b"") == config_hash):
             yield Blocker(Reason.CONFIG_NOT_LOADED, f"{host.path} on node {host.node} is yet to be replaced")
         elif host.miswired:
-            yield Blocker(Reason.NOT_MOUNTED, f"{host.pod.name} {host.miswired}; {REWIRE}")
+            elsewhere = host.has_flag and not host.reads_the_file
+            first = "copy the file that it does read there, so that its keys are adopted, then " * elsewhere
+            yield Blocker(Reason.NOT_MOUNTED, f"{host.pod.name} {host.miswired}; {first}{REWIRE}")
 
 
 def unreported(host: Host) -> Blocker | None:

@@ -77,13 +77,18 @@ async def start_agent(cluster, tmp_path):
     return cluster.processes.spawn(command, tmp_path / "agent.log", cwd=ROOT)
 
 
-async def create_policy(cluster, namespace):
+def policy_body(cluster):
     spec = {
         "apiServer": {"kind": "StaticPod", "name": NAME},
         "delivery": {"mode": "Reload", "reload": {"hostPath": str(cluster.file)}},
         "key": {"generated": {}},
     }
-    await cluster.client.create(ENCRYPTION_POLICIES, namespace, {"metadata": {"name": "main"}, "spec": spec})
+    kind = {"apiVersion": ENCRYPTION_POLICIES.api_version, "kind": ENCRYPTION_POLICIES.kind}
+    return kind | {"metadata": {"name": "main"}, "spec": spec}
+
+
+async def create_policy(cluster, namespace):
+    await cluster.client.create(ENCRYPTION_POLICIES, namespace, policy_body(cluster))
     return Policy(cluster.client, namespace)
 
 
@@ -124,6 +129,12 @@ async def test_a_cluster_rotates_the_key_that_its_own_keyring_is_under(cluster, 
             cluster.file.unlink()
             await eventually(cluster.file.exists, timeout=60)
             assert config.parse(cluster.file.read_bytes()) == config.parse(content)
+
+            manifest = tmp_path / "policy.json"
+            manifest.write_text(json.dumps(policy_body(cluster)))
+            planned = await planekeeper(cluster, "plan", "-f", str(manifest))
+            assert "StaticPod kube-apiserver has 1 of 1 replica ready" in planned
+            assert "kube-apiserver-cp-1" in await planekeeper(cluster, "status", "main")
 
             export = tmp_path / "export.json"
             await planekeeper(cluster, "keyring", "export", "main", "-f", str(export))

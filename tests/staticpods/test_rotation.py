@@ -192,6 +192,13 @@ async def test_a_manifest_that_lost_its_flags_stalls_and_the_files_are_still_kep
     await world.ready()
 
 
+async def test_a_manifest_that_names_another_file_is_not_sent_back_without_its_keys(world):
+    await rotate_until(world, "WritePromote")
+    world.nodes[0].mirror = mirror("cp-1", host="/elsewhere")
+    await world.stays()
+    assert world.says("NotMounted", "copy the file that it does read")
+
+
 async def test_a_node_that_left_holds_the_gate_while_it_serves_and_its_report_goes(world):
     gone = world.nodes[2]
     await rotate_until(world, "WritePromote")

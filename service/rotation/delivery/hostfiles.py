@@ -63,10 +63,7 @@ class HostFiles:
                 self._order.applies_to(node, file) or (file.placed and file.content == self._order.config)
             )
         }
-        self.target: ManagedMetadata | None = secret.metadata if secret else None
-        for node, file in sorted(self._strays.items(), key=lambda it: bool(it[1].content or it[1].problem)):
-            blamed = ManagedMetadata(file.path, managed_fields=(FieldManager(f"Something on node {node}"),))
-            self.target = blamed if file.content or file.problem else None  # nodes that join are no fight
+        self.target = self._fought_over() if self._strays else secret.metadata if secret else None
 
     def config_of(self, pod: Pod) -> tuple[str | None, Blocker | None]:
         return None, None
@@ -110,6 +107,13 @@ class HostFiles:
         """No agent is left to replace the report of a node that is gone, and it holds keys."""
         blanks = dict.fromkeys(self._hosts.departed, b"")
         return [WriteSecret(REPORTS_SECRET, blanks, self._hosts.version)] if blanks else []
+
+    def _fought_over(self) -> ManagedMetadata | None:
+        """What to name if it keeps being reverted. Nodes that join with no file are no fight."""
+        for node, file in self._strays.items():
+            if file.content is not None or file.problem:
+                return ManagedMetadata(file.path, managed_fields=(FieldManager(f"Something on node {node}"),))
+        return None
 
     def _configs(self) -> Iterator[FoundConfig]:
         """Where no pod can say what it has loaded, the first decides which key writes."""
