@@ -69,7 +69,7 @@ async def test_five_guests_rotate_in_three_waves_and_a_broken_key_reaches_only_t
         assert (await generations())[1:] == before[1:]
 
     for plane, earlier in zip(planes, policies.values(), strict=True):
-        key = (await plane.policy.ready(completed=1))["activeKey"]
+        key = (await plane.policy.ready())["activeKey"]
         assert key == earlier["status"]["activeKey"]
         await plane.assert_all_under(key)
         listed = await cli("report", "-n", plane.namespace, "--max-key-age=1h", "-ojson")

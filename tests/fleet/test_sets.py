@@ -98,6 +98,10 @@ async def test_a_set_writes_in_waves_halts_and_is_put_back(fleet, start_controll
     await fleet.until("WaveInProgress", updated=3, ready=2)
     assert {name: each["spec"] for name, each in (await fleet.policies()).items()} == before
 
+    await fleet.set(revokedKeys=["leaked"])
+    await fleet.until("WaveInProgress", updated=1)
+    assert [each["spec"]["revokedKeys"] for each in (await fleet.policies()).values()] == [["leaked"]] * 3
+
 
 @pytest.mark.long
 async def test_a_lost_reply_a_stale_cache_and_a_restart_widen_no_wave(fleet, sandbox, start_controller):

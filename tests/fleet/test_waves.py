@@ -194,6 +194,27 @@ def test_a_rejected_policy_halts_the_waves_and_is_the_only_one_tried_again():
     assert world.run() == ["t001", "t002"]
 
 
+def test_a_revocation_reaches_everyone_during_a_halt_and_the_new_key_still_goes_in_waves():
+    world = settled(4, waves=(1, 2))
+    for name in ("t000", "t003"):
+        world.tenant_sets(name, keepKeys=["a", "old"], revokedKeys=["mine"])
+    world.template("b")
+    world.report("stalled", *world.run())
+    world.template("b", revokedKeys=["a"])
+    assert sorted(world.run()) == world.names
+    assert [world.key_of(name) for name in world.names] == ["b", "a", "a", "a"]
+    for name in ("t000", "t003"):
+        spec = world.policies[name].spec
+        assert (spec["revokedKeys"], spec["keepKeys"]) == (["mine", "a"], ["old"])
+
+    world.report("stalled", *world.names)
+    world.tenant_sets("t002", revokedKeys=[])
+    assert (world.run(), world.reason, world.key_of("t002")) == (["t002"], "Halted", "a")
+    world.report("ready", "t000")
+    assert world.finish() == [["t001"], ["t002", "t003"]]
+    assert {world.key_of(name) for name in world.names} == {"b"}
+
+
 def test_an_edit_is_undone_unless_it_may_be_a_rescue():
     world = settled(3)
     world.tenant_sets("t002", key={"plaintext": {}})

@@ -99,7 +99,7 @@ class World:
         """As the controller does. With `limit`, it dies after so many writes. Returns who was written."""
         self.store(decision.status)
         written = []
-        for write in decision.writes[:limit]:
+        for write in [*decision.revocations, *decision.writes][:limit]:
             key, old = write.tenant.key, write.tenant.policy
             self.rejections.pop(key, None)
             if self.rejects(write):

@@ -1,4 +1,5 @@
 import dataclasses
+import random
 import re
 from collections.abc import AsyncIterator, Iterator, Mapping
 from datetime import UTC, datetime
@@ -107,10 +108,13 @@ class _Reconciler:
 
         template = Template(owner, self._shard_labels)
         decision = self._decide(owner, template, list(self._policies))
-        if decision.writes or _progress(decision.status) != _progress(owner.status):
+        if decision.writes or decision.revocations or _progress(decision.status) != _progress(owner.status):
             # A cache may lack our last writes, or a stall. It neither moves the waves nor picks a tenant.
             policies = {policy.key: policy async for policy in self._list_policies()}
             decision = self._decide(owner, template, list(policies.values()))
+            if decision.revocations:
+                await self._revoke_some(owner, decision, policies)
+                decision = self._decide(owner, template, list(policies.values()))
             if decision.writes:
                 if _progress(decision.status) != _progress(owner.status):
                     owner = await self._store(owner, decision)
@@ -120,6 +124,8 @@ class _Reconciler:
 
         if decision.writes:
             return Result(requeue_after=0)
+        if decision.revocations:
+            return Result(requeue_after=_WRITING_SECONDS)
         if decision.wake_at:
             return Result(requeue_after=(decision.wake_at - datetime.now(UTC)).total_seconds())
         return Result(requeue_after=_RESYNC_SECONDS, priority=Priority.ROUTINE)
@@ -136,6 +142,24 @@ class _Reconciler:
             async for page in self._client.pages(ENCRYPTION_POLICIES, namespace):
                 for item in page.items or ():
                     yield decode(item, RawPolicy, "a policy")
+
+    async def _revoke_some(
+        self, owner: EncryptionPolicySet, decision: Decision, policies: dict[ObjectKey, RawPolicy]
+    ) -> None:
+        """In no fixed order, so that those that keep failing cannot use up the time of the rest."""
+        deadline = anyio.current_time() + self._controller.timeout / 4
+        for write in random.sample(decision.revocations, len(decision.revocations)):
+            key = write.tenant.key
+            try:
+                policies[key] = documents.convert(await self._write(write), RawPolicy)
+                log.info("keys revoked", policy=str(key))
+            except Conflict:
+                pass
+            except ApiError as error:
+                message = f"Policy {key} has not taken the template's revokedKeys: {error.cause}"
+                self._manager.events.warning(ENCRYPTION_POLICY_SETS, owner, "RevocationRejected", message)
+            if anyio.current_time() > deadline:
+                return
 
     async def _write_some(
         self,

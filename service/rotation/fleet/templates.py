@@ -63,6 +63,7 @@ class Template:
         trigger = fields.get(_TRIGGER, "")
         self._trigger = trigger and _hash(trigger)
         self._now = owner.metadata.annotations.get(NOW_ANNOTATION) == trigger
+        self._revokes = bool(fields.get(_REVOKED))
         self.triggers = self._with_trigger(owner.status.triggers)
 
     def edited(self, tenant: Tenant) -> list[str]:
@@ -98,7 +99,7 @@ class Template:
             pause = ""
 
         revoked = list(dict.fromkeys([*fields.get(_REVOKED, []), *wanted.get(_REVOKED, [])]))
-        theirs = [key for key in fields.get(_KEPT, []) if key not in last.kept]
+        theirs = [key for key in fields.get(_KEPT, []) if key not in (*last.kept, *revoked)]
         kept = [key for key in dict.fromkeys(wanted.get(_KEPT, [])) if key not in (*theirs, *revoked)]
         lists = {_REVOKED: revoked, _KEPT: theirs + kept}
         fields = _without(fields, lists) | {name: keys for name, keys in lists.items() if keys}
@@ -121,6 +122,18 @@ class Template:
             labels | our_labels | {SET_LABEL: self._name},
             annotations | {APPLIED_ANNOTATION: msgspec.json.encode(applied).decode()},
         )
+
+    def revocation(self, tenant: Tenant) -> Write | None:
+        """The template's revokedKeys and nothing else of it, if the tenant's policy lacks any."""
+        if not (self._revokes and (policy := tenant.policy)):
+            return None
+        had = policy.spec.get(_REVOKED, [])
+        revoked = list(dict.fromkeys([*had, *self._rendered(tenant)[0][_REVOKED]]))
+        if revoked == had:
+            return None
+        kept = [key for key in policy.spec.get(_KEPT, []) if key not in revoked]  # the CRD forbids both
+        spec = _without(policy.spec, [_KEPT]) | {_REVOKED: revoked} | ({_KEPT: kept} if kept else {})
+        return Write(tenant, spec, policy.metadata.labels, policy.metadata.annotations)
 
     def _with_trigger(self, earlier: tuple[str, ...]) -> tuple[str, ...]:
         return tuple(dict.fromkeys(filter(None, (self._trigger, *earlier))))[:_TRIGGERS_KEPT]

@@ -54,6 +54,7 @@ class Rejection:
 @dataclass(frozen=True, slots=True)
 class Decision:
     writes: Sequence[Write]  # in order. After one that is rejected, decide again
+    revocations: Sequence[Write]  # for tenants that have no other write. They ignore waves and halts
     status: SetStatus  # true before the writes, and to be stored before them if its wave is new
     reason: Reason
     wake_at: datetime | None
@@ -263,7 +264,11 @@ class _Waves:
             tuple(skipped[:_NAMED]),
             tuple(each.following(self.owner.status.conditions, self.now) for each in conditions),
         )
-        return Decision(self.writes, status, reason, min(self.wakes, default=None))
+        written = {write.tenant.key for write in self.writes}
+        revocations = (self.template.revocation(t) for t in self.fleet.tenants if t.key not in written)
+        return Decision(
+            self.writes, list(filter(None, revocations)), status, reason, min(self.wakes, default=None)
+        )
 
     def _summary(self, wave: Wave | None, counts: Counts, faults: Sequence[Remark]) -> tuple[Reason, str]:
         first = "".join(f"; {f.namespace}/{f.name}: {f.message or f.reason}" for f in faults[:1])
