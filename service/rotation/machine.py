@@ -280,10 +280,9 @@ class _Decision:
         due = intent.trigger != ring.trigger or self._is_scheduled()
         key = targets.wanted_key(ring, wish, self.entropy, renew=due)
         changes = targets.changes(ring, intent, key)
-        # The KMS has changed the key under us, so this sweep is owed.
-        new_key_id = (
-            bool(verdict.open and verdict.key_ids and ring.swept_at) and verdict.key_ids != ring.key_ids
-        )
+        # The KMS has changed the key under us, so a sweep is owed. A dropped target's key_id is no news.
+        key_ids = {name: id_ for name, id_ in verdict.key_ids.items() if name in ring.kms_names()}
+        new_key_id = bool(verdict.open and key_ids and ring.swept_at) and key_ids != ring.key_ids
         if changes and not self._needs_room_for(key):
             targets.refuse_namesake(ring, key)
             if self._may_begin(Phase.READ_ONLY_DEPLOY):

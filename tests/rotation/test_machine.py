@@ -326,3 +326,14 @@ def test_any_sequence_of_wishes_at_any_pace_keeps_the_invariants_and_ends_on_the
         covered = {resource, f"*.{resource.partition('.')[2]}", "*.*"} & set(resources)
         (stored,) = simulation.stored[resource]
         assert ring.keys[stored].base.id == (ring.active if covered else PLAINTEXT.id)
+
+
+@pytest.mark.parametrize(("old", "key_ids"), [(kms("a"), {"a": "one"}), (local("a"), {})])
+def test_backing_out_of_a_kms_key_is_not_taken_for_a_new_key_id(old, key_ids):
+    simulation = Simulation().want(old)
+    simulation.key_ids = key_ids
+    simulation.settle()
+    simulation.want(kms("b")).until(READ_ONLY).want(old)
+    simulation.key_ids = key_ids | {"b": "two"}
+    assert simulation.step().ring.phase is IDLE
+    assert states(simulation) == ["Interrupted", "Completed"]
