@@ -70,7 +70,7 @@ async def _serve(directory: Path, replicas: int, version: str | None) -> None:
 
     import anyio
 
-    from service.api import crd_manifest
+    from service.api import crd_manifest, set_crd_manifest
     from service.sandbox import OWN_CRDS, Sandbox, binaries
 
     version = version or binaries.LATEST
@@ -78,7 +78,7 @@ async def _serve(directory: Path, replicas: int, version: str | None) -> None:
     kubectl = (await binaries.ensure("kubectl"))["kubectl"]
     click.echo("Starting etcd, a management cluster and a guest control plane...", err=True)
     async with Sandbox.start(directory) as sandbox:
-        await sandbox.install_crds([crd_manifest(), *OWN_CRDS])
+        await sandbox.install_crds([crd_manifest(), set_crd_manifest(), *OWN_CRDS])
         guest = await sandbox.create_guest(NAMESPACE, replicas=replicas, grace=3, version=version)
         policy = sandbox.directory / "policy.yaml"
         policy.write_text(_POLICY)
