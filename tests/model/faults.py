@@ -181,6 +181,9 @@ def _put_back(world, state, old):
 def _revert(world, state):
     """To the user's own manifest, or one step back. Putting our bytes back as well is `revert and undo`."""
     if state.workload:
+        ring, target = state.keyring, state.target
+        if ring and target and target.write not in ring.entry("secrets").configured:
+            state = state._replace(hidden=state.hidden | {target.write})
         for old in dict.fromkeys(filter(None, (world.original, state.previous))):
             if (after := _put_back(world, state, old)).target is not state.target:
                 yield after

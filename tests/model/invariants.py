@@ -4,6 +4,7 @@ A server on a config that someone else put in place may lack keys through no fau
 repair, which the search checks at the end of each run, and no promise meanwhile.
 """
 
+from service.rotation.blockers import Reason
 from service.rotation.keyring import Phase
 from tests.model.api import REFUSED
 from tests.model.state import KEYRING
@@ -98,9 +99,15 @@ def is_lost(state):
     return state.damaged and not state.needed <= held
 
 
+def _needs_a_retired_kms_key(state):
+    ring = state.keyring
+    retired = state.needed - set(ring.entry("secrets").configured) if ring else ()
+    return any(key in ring.keys and ring.keys[key].kms for key in retired)
+
+
 def at_rest(bounds, state, status):
     """Nothing more will happen. Returns whether that is as it should be."""
-    refused = state.policy.wish in REFUSED and status.stall
+    refused = (state.policy.wish in REFUSED and status.stall) or status.waits_for(Reason.KEY_REVOKED)
     broken = any(state.established not in server.loaded.keys for server in state.servers)
     if broken and bounds.attestation != "Disabled":
         verified = status.verification and status.verification.passed
@@ -111,10 +118,14 @@ def at_rest(bounds, state, status):
         return True
     if refused and state.keyring is None:
         return True
+    if status.stall and not bounds.canary and _needs_a_retired_kms_key(state):
+        return True  # with no mark to name it, a person has to
     if not (status.settled or (refused and status.ring.phase in (Phase.IDLE, Phase.READ_ONLY_DEPLOY))):
         return False
+    # Only a sweep finds what was written under a config that we never saw, and a refusal puts that off.
+    waiting = state.hidden if refused and status.ring.phase is Phase.READ_ONLY_DEPLOY else frozenset()
     for server in state.servers:
-        _require(state.needed <= server.loaded.keys, "1, readable", f"{server} was never repaired")
+        _require(state.needed - waiting <= server.loaded.keys, "1, readable", f"{server} was never repaired")
     if status.settled and "revoking" in state.policy.wish:
         kept = any(b"unix:///vault" in data for each in state.secrets for data in each.content.data.values())
         _require(not kept, "7, say only what is so", "it is Ready, and a Secret of ours has the revoked key")

@@ -211,6 +211,7 @@ class State(NamedTuple):
     established: str = PLAINTEXT.id  # the last key that every server wrote with
     superseded: frozenset = frozenset()
     foreign: frozenset = frozenset()  # configs that someone else has put in place
+    hidden: frozenset = frozenset()  # the write keys of those that were replaced before we had looked
     damaged: bool = False  # an object of ours was lost or rolled back, and nothing has been imported
     unseen: bool = False  # etcd has changed in a way that leaves no trace
 

@@ -148,7 +148,9 @@ class World:
             yield "the kubeconfig is corrected", state._replace(access=-state.access)
         if status.waits_for(Reason.NOT_MOUNTED) and self.bounds.reload and not state.secret(RELOADED):
             yield "the Secret is made", state.with_secret(RELOADED, self.original)
-        if status.waits_for(Reason.UPDATE_STRATEGY):
+        # Before that a deleted pod comes back as it was, and they could go on for ever.
+        observed = state.workload and state.workload.observed == state.workload.generation
+        if status.waits_for(Reason.UPDATE_STRATEGY) and observed:
             for pod in state.pods:
                 if pod.state == READY and pod.template is not state.workload.template:
                     yield f"{pod} is deleted by hand", kubernetes.terminated(state, pod)
