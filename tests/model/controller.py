@@ -19,6 +19,7 @@ from service.rotation.snapshot import Intervals, Now
 from tests.model.state import LONG_AGO, Interned
 
 NOW = Now(datetime(2026, 1, 1, tzinfo=UTC), 0.0)
+_SALT_BYTES = 8
 FAILED = "failed"
 RENEWING = "renewing"  # the renewTime of a live apiserver's Lease
 
@@ -42,19 +43,22 @@ class _Reader(Reader):
 class _Cluster(Cluster):
     def __init__(self):
         super().__init__(_Reader(None, "model"))
-        self.seed = b""
+        self.seed = self.pods_seen = b""
 
     def now(self):
         return NOW
 
     def entropy(self, size):
-        return hashlib.shake_128(self.seed).digest(size)
+        """A sweep's salt must differ after each pod that voided one, though no Secret has changed."""
+        return hashlib.shake_128(self.seed + self.pods_seen * (size == _SALT_BYTES)).digest(size)
 
     async def sweep(self):
         return await _request("sweep")
 
     async def pods(self, workload):
-        return await self.reader.pods(workload), await _request("watch")
+        pods, watched = await self.reader.pods(workload), await _request("watch")
+        self.pods_seen = f"{len(watched.arrivals)}/{watched.gaps}".encode()
+        return pods, watched
 
     async def reach(self, spec, container):
         self.guest = True

@@ -99,10 +99,12 @@ def is_lost(state):
     return state.damaged and not state.needed <= held
 
 
-def _needs_a_retired_kms_key(state):
+def _needs_a_person(bounds, state):
+    """A retired key is not put back by itself if it is revoked, or is a KMS key that no mark names."""
     ring = state.keyring
-    retired = state.needed - set(ring.entry("secrets").configured) if ring else ()
-    return any(key in ring.keys and ring.keys[key].kms for key in retired)
+    retired = (state.needed & ring.keys.keys()) - set(ring.entry("secrets").configured) if ring else ()
+    keys = (ring.keys[id_] for id_ in retired)
+    return any(ring.is_revoked(key) or (key.kms and not bounds.canary) for key in keys)
 
 
 def at_rest(bounds, state, status):
@@ -118,8 +120,8 @@ def at_rest(bounds, state, status):
         return True
     if refused and state.keyring is None:
         return True
-    if status.stall and not bounds.canary and _needs_a_retired_kms_key(state):
-        return True  # with no mark to name it, a person has to
+    if status.stall and _needs_a_person(bounds, state):
+        return True
     if not (status.settled or (refused and status.ring.phase in (Phase.IDLE, Phase.READ_ONLY_DEPLOY))):
         return False
     # Only a sweep finds what was written under a config that we never saw, and a refusal puts that off.
