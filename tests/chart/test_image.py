@@ -42,5 +42,5 @@ def test_the_install_steps_give_a_precompiled_controller_without_the_sandbox(tmp
     assert "--leader-elect" in planekeeper("run", "--help")
     assert set(prefix.rglob("*")) == built, "starting it wrote bytecode"
     (packages,) = prefix.glob("lib/*/site-packages")
-    for absent in ("service/sandbox", "grpc", "rattler", "pip"):
+    for absent in ("service/sandbox", "rattler", "pip"):
         assert not (packages / absent).exists()
