@@ -102,7 +102,7 @@ async def planekeeper(cluster, *words):
 async def test_a_cluster_rotates_the_key_that_its_own_keyring_is_under(cluster, namespace, tmp_path):
     policy, tenants = await create_policy(cluster, NAMESPACE), await create_policy(cluster, "default")
     async with Launcher(cluster, namespace) as launcher:
-        without_rights = await launcher.start(namespaces=[])
+        without_rights = await launcher.start(namespaces=[], wait=False)  # waiting fails at the first denial
         await policy.blocked("InvalidSpec", "staticPods.enabled")
         await without_rights.stop()
 
