@@ -1,7 +1,8 @@
 """What all objects share: names, metadata, selectors and conditions."""
 
+import re
 from collections.abc import Mapping
-from datetime import UTC, datetime
+from datetime import UTC, datetime, timedelta
 from typing import Any, NamedTuple
 
 import msgspec
@@ -11,6 +12,7 @@ Json = dict[str, Any]
 FIELD_MANAGER = "planekeeper"
 # What an apiserver says of a stored value whose key is not in its config.
 NO_KEY = r"no matching (?:key|prefix) (?:was )?found|identity transformer tried to read encrypted data"
+_UNITS = {"s": 1, "m": 60, "h": 3600, "d": 86400}
 MODE_LABEL = "planekeeper.io/mode"
 MANAGED_BY = {"app.kubernetes.io/managed-by": "planekeeper"}
 
@@ -135,3 +137,8 @@ class Condition(Model, frozen=True):
 
 def timestamp(moment: datetime) -> str:
     return moment.astimezone(UTC).strftime("%Y-%m-%dT%H:%M:%SZ")
+
+
+def span(text: str) -> timedelta:
+    """A duration that a CRD has checked, such as 1h30m."""
+    return timedelta(seconds=sum(int(n) * _UNITS[unit] for n, unit in re.findall(r"([0-9]+)([smhd])", text)))

@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from dataclasses import astuple, dataclass, field, replace
 from datetime import datetime, timedelta
 
+from service.api.meta import span
 from service.etcd.values import Access
 from service.rotation.blockers import Blocker
 from service.rotation.hooks import Hook, Run
@@ -23,8 +24,7 @@ class Schedule:
 
     @classmethod
     def parse(cls, every: str, seed: str) -> "Schedule":
-        unit = {"m": timedelta(minutes=1), "h": timedelta(hours=1), "d": timedelta(days=1)}[every[-1]]
-        return cls(int(every[:-1]) * unit, zlib.crc32(seed.encode()) / 2**32)
+        return cls(span(every), zlib.crc32(seed.encode()) / 2**32)
 
     def due(self, ring: Keyring) -> datetime:
         """When a new key is due."""

@@ -1,6 +1,5 @@
 """The hours in which a rotation may start."""
 
-import re
 from dataclasses import dataclass
 from datetime import UTC, datetime, timedelta
 from zoneinfo import ZoneInfo
@@ -8,6 +7,7 @@ from zoneinfo import ZoneInfo
 from cronsim import CronSim, CronSimError
 
 from service.api import policy
+from service.api.meta import span
 from service.rotation.blockers import Blocked, Reason
 
 _MACROS = {
@@ -19,7 +19,6 @@ _MACROS = {
     "@yearly": "0 0 1 1 *",
     "@annually": "0 0 1 1 *",
 }
-_UNITS = {"s": 1, "m": 60, "h": 3600, "d": 86400}
 _SHORTEST, _LONGEST = timedelta(minutes=1), timedelta(days=366)
 
 
@@ -38,8 +37,7 @@ class Window:
             zone = ZoneInfo(spec.time_zone)
         except (LookupError, ValueError, OSError):
             raise _invalid("timeZone", spec.time_zone, "it is no zone such as Europe/Berlin") from None
-        parts = re.findall(r"([0-9]+)([smhd])", spec.duration)
-        duration = timedelta(seconds=sum(int(count) * _UNITS[unit] for count, unit in parts))
+        duration = span(spec.duration)
         if not _SHORTEST <= duration <= _LONGEST:
             raise _invalid("duration", spec.duration, "it must be from 1m to 366d")
         # A CronJob's schedule may have these macros, and ? for *.

@@ -7,7 +7,7 @@ from datetime import datetime, timedelta
 from msgspec.structs import replace
 
 from service.api.hypershift import HostedControlPlane
-from service.api.meta import MODE_LABEL, Json, Model, timestamp
+from service.api.meta import MODE_LABEL, Json, Model, span, timestamp
 from service.api.policy import STATIC_POD, EncryptionPolicy
 from service.api.policyset import SET_LABEL
 from service.api.workloads import Pod, Workload
@@ -211,7 +211,7 @@ def _faults(policy: EncryptionPolicy, resources: dict[str, Json], now: datetime)
         yield Finding("Plaintext", "Secrets are not encrypted")
     since = moment(standing.rotated(policy) or standing.key_created(policy))
     if spec.rotation.every and since:
-        due = since + standing.span(spec.rotation.every)
+        due = since + span(spec.rotation.every)
         if spec.key.generated is not None:  # its window may come later. For other keys that is only a sweep
             due = max(due, moment(status.next_rotation_time) or due)
         if now > due + _GRACE:

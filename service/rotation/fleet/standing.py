@@ -1,13 +1,10 @@
 """Where a policy stands, as far as its status shows."""
 
-import re
-from datetime import UTC, datetime, timedelta
+from datetime import UTC, datetime
 
 from service.api.meta import Condition
 from service.api.policy import BlockerStatus, EncryptionPolicy, approvals
 from service.api.policyset import RawPolicy
-
-_UNITS = {"s": 1, "m": 60, "h": 3600, "d": 86400}
 
 Policy = EncryptionPolicy | RawPolicy
 
@@ -69,8 +66,3 @@ def moment(text: str | None) -> datetime | None:
     except ValueError:
         return None
     return parsed if parsed.tzinfo else parsed.replace(tzinfo=UTC)
-
-
-def span(text: str) -> timedelta:
-    """A duration that a CRD has checked, such as 1h30m."""
-    return timedelta(seconds=sum(int(n) * _UNITS[unit] for n, unit in re.findall(r"([0-9]+)([smhd])", text)))

@@ -11,9 +11,9 @@ from enum import Enum, StrEnum, auto
 
 from msgspec.structs import replace
 
-from service.api.meta import Condition, ObjectKey, timestamp
+from service.api.meta import Condition, ObjectKey, span, timestamp
 from service.api.policyset import Counts, EncryptionPolicySet, RawPolicy, Remark, SetStatus, Wave
-from service.rotation.fleet.standing import failed_check, hold, holds, is_paused, moment, span, state
+from service.rotation.fleet.standing import failed_check, hold, holds, is_paused, moment, state
 from service.rotation.fleet.templates import Applied, Template, Write
 from service.rotation.fleet.tenants import NAME_TAKEN, Fleet, Tenant
 
