@@ -143,14 +143,11 @@ class Draft:
             )
             self.notices.append(Notice("NoIdentityLease", message, warning=True))
         if intent and intent.schedule and ring:
-            start = max(intent.schedule.next_start(ring), self.now.wall)
-            status = replace(
-                status,
-                due=intent.at_open_hours(intent.schedule.due(ring)),
-                next_start=opens
-                if (opens := intent.at_open_hours(start)) > start
-                else intent.schedule.next_start(ring),
-            )
+            start = intent.schedule.next_start(ring)
+            earliest = max(start, self.now.wall)
+            opens = intent.at_open_hours(earliest)
+            due = intent.at_open_hours(intent.schedule.due(ring))
+            status = replace(status, due=due, next_start=opens if opens > earliest else start)
         if intent and status.waits_for(Reason.OUTSIDE_WINDOW):
             status = replace(status, next_start=intent.at_open_hours(self.now.wall))
         status = replace(

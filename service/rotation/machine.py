@@ -229,12 +229,10 @@ class _Decision:
             with self._unless_refused():
                 self.ring = retention.retained(self.ring, intent, self.now)
         for name in retention.missing(self.ring, intent):
-            why = "the keyring does not hold; import an export that has it"
-            why = (
-                "has been revoked; take it out"
-                if name in (each.ref.name for each in self.ring.revoked)
-                else why
-            )
+            if name in (each.ref.name for each in self.ring.revoked):
+                why = "has been revoked; take it out"
+            else:
+                why = "the keyring does not hold; import an export that has it"
             self.blockers.append(Blocker(Reason.KEY_NOT_FOUND, f"keepKeys names {name}, which {why}"))
         settings = (intent.window, intent.datastore and intent.datastore.access)
         self.blockers += [each for each in settings if isinstance(each, Blocker)]
