@@ -39,7 +39,7 @@ class StaleGuest(Plane):
             replicas=1,
             config=MountedConfig(config_text(*keys)),
             extra_args=flags,
-            etcd_flags=[f"--quota-backend-bytes={8 << 30}"],
+            etcd_flags=[f"--quota-backend-bytes={8 << 30}", "--unsafe-no-fsync=false"],
         )
         self = cls(sandbox, guest)
         await self.put_secret("key", key=cls.new_key)
@@ -84,10 +84,8 @@ class StaleGuest(Plane):
         """A controller that did not see their pods exit would watch them for 30 s before its first sweep."""
         client = self.server.client
         for lease in await client.list(LEASES, "kube-system", Object):
-            if (
-                self.sandbox.isolated
-                and lease.metadata.labels["kubernetes.io/hostname"] != self.server.pod_name
-            ):
+            hostname = lease.metadata.labels.get("kubernetes.io/hostname")
+            if self.sandbox.isolated and hostname not in (None, self.server.pod_name):
                 await client.delete(LEASES, *lease.key)
 
     async def _assert_all_under(self, key_name: str) -> None:
