@@ -2,7 +2,8 @@
 
 from collections.abc import AsyncIterator, Callable, Mapping
 from contextlib import asynccontextmanager
-from typing import TYPE_CHECKING, Any
+from pathlib import Path
+from typing import Any, Protocol
 
 import anyio
 from anyio.abc import TaskStatus
@@ -18,11 +19,19 @@ from service.sandbox.network import balance
 from service.sandbox.node import Node
 from service.sandbox.pki import Authority, write_private
 from service.sandbox.pod import Pod, Run
-from service.sandbox.processes import START_TIMEOUT, Process
+from service.sandbox.processes import START_TIMEOUT, Process, ProcessGroup
+from service.sandbox.scheduler import Scheduler
 from service.sandbox.waiting import task_group
 
-if TYPE_CHECKING:
-    from service.sandbox.management import Sandbox
+
+class Management(Protocol):
+    """What a guest needs of the sandbox that it runs in."""
+
+    directory: Path
+    client: Client
+    processes: ProcessGroup
+    scheduler: Scheduler
+    guests: dict[str, "Guest"]
 
 
 class Server:
@@ -51,7 +60,7 @@ class Guest:
     client: Client
     _direct: Client
 
-    def __init__(self, sandbox: "Sandbox", namespace: str, kind: str, etcd: Etcd, *, owns_etcd: bool) -> None:
+    def __init__(self, sandbox: Management, namespace: str, kind: str, etcd: Etcd, *, owns_etcd: bool) -> None:
         self.namespace = namespace
         self.kind = kind
         self.resource = resources.WORKLOADS[kind]

@@ -7,7 +7,7 @@ import time
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import Protocol
 
 import anyio
 from anyio.abc import TaskGroup
@@ -17,12 +17,29 @@ from service.sandbox import binaries, kms
 from service.sandbox.containers import Container, StatusReport
 from service.sandbox.errors import SandboxError
 from service.sandbox.processes import Process
-from service.sandbox.runtime import apiserver_arguments, version_of
+from service.sandbox.runtime import Runtime, apiserver_arguments, version_of
 from service.sandbox.volumes import Json, Missing, Volumes
 from service.sandbox.waiting import Signal
 
-if TYPE_CHECKING:
-    from service.sandbox.node import Node
+
+class Kubelet(Protocol):
+    """What a pod needs of its Node."""
+
+    name: str
+    hostname: str | None
+    directory: Path
+    runtime: Runtime
+    unpullable: set[str]
+    has_kubelet: bool
+    assigned: dict[str, "Pod"]
+
+    async def lookup(self, kind: str, namespace: str, name: str) -> Json | None: ...
+
+    async def report(self, pod: "Pod", status: Json) -> None: ...
+
+    async def remove(self, pod: "Pod") -> None: ...
+
+    async def probe(self, url: str) -> bool: ...
 
 
 @dataclass(eq=False)
@@ -41,7 +58,7 @@ class Run:
 
 
 class Pod:
-    def __init__(self, node: "Node", metadata: Metadata, spec: Json, address: str) -> None:
+    def __init__(self, node: Kubelet, metadata: Metadata, spec: Json, address: str) -> None:
         self.namespace, self.name, self.uid = metadata.namespace, metadata.name, metadata.uid
         self.spec = spec
         self.address = address
