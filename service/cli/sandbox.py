@@ -5,7 +5,7 @@ from pathlib import Path
 import click
 
 NAMESPACE = "tenant-a"
-EXTRA_MODULES = ("cryptography", "grpc", "platformdirs", "rattler")
+EXTRA_MODULES = ("cryptography", "grpc", "platformdirs", "rattler", "trustme")
 
 
 def require_extra() -> None:

@@ -60,7 +60,9 @@ class Guest:
     client: Client
     _direct: Client
 
-    def __init__(self, sandbox: Management, namespace: str, kind: str, etcd: Etcd, *, owns_etcd: bool) -> None:
+    def __init__(
+        self, sandbox: Management, namespace: str, kind: str, etcd: Etcd, *, owns_etcd: bool
+    ) -> None:
         self.namespace = namespace
         self.kind = kind
         self.resource = resources.WORKLOADS[kind]
