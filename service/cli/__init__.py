@@ -8,6 +8,8 @@ from typing import Any
 import click
 from click.shell_completion import CompletionItem
 
+from service.operations.errors import OperationError
+
 # Listed here so that `--help` imports none of them.
 _COMMANDS = {
     "run": "Run the controllers.",
@@ -43,6 +45,14 @@ class _LazyGroup(click.Group):
         leading, rest = args[:end], args[end:]
         words = 2 if rest[:1] == ["keyring"] else 1
         return super().parse_args(ctx, [*rest[:words], *leading, *rest[words:]] if rest else [])
+
+    def invoke(self, ctx: click.Context) -> Any:
+        try:
+            return super().invoke(ctx)
+        except OperationError as error:
+            from service.cli.common.exits import failure_of
+
+            raise failure_of(error) from None
 
     def shell_complete(self, ctx: click.Context, incomplete: str) -> list[CompletionItem]:
         names = [CompletionItem(n, help=text) for n, text in _COMMANDS.items() if n.startswith(incomplete)]

@@ -12,8 +12,8 @@ import structlog
 
 from service.agent.agent import Agent
 from service.agent.hostfile import HostFile
-from service.cli import flags
-from service.cli.flags import flag
+from service.cli.common import flags
+from service.cli.common.flags import flag
 from service.kube.credentials import load_credentials
 from service.kube.errors import CredentialsError
 from service.rotation import hosts, kubeadm

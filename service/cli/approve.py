@@ -6,14 +6,15 @@ import click
 
 from service.api.meta import Json, Object, ObjectKey
 from service.api.policy import APPROVE_ANNOTATION, BlockerStatus, EncryptionPolicy, approvals
-from service.cli import following
-from service.cli.cluster import Cluster, Target, cluster_flags, target_argument
-from service.cli.exits import Exit, Failure, finish
-from service.cli.keyrings import keyring_of
-from service.cli.selection import Selection, as_policy, change_each, confirm, selection_flags, worst, yes_flag
-from service.cli.terminal import Terminal
-from service.cli.text import counted, table
+from service.cli.common.cluster import Cluster, cluster_flags, target_argument
+from service.cli.common.exits import Exit, Failure, finish
+from service.cli.common.selection import change_each, confirm, selection_flags, worst, yes_flag
+from service.cli.common.terminal import Terminal, warn
+from service.cli.common.text import table
+from service.cli.status import following
 from service.kube.resources import ENCRYPTION_POLICIES, HOSTED_CONTROL_PLANES
+from service.operations.targets import Selection, Target, as_policy, keyring_of
+from service.operations.wording import counted
 from service.reconcilers.encryption.reader import Reader
 from service.rotation.blockers import Reason
 
@@ -88,7 +89,7 @@ async def _approve_many(
             if blocker.approval and blocker.reason == Reason.AWAITING_APPROVAL:
                 holds.setdefault(policy.key, []).append(blocker)
             elif blocker.approval not in {"", *approvals(policy)}:  # someone has to look at that very node
-                Terminal(stderr=True).say(f"Warning: approve {policy.key} by name: {blocker.message}")
+                warn(f"approve {policy.key} by name: {blocker.message}")
                 code = Exit.HELD
     if not holds:
         raise Failure(Exit.NO, "no policy of these is held before a phase")

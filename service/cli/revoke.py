@@ -8,12 +8,12 @@ import click
 from service import documents
 from service.api.meta import Json, timestamp
 from service.api.policy import EncryptionPolicy
-from service.cli import following
-from service.cli.cluster import Cluster, Target, cluster_flags, target_argument
-from service.cli.exits import Exit, Failure, finish
-from service.cli.keyrings import keyring_of, required
-from service.cli.terminal import Terminal
+from service.cli.common.cluster import Cluster, cluster_flags, target_argument
+from service.cli.common.exits import Exit, Failure, finish
+from service.cli.common.terminal import Terminal
+from service.cli.status import following
 from service.kube.client import JSON_PATCH
+from service.operations.targets import Target, keyring_of, required
 from service.rotation.keyring import COMPLETED, Keyring
 from service.rotation.keys import PLAINTEXT, Key
 

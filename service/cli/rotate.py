@@ -9,13 +9,15 @@ from service import documents
 from service.api.meta import Json
 from service.api.policy import NOW_ANNOTATION, EncryptionPolicy
 from service.api.policyset import SET_LABEL, EncryptionPolicySet
-from service.cli import following, status_view
-from service.cli.cluster import Cluster, Target, cluster_flags, target_argument
-from service.cli.exits import Exit, Failure, finish
-from service.cli.selection import Selection, as_policy, change_each, confirm, selection_flags, worst, yes_flag
-from service.cli.terminal import Terminal
-from service.cli.text import counted
+from service.cli.common.cluster import Cluster, cluster_flags, target_argument
+from service.cli.common.exits import Exit, Failure, finish
+from service.cli.common.selection import change_each, confirm, selection_flags, worst, yes_flag
+from service.cli.common.terminal import Terminal, warn
+from service.cli.status import following
+from service.cli.status import view as status_view
 from service.kube.resources import ENCRYPTION_POLICIES, ENCRYPTION_POLICY_SETS
+from service.operations.targets import Selection, Target, as_policy
+from service.operations.wording import counted
 from service.reconcilers.encryption.reader import Reader
 
 
@@ -80,7 +82,7 @@ class _Request:
         chosen = [policy for policy in found if not policy.spec.paused]
         for policy in found:
             if policy.spec.paused:
-                Terminal(stderr=True).say(f"Warning: {policy.key} is paused, and is left out")
+                warn(f"{policy.key} is paused, and is left out")
         if not chosen:
             raise Failure(Exit.HELD, "every one is paused; set spec.paused to false first")
         self._confirm(chosen, "with no waves")

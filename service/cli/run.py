@@ -13,8 +13,8 @@ import prometheus_client
 import structlog
 
 from service.api.meta import ObjectKey
-from service.cli import flags
-from service.cli.flags import flag
+from service.cli.common import flags
+from service.cli.common.flags import flag
 from service.kube.client import connect
 from service.kube.credentials import load_credentials
 from service.kube.errors import CredentialsError

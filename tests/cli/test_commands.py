@@ -12,9 +12,9 @@ import pytest
 import yaml
 from msgspec.structs import replace
 
-from service.cli import keyring as keyring_command
-from service.cli.cluster import Target
 from service.kube.resources import DEPLOYMENTS, ENCRYPTION_POLICIES, HOSTED_CONTROL_PLANES
+from service.operations import backups
+from service.operations.targets import Target
 from service.reconcilers.encryption.reader import Reader
 from service.reconcilers.encryption.store import KeyringStore
 from service.rotation import keyring
@@ -186,7 +186,7 @@ async def test_an_import_stores_a_first_keyring_and_after_that_only_adds(cli, po
 async def test_an_import_keeps_a_key_that_the_controller_adds_meanwhile(policy, sandbox, monkeypatch):
     theirs = await store_in(sandbox, policy.namespace)
     await theirs.write(ring_with(A))
-    read = keyring_command.keyring_of
+    read = backups.keyring_of
 
     async def read_and_be_overtaken(*arguments):
         store = await read(*arguments)
@@ -194,9 +194,9 @@ async def test_an_import_keeps_a_key_that_the_controller_adds_meanwhile(policy, 
         monkeypatch.undo()
         return store
 
-    monkeypatch.setattr(keyring_command, "keyring_of", read_and_be_overtaken)
+    monkeypatch.setattr(backups, "keyring_of", read_and_be_overtaken)
     target = Target(DEPLOYMENTS, "kube-apiserver")
-    await keyring_command.restore(Reader(sandbox.client, policy.namespace), target, ring_with(B))
+    await backups.restore(Reader(sandbox.client, policy.namespace), target, ring_with(B))
     assert {A.id, B.id, C.id} <= (await store_in(sandbox, policy.namespace)).ring.keys.keys()
 
 

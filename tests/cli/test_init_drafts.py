@@ -9,12 +9,12 @@ import yaml
 from service.api.meta import ManagedMetadata, Secret
 from service.api.policy import EncryptionPolicy
 from service.api.workloads import PodSpec, Workload
-from service.cli import kms_plugins
-from service.cli.exits import Failure
-from service.cli.init import draft, planes
-from service.cli.init.keys import Wish
-from service.cli.plan import plugins
-from service.cli.policy_file import policies_in
+from service.operations import kms_plugins
+from service.operations.drafting import draft, planes
+from service.operations.drafting.keys import Wish
+from service.operations.errors import BadInput, Impossible
+from service.operations.policy_file import policies_in
+from service.operations.preflight import plugins
 from service.rotation.podspec import CONFIG_FLAG, RELOAD_FLAG, SecretFile
 from service.sandbox.kms import plugin_settings
 from service.sandbox.pki import Authority
@@ -123,7 +123,7 @@ def test_a_keys_address_becomes_its_plugins_flags(kind, address, flags):
     ],
 )
 def test_an_address_that_names_no_one_key_is_refused_with_the_right_form(kind, address):
-    with pytest.raises(Failure, match=f"^--key must be {kms_plugins.PLUGINS[kind].example}$"):
+    with pytest.raises(BadInput, match=f"^--key must be {kms_plugins.PLUGINS[kind].example}$"):
         Wish.of(kind, address, None, None)
 
 
@@ -149,7 +149,7 @@ def test_the_next_key_runs_beside_the_old(before, after):
         assert (sidecars[1]["image"], len(sidecars[1]["args"])) == ("plugin:v1", len(sidecars[0]["args"]))
         assert "resources" in sidecars[1]
         assert "login" in plugins.secrets_needed(both[1])
-    with pytest.raises(Failure, match="has already"):
+    with pytest.raises(BadInput, match="has already"):
         draft.following(new, None, wish(after, 2), "")
 
 
@@ -170,7 +170,7 @@ def test_a_config_that_is_reloaded_already_stays_where_it_is_and_a_kms_is_not_gi
     )
     assert made.policy["spec"]["delivery"]["reload"] == {"secretName": "own", "dataKey": "c"}
     assert (made.policy["spec"]["key"], made.snippets) == ({"kms": kms}, ())
-    with pytest.raises(Failure, match="KMS v1"):
+    with pytest.raises(Impossible, match="KMS v1"):
         first(plane, None, SecretFile("own", "c"), config_text({"kms": kms}).encode())
 
 
@@ -200,7 +200,7 @@ def test_the_kubeconfig_is_an_admins_for_the_workloads_own_ca():
         "dataKey": "value",
     }
     assert planes.best_kubeconfig(plane, secrets, "b/viewer", None, alone=False)["dataKey"] == "viewer"
-    with pytest.raises(Failure, match="tlsSecretName"):
+    with pytest.raises(Impossible, match="tlsSecretName"):
         planes.best_kubeconfig(plane, secrets, "paths", None, alone=True)
-    with pytest.raises(Failure, match="--kubeconfig-secret"):
+    with pytest.raises(Impossible, match="--kubeconfig-secret"):
         planes.best_kubeconfig(plane_of("plain"), secrets, None, None, alone=False)

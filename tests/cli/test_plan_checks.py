@@ -9,10 +9,10 @@ import pytest
 from service.api import policy
 from service.api.policy import KmsKey, PolicySpec
 from service.api.workloads import PodSpec, Workload
-from service.cli.plan import outlook, plugins
-from service.cli.plan.report import Plan
-from service.cli.policy_file import policies_in
 from service.documents import DocumentError
+from service.operations.policy_file import policies_in
+from service.operations.preflight import outlook, plugins
+from service.operations.preflight.plan import Plan
 from service.rotation.adoption import NO_CONFIG, FoundConfig
 from service.rotation.forecast import forecast
 from service.rotation.intent import Intent

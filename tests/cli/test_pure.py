@@ -8,10 +8,10 @@ import msgspec
 import pytest
 
 from service.api.policy import EncryptionPolicy, Progress
-from service.cli import status_view
-from service.cli.policy_file import policies_in
-from service.cli.text import duration, table
+from service.cli.common.text import duration, table
+from service.cli.status import view as status_view
 from service.documents import DocumentError
+from service.operations.policy_file import policies_in
 from service.rotation.adoption import NO_CONFIG, FoundConfig
 from service.rotation.forecast import forecast
 from service.rotation.intent import Intent

@@ -7,10 +7,10 @@ from datetime import UTC, datetime
 import pytest
 from msgspec.structs import replace
 
-from service.cli.audit.report import problem
 from service.etcd.messages import TYPES
 from service.etcd.values import Place
 from service.guest.audit import MAX_ROWS, Audit, Claim, Expected, Held
+from service.operations.auditing.verdict import problem
 from service.reconcilers.encryption import etcd_access
 from service.rotation.blockers import Blocked
 from service.rotation.keyring import Entry, Owner, Revoked, new_keyring

@@ -9,7 +9,8 @@ from click.testing import CliRunner
 from service import documents
 from service.api.meta import timestamp
 from service.api.policy import APPROVE_ANNOTATION, NOW_ANNOTATION, EncryptionPolicy
-from service.cli import main, status_view
+from service.cli import main
+from service.cli.status import view as status_view
 from service.kube.resources import ENCRYPTION_POLICIES
 from tests.cli.running import finished, report
 from tests.support.rotation import Policy, policy_body

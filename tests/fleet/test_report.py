@@ -12,7 +12,7 @@ from service.api.hypershift import HostedControlPlane
 from service.api.meta import MODE_LABEL, timestamp
 from service.api.policy import EncryptionPolicy
 from service.api.workloads import Pod, Workload
-from service.cli import report_forms
+from service.cli.report import view as report_forms
 from service.kube.resources import DEPLOYMENTS, HOSTED_CONTROL_PLANES, STATEFUL_SETS
 from service.rotation.fleet import inventory
 from service.rotation.fleet.inventory import Entry, Finding, Found, Report

@@ -10,17 +10,19 @@ from typing import Any
 import click
 
 from service import documents
-from service.cli import files
-from service.cli.audit import report, sources
-from service.cli.audit.fleet import audit_fleet
-from service.cli.audit.sources import Evidence, Subject
-from service.cli.cluster import Cluster, Target, cluster_flags, output_flag, target_argument
-from service.cli.exits import Exit, Failure, finish
-from service.cli.selection import Selection, selection_flags
-from service.cli.terminal import Terminal
+from service.cli.audit import view
+from service.cli.common import files
+from service.cli.common.cluster import Cluster, cluster_flags, output_flag, target_argument
+from service.cli.common.exits import Exit, Failure, finish
+from service.cli.common.selection import selection_flags
+from service.cli.common.terminal import Terminal, warn
 from service.etcd.values import Access
 from service.guest.audit import PLAIN, Claim, Expected
 from service.kube.resources import DEPLOYMENTS, HOSTED_CONTROL_PLANES, STATEFUL_SETS
+from service.operations.auditing import sources, verdict
+from service.operations.auditing.fleet import audit_fleet
+from service.operations.auditing.sources import Evidence, Subject
+from service.operations.targets import Selection, Target
 from service.reconcilers.encryption.etcd_access import folder
 from service.rotation import patterns
 from service.rotation.keyring import Phase
@@ -166,7 +168,12 @@ def command(
 
     async def many() -> Exit:
         async with cluster.open() as reader:
-            return await audit_fleet(reader, selection, max_offenders, output)
+            result = await audit_fleet(reader, selection, max_offenders)
+        if output:
+            Terminal().dump(result.document(), output)
+        else:
+            Terminal().show(view.fleet_lines(result))
+        return Exit.OK if result.passed else Exit.UNKNOWN if result.unread else Exit.NO
 
     async def one() -> Exit:
         expected = Expected(dict.fromkeys(resources or ["secrets"], expect) if expect else {}, key_id=key_id)
@@ -177,9 +184,7 @@ def command(
                 if subject.datastore and not snapshot:
                     access = await sources.access_of(reader, subject.datastore, given)
             if (ring := subject.expected.ring) and ring.phase is not Phase.IDLE:
-                Terminal(stderr=True).say(
-                    f"Warning: {target} is in {ring.phase}, so objects may be on their way"
-                )
+                warn(f"{target} is in {ring.phase}, so objects may be on their way")
         if snapshot:
             claim = Claim.ERASED if erased else Claim.READABLE if target else Claim.EXPECTED
             # The event loop's handler would keep Ctrl-C waiting until the end of the file.
@@ -194,9 +199,9 @@ def command(
 
 def _show(evidence: Evidence, output: str | None, everything: bool) -> Exit:
     for warning in evidence.warnings:
-        Terminal(stderr=True).say(f"Warning: {warning}")
+        warn(warning)
     if output:
-        Terminal().dump(report.document(evidence), output)
+        Terminal().dump(verdict.document(evidence), output)
     else:
-        Terminal().show(report.lines(evidence, everything=everything))
-    return Exit.NO if report.problem(evidence.findings) else Exit.OK
+        Terminal().show(view.lines(evidence, everything=everything))
+    return Exit.NO if verdict.problem(evidence.findings) else Exit.OK

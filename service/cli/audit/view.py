@@ -1,0 +1,152 @@
+"""What `audit` prints, with no I/O."""
+
+from collections import Counter
+from collections.abc import Sequence
+
+from rich.text import Text
+
+from service.api.meta import ObjectKey
+from service.cli.common.text import Part, line, section, table
+from service.etcd.values import Place
+from service.guest.audit import PLAIN, Claim, Findings, Held, Row
+from service.operations.auditing.fleet import FleetAudit
+from service.operations.auditing.sources import Evidence
+from service.operations.auditing.verdict import keys_needed, not_seen, problem
+from service.operations.wording import counted
+from service.rotation.stored import StoredKey
+
+_RED = "bold red"
+_HELD: dict[Held | None, Part] = {
+    Held.CONFIG: ("in the config", "green"),
+    Held.KEYRING: ("only in the keyring", _RED),
+    Held.REVOKED: ("revoked", _RED),
+    Held.NOWHERE: ("not in the keyring", _RED),
+}
+_PLACES = {Place.LIVE: "live", Place.HISTORY: "history", Place.FREE_PAGES: "free pages"}
+
+
+def lines(evidence: Evidence, *, everything: bool) -> list[Text]:
+    """Without `everything`, resources that are in plaintext and may be so are summed up in one line."""
+    found = evidence.findings
+    offenders = table(
+        (
+            [path, _label(row.key, row.key_id), *[_PLACES[row.place]] * (found.claim is Claim.ERASED)]
+            for path, row in found.offenders
+        ),
+        indent=2,
+    )
+    if offenders and found.offending > len(offenders):
+        offenders.append(line(f"  and {found.offending - len(offenders):,} more"))
+    title = (
+        "Not readable with today's config" if found.claim is Claim.READABLE else "Not under the expected key"
+    )
+    return [
+        *_objects(found, everything),
+        *(_snapshot_sections(found, everything) if evidence.snapshot else ()),
+        *section(title, offenders),
+        *([line()] if found.rows else ()),
+        *(
+            line(f"Not seen: {name}, which the apiserver keeps in another etcd.")
+            for name in not_seen(evidence)
+        ),
+        _conclusion(found),
+    ]
+
+
+def fleet_lines(fleet: FleetAudit) -> list[Text]:
+    results: dict[ObjectKey, Part] = dict.fromkeys(fleet.skipped, "Skipped.")
+    results |= {key: line(("Not read", "bold yellow"), f": {why}") for key, why in fleet.unread.items()}
+    for key, evidence in fleet.audited.items():
+        unseen = ", ".join(not_seen(evidence))
+        results[key] = line(_conclusion(evidence.findings), f" Not seen: {unseen}." if unseen else "")
+    rows = [[*key, results[key]] for key in sorted(results)]
+    summary = (
+        f"{len(fleet.audited) - fleet.failed:,} passed, {fleet.failed:,} failed, "
+        f"{len(fleet.unread):,} could not be read, {len(fleet.skipped):,} skipped for want of spec.datastore."
+    )
+    return [*table(rows, header=("NAMESPACE", "NAME", "RESULT")), line(), line(summary)]
+
+
+def _conclusion(found: Findings) -> Text:
+    if why := problem(found):
+        return line(("Failed", _RED), f": {why}.")
+    if not found.expected.judges:
+        return line("Counted only. To check the keys too, name a policy or pass --expect.")
+    shown = f"{counted(found.checked, 'object')} under the expected key"
+    if found.claim is Claim.READABLE:
+        shown = "today's config names every key that this snapshot needs"
+    elif found.claim is Claim.ERASED:
+        shown += ", and none under another in history or free pages"
+    return line(("Passed", "bold green"), f": {shown}.")
+
+
+def _objects(found: Findings, everything: bool) -> list[Text]:
+    rows: list[Sequence[Part]] = []
+    folded = []
+    for row in found.live:
+        if not everything and _is_dull(row, found):
+            folded.append(row)
+            continue
+        verdict = _HELD[row.held] if found.claim is Claim.READABLE else _verdict(row, found)
+        rows.append([row.resource, _label(row.key, row.key_id), f"{row.values:,}", verdict])
+    if folded:
+        total = sum(row.values for row in folded)
+        rows.append([f"({counted(len(folded), 'other resource')})", PLAIN.label, f"{total:,}", "-"])
+    return table(rows, header=("RESOURCE", "KEY", "OBJECTS", "VERDICT")) if rows else []
+
+
+def _snapshot_sections(found: Findings, everything: bool) -> list[Text]:
+    needed = [
+        [_label(key, key_id), counted(count, "object"), _remedy(key, held)]
+        for (key, key_id, held), count in keys_needed(found).items()
+    ]
+    lingering: dict[Row, Counter[Place]] = {}
+    for row in found.rows:
+        if row.place is not Place.LIVE and (everything or not _is_dull(row, found)):
+            lingering.setdefault(row._replace(place=Place.HISTORY, values=0), Counter())[row.place] = (
+                row.values
+            )
+    rows = [
+        [
+            row.resource,
+            _label(row.key, row.key_id),
+            f"{n[Place.HISTORY]:,}",
+            f"{n[Place.FREE_PAGES]:,}",
+            _verdict(row, found),
+        ]
+        for row, n in lingering.items()
+    ]
+    header = ("RESOURCE", "KEY", "HISTORY", "FREE PAGES", "VERDICT")
+    return [
+        *section("Keys that a restore needs", table(needed, indent=2)),
+        *section(
+            "Older values that are still in the file", table(rows, header=header, indent=2) if rows else []
+        ),
+    ]
+
+
+def _remedy(key: StoredKey, held: Held | None) -> str:
+    if held is Held.KEYRING:
+        return "name it in spec.keepKeys first"
+    if held is Held.REVOKED:
+        return "import an export from before its revocation, with --allow-revoked"
+    if held is Held.NOWHERE:
+        return "import a keyring that has it first"
+    return "its plugin must still decrypt with it" if key.provider == "kms" else ""
+
+
+def _verdict(row: Row, found: Findings) -> Part:
+    wanted = found.expected.key_for(row.resource)
+    if row.ok or not wanted:
+        return ("ok", "green") if row.ok else "-"
+    if wanted == row.key and found.expected.ring:
+        return "expected the last sweep's key_id", _RED
+    return f"expected {_label(wanted, found.expected.key_id)}", _RED
+
+
+def _is_dull(row: Row, found: Findings) -> bool:
+    return row.key == PLAIN and row.resource != "secrets" and not found.expected.names(row.resource)
+
+
+def _label(key: StoredKey, key_id: str | None) -> str:
+    return f"{key.label} (key_id {key_id})" if key_id else key.label

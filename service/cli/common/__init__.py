@@ -1,0 +1,1 @@
+"""What the commands share: flags, the connection, files, output and exit codes."""

@@ -1,0 +1,54 @@
+"""Files that the user names."""
+
+import os
+import sys
+import tempfile
+from pathlib import Path
+
+from service import documents
+from service.api.meta import Json
+from service.cli.common.exits import Exit, Failure
+from service.operations.policy_file import policies_in
+
+
+def read(name: str, limit: int = documents.MAX_BYTES) -> bytes:
+    """`-` is standard input. It reads one byte past the limit, so that the parser can refuse the rest."""
+    try:
+        if name == "-":
+            return sys.stdin.buffer.read(limit + 1)
+        with Path(name).open("rb") as file:
+            return file.read(limit + 1)
+    except OSError as error:
+        raise Failure(Exit.BAD_INPUT, f"cannot read {name}: {error.strerror}") from None
+
+
+def policies(name: str) -> list[Json]:
+    try:
+        return policies_in(read(name))
+    except documents.DocumentError as error:
+        raise Failure(Exit.BAD_INPUT, f"{name}: {error}") from None
+
+
+def write_private(path: Path, content: bytes, *, replace: bool) -> None:
+    """Never readable by others, even for a moment. A failure leaves an earlier file as it was."""
+    try:
+        if not replace:
+            descriptor, written = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600), path
+        elif path.is_symlink() or (path.exists() and not path.is_file()):
+            raise Failure(Exit.BAD_INPUT, f"{path} is not a regular file")
+        else:
+            descriptor, name = tempfile.mkstemp(dir=path.parent, prefix=f".{path.name}.")
+            written = Path(name)
+        try:
+            with os.fdopen(descriptor, "wb") as file:
+                file.write(content)
+                file.flush()
+                os.fsync(descriptor)
+            written.replace(path)
+        except BaseException:
+            written.unlink(missing_ok=True)
+            raise
+    except FileExistsError:
+        raise Failure(Exit.BAD_INPUT, f"{path} exists; choose another name, or pass --force") from None
+    except OSError as error:
+        raise Failure(Exit.BAD_INPUT, f"cannot write {path}: {error.strerror}") from None

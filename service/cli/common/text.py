@@ -1,0 +1,68 @@
+"""Pieces of output, with no I/O. Whatever came from a cluster goes through `line`, so it stays text."""
+
+from collections.abc import Iterable, Sequence
+from datetime import datetime
+
+from rich.text import Text
+
+from service.api.meta import Json
+from service.operations.wording import printable
+from service.rotation.stored import StoredKey
+
+Part = str | tuple[str, str] | Text  # a pair is text and its style
+
+
+def line(*parts: Part) -> Text:
+    joined = Text()
+    for part in parts:
+        if isinstance(part, Text):
+            joined.append_text(part)
+        else:
+            text, style = (part, "") if isinstance(part, str) else part
+            joined.append(printable(text), style)
+    return joined
+
+
+def table(rows: Iterable[Sequence[Part]], *, header: Sequence[str] = (), indent: int = 0) -> list[Text]:
+    """Columns as kubectl sets them: three spaces apart, and never cut or wrapped."""
+    cells = [[line(cell) for cell in row] for row in rows]
+    if header:
+        cells.insert(0, [line((title, "bold")) for title in header])
+    widths = [max(cell.cell_len for cell in column) for column in zip(*cells, strict=True)]
+    lines = []
+    for row in cells:
+        padded = (line(cell, " " * (w - cell.cell_len + 3)) for cell, w in zip(row, widths, strict=True))
+        lines.append(line(" " * indent, *padded))
+        lines[-1].rstrip()
+    return lines
+
+
+def section(title: str, body: Sequence[Text]) -> list[Text]:
+    return [line(), line((title, "bold")), *body] if body else []
+
+
+def duration(seconds: float) -> str:
+    whole = max(0, round(seconds))
+    for unit, size, smaller, part in (("d", 86400, "h", 3600), ("h", 3600, "m", 60), ("m", 60, "s", 1)):
+        if whole >= size:
+            count, rest = whole // size, whole % size // part
+            return f"{count}{unit}{rest}{smaller}" if rest and count < 10 else f"{count}{unit}"
+    return f"{whole}s"
+
+
+def between(start: str | None, end: datetime | str | None) -> str:
+    try:
+        until = end if isinstance(end, datetime) else datetime.fromisoformat(end or "")
+        return duration((until - datetime.fromisoformat(start or "")).total_seconds())
+    except (ValueError, TypeError):
+        return "-"
+
+
+def bar(done: int, total: int, width: int = 24, style: str = "green") -> Text:
+    filled = min(width, width * done // total) if total > 0 else 0
+    return line(("█" * filled, style), ("░" * (width - filled), "dim"))
+
+
+def key_name(ref: Json | None) -> str:
+    """A key from a status, spelled as `audit` spells it."""
+    return StoredKey(ref.get("provider", ""), ref.get("name", "")).label if ref else "-"

@@ -1,0 +1,89 @@
+"""`planekeeper init`: a policy for the control plane in a namespace. It writes nothing."""
+
+from typing import Any
+
+import click
+
+from service.api.meta import Json
+from service.cli.common import files, flags
+from service.cli.common.cluster import Cluster, cluster_flags
+from service.cli.common.exits import Exit, Failure, finish
+from service.cli.common.terminal import Terminal
+from service.kube.errors import KubeError
+from service.operations.drafting import discovery
+from service.operations.drafting.draft import Draft
+from service.operations.drafting.keys import Wish
+from service.operations.kms_plugins import PLUGINS
+from service.operations.policy_file import as_written
+from service.reconcilers.encryption.reader import Reader
+
+
+@click.command("init")
+@click.argument("workload", required=False)
+@click.option("--name", type=flags.object_name, metavar="NAME", help="The policy's. Else the workload's.")
+@click.option(
+    "--kubeconfig-secret", metavar="NAME[/KEY]", help="The guest's kubeconfig. Else it is looked for."
+)
+@click.option("--tls-secret", metavar="NAME", help="A TLS Secret with the files that this kubeconfig names.")
+@click.option("--kms", type=click.Choice(list(PLUGINS)), help="Add this plugin.")
+@click.option("--key", metavar="ADDRESS", help="The KMS key's ARN or URL.")
+@click.option("--image", metavar="IMAGE", help="The plugin's. Else that of the key before.")
+@click.option("--kms-secret", type=flags.object_name, metavar="NAME", help="The plugin's credentials.")
+@click.option(
+    "-f", "--filename", type=click.Path(), metavar="FILE", help="A policy to print the next key for."
+)
+@click.option("--snippet", is_flag=True, help="Print only the change that the workload's owner needs.")
+@cluster_flags
+def command(
+    cluster: Cluster,
+    kms: str | None,
+    key: str | None,
+    image: str | None,
+    kms_secret: str | None,
+    filename: str | None,
+    snippet: bool,
+    **choices: Any,
+) -> None:
+    """Print a policy for the control plane in a namespace. Nothing is written.
+
+    WORKLOAD is NAME or KIND/NAME, if there are several. If it has a policy, that gets its next key.
+    """
+    wish = Wish.of(kms, key, image, kms_secret) if kms or key or image or kms_secret else None
+    given = _policy_in(filename) if filename else None
+
+    async def main() -> Exit:
+        if given:
+            made = await _from_file(cluster, given, wish)
+        else:
+            async with cluster.open() as reader:
+                made = await discovery.for_namespace(reader, wish, **choices)
+        if snippet and not made.snippets:
+            raise Failure(Exit.NO, "the workload needs no change")
+        Terminal().write(made.snippet_text() if snippet else made.text())
+        return Exit.OK
+
+    finish(main)
+
+
+def _policy_in(filename: str) -> Json:
+    policy, *others = files.policies(filename)
+    if others:
+        raise Failure(Exit.BAD_INPUT, f"{filename} holds {1 + len(others)} policies; give one")
+    return as_written(policy)
+
+
+async def _from_file(cluster: Cluster, policy: Json, wish: Wish | None) -> Draft:
+    namespace = policy["metadata"].get("namespace")
+    if namespace and cluster.namespace not in (None, namespace):
+        raise Failure(
+            Exit.BAD_INPUT, f"the policy says namespace {namespace}, but -n says {cluster.namespace}"
+        )
+    try:
+        async with cluster.open() as reader:
+            return await discovery.for_policy(
+                Reader(reader.client, namespace or reader.namespace), policy, wish
+            )
+    except KubeError as error:
+        if "reload" in policy["spec"].get("delivery", {}):  # the snippet depends on the workload
+            raise
+        return discovery.without_cluster(policy, wish, error)

@@ -1,0 +1,137 @@
+"""Follows a policy, many or a set until it is Ready, or until only a person can move it on."""
+
+from collections import Counter
+from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
+from typing import TypeVar
+
+import anyio
+import click
+from rich.text import Text
+
+from service.api.meta import Object
+from service.api.policy import EncryptionPolicy
+from service.api.policyset import EncryptionPolicySet
+from service.cli.common import flags
+from service.cli.common.exits import Exit, Failure
+from service.cli.common.selection import worst
+from service.cli.common.terminal import Terminal, warn
+from service.cli.common.text import duration, line
+from service.cli.status import sets
+from service.cli.status.view import Pace, headline
+from service.kube.errors import ApiError, TransportError
+from service.operations.targets import Selection, Target
+from service.reconcilers.encryption.reader import Reader
+from service.rotation.fleet.standing import state
+
+T = TypeVar("T")
+
+# The states that no amount of waiting is likely to end.
+_ENDS = {"Ready": Exit.OK, "Held": Exit.HELD, "Paused": Exit.HELD, "Stalled": Exit.NO}
+
+wait_flag = click.option("--wait", is_flag=True, help="Until it is Ready (0), stalled (1) or held (4).")
+timeout_flag = click.option(
+    "--timeout", type=flags.seconds, metavar="DURATION", help="Wait at most so long, then exit with 5."
+)
+
+
+async def polled(read: Callable[[], Awaitable[T]], seconds: float) -> AsyncIterator[T]:
+    """Once the first read has worked, it outlasts an apiserver that goes away for a while."""
+    yield await read()
+    failing = False
+    while True:
+        await anyio.sleep(seconds)
+        try:
+            value = await read()
+        except (TransportError, ApiError) as error:
+            if isinstance(error, ApiError) and error.code < 500:
+                raise
+            if not failing:
+                warn(f"{error}; still trying")
+            failing = True
+        else:
+            failing = False
+            yield value
+
+
+async def wait(
+    reader: Reader, target: Target, written: EncryptionPolicy, terminal: Terminal, timeout: float | None
+) -> Exit:
+    """`written` is the policy as our own write left it."""
+    pace = Pace()
+
+    async def look() -> tuple[Exit | None, Text]:
+        policy = await target.policy(reader)
+        _check_same(target, policy, written)
+        left = pace.seconds_left(policy.status.progress, anyio.current_time())
+        return _ENDS.get(state(policy)), headline(policy, left)
+
+    return await _follow(str(target), look, 0.5, terminal, timeout)
+
+
+async def wait_for_set(
+    reader: Reader, target: Target, written: EncryptionPolicySet, terminal: Terminal, timeout: float | None
+) -> Exit:
+    async def look() -> tuple[Exit | None, Text]:
+        owner = await target.read(reader, EncryptionPolicySet)
+        _check_same(target, owner, written)
+        end = Exit.NO if sets.is_stalled(owner) else _ENDS.get(sets.state(owner))
+        return end, sets.headline(owner)
+
+    return await _follow(str(target), look, 0.5, terminal, timeout)
+
+
+async def wait_for_many(
+    reader: Reader,
+    selection: Selection,
+    written: Sequence[EncryptionPolicy],
+    terminal: Terminal,
+    timeout: float | None,
+) -> Exit:
+    """One that stalls does not end the wait for the others."""
+    left = {policy.metadata.uid: policy.key for policy in written}
+    ended, codes = Counter[str](), list[Exit]()
+
+    async def look() -> tuple[Exit | None, Text]:
+        listed = {policy.metadata.uid: policy for policy in await selection.policies(reader)}
+        for uid in list(left):
+            policy = listed.get(uid)
+            now = state(policy) if policy else "Gone"
+            if policy is None or now in _ENDS:
+                ended[now] += 1
+                codes.append(_ENDS.get(now, Exit.NO))
+                said = headline(policy) if policy else "Gone: it was deleted, or no longer matches"
+                terminal.say(f"{left.pop(uid)}: ", said)
+        tally = ", ".join(f"{count} {name}" for name, count in (ended + Counter(Working=len(left))).items())
+        return None if left else worst(*codes), line(tally)
+
+    return await _follow("the selection", look, 2, terminal, timeout)
+
+
+def _check_same(target: Target, now: Object, written: Object) -> None:
+    if now.metadata.uid != written.metadata.uid:
+        raise Failure(Exit.NO, f"{target} was deleted and made again")
+
+
+async def _follow(
+    what: str,
+    look: Callable[[], Awaitable[tuple[Exit | None, Text]]],
+    seconds: float,
+    terminal: Terminal,
+    timeout: float | None,
+) -> Exit:
+    told = ""
+    with terminal.live() as draw, anyio.move_on_after(timeout):
+        async for end, text in polled(look, seconds):
+            if end is Exit.NO:
+                raise Failure(end, text.plain)
+            if end is not None:
+                draw("")
+                terminal.show([text])
+                return end
+            draw(text)
+            if not terminal.interactive and text.plain != told:
+                terminal.show([text])
+            told = text.plain
+    raise Failure(
+        Exit.TIMED_OUT, f"{what} is not Ready after {duration(timeout or 0)}; it goes on without us. {told}"
+    )

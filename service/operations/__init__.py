@@ -1,0 +1,1 @@
+"""What the commands find out and do, apart from their flags and their output."""

@@ -1,0 +1,163 @@
+"""Gathers a fleet's keyrings for an export, reads one keyring out of an export, and restores it."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from datetime import UTC, datetime
+
+import msgspec
+
+from service.api.meta import ObjectKey, Secret
+from service.kube.errors import Conflict
+from service.kube.resources import SECRETS
+from service.operations.errors import BadInput, Impossible, Unanswered
+from service.operations.targets import Selection, Target, keyring_of
+from service.operations.wording import first_few
+from service.reconcilers.encryption.reader import Reader
+from service.reconcilers.encryption.store import DATA_KEY, KEYRING_LABEL, keyring_name
+from service.rotation import exports, keyring, recovery
+from service.rotation.exports import ExportError, Member
+from service.rotation.keyring import Keyring
+from service.rotation.keys import PLAINTEXT, Key, Plugin
+
+_SHOWN = 10
+_ATTEMPTS = 5
+
+
+@dataclass(frozen=True, slots=True)
+class Fleet:
+    members: list[Member]
+    without_keyring: list[ObjectKey]  # policies
+    unreadable: list[str]
+
+
+async def gather(reader: Reader, selection: Selection) -> Fleet:
+    """With no selector, also the keyrings that no policy names: a HostedControlPlane's, or an orphan."""
+    secrets: dict[ObjectKey, Secret] = {}
+    policies = []
+    if selection.labels:
+        policies = await selection.policies(reader)
+    else:
+        namespace = None if selection.everywhere else reader.namespace
+        listed = await reader.client.list(SECRETS, namespace, Secret, labels=f"{KEYRING_LABEL}=true")
+        secrets = {secret.key: secret for secret in listed}
+        with suppress(Unanswered):  # there is no CRD
+            policies = await selection.policies(reader)
+    fleet = Fleet([], [], [])
+    for policy in policies:
+        key = ObjectKey(
+            policy.key.namespace, keyring_name(policy.spec.api_server.kind, policy.spec.api_server.name)
+        )
+        if secret := secrets.get(key) or await replace(reader, namespace=key.namespace).find(
+            SECRETS, key.name, Secret
+        ):
+            secrets[key] = secret
+        else:
+            fleet.without_keyring.append(policy.key)
+    for key in sorted(secrets):
+        try:
+            ring = keyring.decode(secrets[key].data.get(DATA_KEY, b""))
+        except keyring.UnreadableKeyring as error:
+            fleet.unreadable.append(f"the keyring in Secret {key} is left out: {error}")
+        else:
+            fleet.members.append(Member(*key, ring.owner.name, msgspec.Raw(keyring.encode(ring))))
+    return fleet
+
+
+@dataclass(frozen=True, slots=True)
+class Export:
+    filename: str
+    content: Keyring | list[Member]
+    source: str | None  # NAMESPACE/NAME
+
+    @classmethod
+    def decode(
+        cls, filename: str, data: bytes, identities: Sequence[exports.Identity], source: str | None
+    ) -> "Export":
+        try:
+            content = exports.decode(data, identities)
+        except exports.Sealed as error:
+            raise BadInput(f"cannot decrypt {filename}: {error}") from None
+        except ExportError as error:
+            raise BadInput(f"{filename} is not an exported keyring: {error}") from None
+        if source and isinstance(content, Keyring):
+            raise BadInput(f"{filename} holds one keyring, not a fleet's, so leave out --from")
+        return cls(filename, content, source)
+
+    def pick(self, default: str | None = None) -> Keyring:
+        if isinstance(self.content, Keyring):
+            return self.content
+        wanted = self.source or default
+        found = [member for member in self.content if not wanted or member.is_called(wanted)]
+        if len(found) != 1:
+            # One owner may have had several workloads, and then only the Secret's name tells them apart.
+            names = [
+                f"{m.namespace}/{m.secret if wanted and found else m.owner}" for m in found or self.content
+            ]
+            called = f" called {wanted}" if wanted else ""
+            raise BadInput(
+                f"{self.filename} holds {len(found) or 'no'} keyrings{called}; "
+                f"pick one with --from: {first_few(names, _SHOWN)}",
+            )
+        try:
+            return found[0].decode()
+        except ExportError as error:
+            name = f"{found[0].namespace}/{found[0].secret}"
+            raise BadInput(f"the keyring {name} in {self.filename} is unusable: {error}") from None
+
+
+async def restore(
+    reader: Reader, target: Target, backup: Keyring, *, with_revoked: bool = False
+) -> tuple[Keyring | None, Keyring]:
+    """The keyring before and after. If the controller writes in between, it starts again from that."""
+    for _ in range(_ATTEMPTS):
+        store = await keyring_of(reader, target)
+        before, now = store.ring, datetime.now(UTC).replace(microsecond=0)
+        after = recovery.restore(before, backup, now, with_revoked=with_revoked)
+        try:
+            if after != before:
+                # The controller stops for good at a keyring that it cannot read.
+                await store.write(keyring.decode(keyring.encode(after)))
+        except keyring.UnreadableKeyring as error:
+            raise Impossible(f"the two keyrings cannot be joined, as {error}") from None
+        except Conflict:
+            continue
+        return before, after
+    raise Unanswered("the keyring keeps changing, so nothing was imported; try again")
+
+
+def keeping(backup: Keyring, names: tuple[str, ...]) -> Keyring:
+    for name in set(names) - {key.base.name for key in keys_of(backup)}:
+        raise BadInput(f"the backup has no key named {name}")
+    resources = {
+        pattern: entry.reading(*(id_ for id_ in entry.earlier if backup.keys[id_].base.name in names))
+        for pattern, entry in backup.resources.items()
+    }
+    return msgspec.structs.replace(backup, resources=resources)
+
+
+def needs(providers: list[Key], backup: Keyring) -> Iterator[str]:
+    """What an apiserver must have beside the config. Only names: a sidecar's spec may hold credentials."""
+    plugins = {(key.name, key.kms.endpoint): key.kms.plugin for key in backup.keys.values() if key.kms}
+    for key in providers:
+        if key.kms is None:
+            continue
+        plugin = plugins.get((key.name, key.kms.endpoint), Plugin())
+        sidecars = ", ".join(sidecar["name"] for sidecar in plugin.sidecars)
+        source = (
+            f"The backup has its sidecars: {sidecars}" if sidecars else "The backup has no sidecar for it"
+        )
+        yield f"KMS key {key.base.name} needs its plugin on {key.kms.endpoint}. {source}."
+    if any(key.kms and key.kms.api_version == "v1" for key in providers):
+        yield "KMS v1 needs --feature-gates=KMSv1=true on Kubernetes 1.29 and later."
+    rendered = {(key.name, key.kms.endpoint) for key in providers if key.kms}
+    for key in (backup.keys[id_] for entry in backup.resources.values() for id_ in entry.earlier):
+        if key.kms and (key.name, key.kms.endpoint) not in rendered:
+            yield (
+                f"The retired KMS key {key.base.name} is left out, as its plugin would have to run. "
+                f"For an etcd backup from its time, add --keep-key {key.base.name}."
+            )
+
+
+def keys_of(ring: Keyring) -> list[Key]:
+    return [key for key in ring.keys.values() if key.id != PLAINTEXT.id]

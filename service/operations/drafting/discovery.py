@@ -1,0 +1,125 @@
+"""Finds the control plane in a namespace, and reads what a draft needs to know of it."""
+
+from datetime import UTC, datetime
+
+from service import documents
+from service.api.meta import Json, Secret, timestamp
+from service.api.policy import STATIC_POD
+from service.api.workloads import Workload
+from service.kube.errors import KubeError, NotFound
+from service.kube.resources import ENCRYPTION_POLICIES, SECRETS, WORKLOADS
+from service.operations.drafting import draft, planes
+from service.operations.drafting.draft import Draft, Findings
+from service.operations.drafting.keys import Wish
+from service.operations.drafting.planes import Plane, Vendor
+from service.operations.errors import BadInput, Impossible
+from service.operations.policy_file import as_written
+from service.reconcilers.encryption.reader import Reader
+from service.reconcilers.encryption.sources import apiserver_container, config_in_template
+from service.reconcilers.encryption.store import KeyringStore
+from service.rotation import podspec, staticpods, versions
+
+_SHORT_KINDS = {"deploy": "deployment", "sts": "statefulset"}
+
+
+async def for_namespace(
+    reader: Reader,
+    wish: Wish | None,
+    workload: str | None,
+    name: str | None,
+    kubeconfig_secret: str | None,
+    tls_secret: str | None,
+) -> Draft:
+    """A first policy or, if the workload has one, that with its next key."""
+    there = await _planes(reader)
+    plane = _chosen(there, workload, reader.namespace)
+    if policy := await _policy_of(reader, plane.workload):
+        existing = policy["metadata"]["name"]
+        if kubeconfig_secret or tls_secret or name not in (None, existing):
+            message = f"{plane.workload} has policy {existing}, of which only the key is changed here"
+            raise BadInput(f"{message}; edit that policy")
+        return await for_policy(reader, as_written(policy), wish)
+    found, kubeconfig = await _look(reader, plane), None
+    if plane.vendor is not Vendor.KUBEADM:
+        alone = len(there) == 1
+        kubeconfig = planes.best_kubeconfig(plane, found.secrets, kubeconfig_secret, tls_secret, alone=alone)
+    return draft.first(found, name or plane.name, kubeconfig, wish)
+
+
+async def for_policy(reader: Reader, policy: Json, wish: Wish | None) -> Draft:
+    kind, name = _names(policy)
+    if (workload := await reader.workload(kind, name)) is None:
+        raise Impossible(f"there is no {kind} {name} in namespace {reader.namespace}")
+    container = policy["spec"]["apiServer"].get("container", "kube-apiserver")
+    plane = planes.recognise(workload) or Plane(Vendor.PLAIN, workload, container, name)
+    return draft.following(policy, await _look(reader, plane), wish, _trigger())
+
+
+def without_cluster(policy: Json, wish: Wish | None, why: KubeError) -> Draft:
+    made = draft.following(policy, None, wish, _trigger())
+    made.notes.append(f"The ports of earlier keys are not known, so run `planekeeper plan`: {why}")
+    return made
+
+
+async def _policy_of(reader: Reader, workload: Workload) -> Json | None:
+    try:
+        policies = await reader.list(ENCRYPTION_POLICIES, dict)
+    except NotFound:  # the CRD may be yet to come
+        return None
+    return next((each for each in policies if _names(each) == (workload.kind, workload.name)), None)
+
+
+async def _planes(reader: Reader) -> list[Plane]:
+    workloads = []
+    for kind, resource in WORKLOADS.items():  # the items of a list have no kind
+        workloads += [
+            documents.convert(each | {"kind": kind}, Workload) for each in await reader.list(resource, dict)
+        ]
+    if reader.namespace == staticpods.NAMESPACE and (
+        static := await reader.workload(STATIC_POD, "kube-apiserver")
+    ):
+        workloads.append(static)
+    return list(filter(None, map(planes.recognise, workloads)))
+
+
+def _chosen(there: list[Plane], asked: str | None, namespace: str) -> Plane:
+    kind, _, name = (asked or "").lower().rpartition("/")
+    kind = _SHORT_KINDS.get(kind, kind.removesuffix(".apps").removesuffix("s"))
+    fitting = [
+        each
+        for each in there
+        if kind in ("", each.workload.kind.lower()) and name in ("", each.name, each.workload.name)
+    ]
+    if len(fitting) == 1:
+        return fitting[0]
+    if not there:
+        raise Impossible(
+            f"no workload in namespace {namespace} runs kube-apiserver; kubeadm's is in kube-system, "
+            "and those of k3s, RKE2, Talos and managed clouds are not covered",
+        )
+    names = ", ".join(f"{each.workload.kind.lower()}/{each.workload.name}" for each in there)
+    raise BadInput(f"name one of the control planes in namespace {namespace}: {names}")
+
+
+async def _look(reader: Reader, plane: Plane) -> Findings:
+    workload = plane.workload
+    container = await apiserver_container(reader, workload, plane.container)
+    ring = (await KeyringStore.read(reader, workload.kind, workload.name)).ring
+    if plane.vendor is Vendor.KUBEADM:
+        version = versions.parse((await reader.client.fetch("/version", dict)).get("gitVersion", ""))
+        return Findings(plane, container, {}, None, None, ring, version)
+    secrets = {each.name: each for each in await reader.list(SECRETS, Secret)}
+    if podspec.shows_its_flags(container):
+        file, content = await config_in_template(reader, workload, container) or (None, None)
+    else:
+        file = planes.mounted_config(plane, secrets)
+        content = secrets[file.secret].data[file.key] if file else None
+    return Findings(plane, container, secrets, file, content, ring)
+
+
+def _names(policy: Json) -> tuple[str, str]:
+    return policy["spec"]["apiServer"].get("kind", "Deployment"), policy["spec"]["apiServer"]["name"]
+
+
+def _trigger() -> str:
+    return timestamp(datetime.now(UTC))

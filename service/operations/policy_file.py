@@ -1,0 +1,172 @@
+"""Reads the EncryptionPolicies in a file and holds them to the CRD's own schema, with no cluster."""
+
+import difflib
+import functools
+import json
+import re
+from collections.abc import Iterator
+from typing import Any
+
+from service import documents
+from service.api import crd_manifest
+from service.api.meta import Json
+from service.api.names import DNS_LABEL, OBJECT_NAME
+from service.api.policy import APPROVE_ANNOTATION, NOW_ANNOTATION, STATIC_POD
+from service.kube.resources import ENCRYPTION_POLICIES
+
+_TYPES = {"object": dict, "array": list, "string": str, "integer": int, "boolean": bool}
+_TEXT: Json = {"type": "string"}
+_TEXT_MAP = {"type": "object", "additionalProperties": _TEXT}
+_SET_BY_SERVER = (
+    "uid resourceVersion generation creationTimestamp deletionTimestamp deletionGracePeriodSeconds "
+    "managedFields selfLink"
+)
+_METADATA = {
+    "type": "object",
+    "required": ["name"],
+    "properties": {
+        **dict.fromkeys(("name", "namespace", "generateName"), _TEXT),
+        **dict.fromkeys(("labels", "annotations"), _TEXT_MAP),
+        **{name: {} for name in ("ownerReferences", "finalizers", *_SET_BY_SERVER.split())},
+    },
+}
+LAST_APPLIED = "kubectl.kubernetes.io/last-applied-configuration"
+_PASSING_ANNOTATIONS = (LAST_APPLIED, APPROVE_ANNOTATION, NOW_ANNOTATION)
+_SHOWN = 10
+
+
+def policies_in(data: bytes) -> list[Json]:
+    """Other kinds of object are passed over. Raises `DocumentError`, which quotes names but no values."""
+    objects: list[Any] = []
+    for document in documents.load_all(data):
+        listed = isinstance(document, dict) and str(document.get("kind")).endswith("List")
+        objects += document["items"] if listed and isinstance(document.get("items"), list) else [document]
+    if not all(isinstance(each, dict) and isinstance(each.get("kind"), str) for each in objects):
+        raise documents.DocumentError("it holds something that is no Kubernetes object, as it has no `kind`")
+    policies = [_checked(each) for each in objects if each["kind"].lower() == "encryptionpolicy"]
+    if not policies:
+        raise documents.DocumentError("it holds no EncryptionPolicy")
+    return policies
+
+
+def as_written(policy: Json) -> Json:
+    """Without what the apiserver, kubectl and an approval have added."""
+    metadata = policy["metadata"]
+    annotations = {k: v for k, v in metadata.get("annotations", {}).items() if k not in _PASSING_ANNOTATIONS}
+    kept = {name: metadata.get(name) for name in ("name", "namespace", "labels")} | {
+        "annotations": annotations
+    }
+    return {
+        "apiVersion": ENCRYPTION_POLICIES.api_version,
+        "kind": ENCRYPTION_POLICIES.kind,
+        "metadata": {name: value for name, value in kept.items() if value},
+        "spec": policy["spec"],
+    }
+
+
+def _checked(document: Json) -> Json:
+    try:
+        policy: Json = _without_nulls(json.loads(json.dumps(document, allow_nan=False)))
+    except (TypeError, ValueError):
+        raise documents.DocumentError("it holds a YAML value that JSON has no form for") from None
+    policy.pop("status", None)
+    problems = list(_violations(policy, _schema(), "")) or list(_broken_rules(policy))
+    if problems:
+        more = [f"and {len(problems) - _SHOWN} more"] if len(problems) > _SHOWN else []
+        raise documents.DocumentError("; ".join([*problems[:_SHOWN], *more]))
+    for name in _SET_BY_SERVER.split():
+        policy["metadata"].pop(name, None)
+    return policy
+
+
+@functools.cache
+def _schema() -> Json:
+    crd = documents.load(crd_manifest().encode(), Json)
+    schema: Json = crd["spec"]["versions"][0]["schema"]["openAPIV3Schema"]
+    schema["required"] = ["apiVersion", "metadata", "spec"]
+    schema["properties"] |= {
+        "apiVersion": {"enum": [ENCRYPTION_POLICIES.api_version]},
+        "kind": {"enum": [ENCRYPTION_POLICIES.kind]},
+        "metadata": _METADATA,
+    }
+    return schema
+
+
+def _without_nulls(value: Any) -> Any:
+    """As the apiserver prunes them. A whole number written as 1.0 is an integer there too."""
+    if isinstance(value, dict):
+        return {name: _without_nulls(each) for name, each in value.items() if each is not None}
+    if isinstance(value, list):
+        return list(map(_without_nulls, value))
+    return int(value) if isinstance(value, float) and value.is_integer() else value
+
+
+def _violations(value: Any, schema: Json, path: str) -> Iterator[str]:
+    kind = schema.get("type")
+    if kind and type(value) is not _TYPES[kind]:
+        hint = " (quote it)" if kind == "string" and isinstance(value, int | float) else ""
+        yield f"{path} must be of type {kind}{hint}"
+    elif "enum" in schema and value not in schema["enum"]:
+        yield f"{path} must be {'one of ' * (len(schema['enum']) > 1)}{', '.join(schema['enum'])}"
+    elif kind == "object":
+        yield from _object_violations(value, schema, f"{path}." if path else "")
+    elif kind == "array":
+        yield from _bounds(len(value), schema, "minItems", "maxItems", f"the length of {path}")
+        for index, item in enumerate(value):
+            yield from _violations(item, schema["items"], f"{path}[{index}]")
+        keys = schema.get("x-kubernetes-list-map-keys")
+        names = {repr([*map(each.get, keys)] if keys and isinstance(each, dict) else each) for each in value}
+        if schema.get("x-kubernetes-list-type") in ("set", "map") and len(names) < len(value):
+            yield f"{path} names something twice"
+    elif kind == "string":
+        yield from _bounds(len(value), schema, "minLength", "maxLength", f"the length of {path}")
+        # Python's `$` would let a last newline through, and Go's does not.
+        if "pattern" in schema and not re.search(re.sub(r"\$$", r"\\Z", schema["pattern"]), value[:1000]):
+            yield f"{path} must match {schema['pattern']}"
+    elif kind == "integer":
+        yield from _bounds(value, schema, "minimum", "maximum", path)
+
+
+def _object_violations(value: Json, schema: Json, prefix: str) -> Iterator[str]:
+    known = schema.get("properties", {})
+    for name, each in value.items():
+        if (field := known.get(name, schema.get("additionalProperties"))) is not None:
+            yield from _violations(each, field, prefix + name[:63])
+        elif not schema.get("x-kubernetes-preserve-unknown-fields"):
+            near = difflib.get_close_matches(name[:63], known, 1)
+            yield f"unknown field {prefix}{name[:63]}" + "".join(f" (is it {n}?)" for n in near)
+    yield from (f"{prefix}{name} is required" for name in schema.get("required", ()) if name not in value)
+
+
+def _bounds(number: int, schema: Json, least: str, most: str, what: str) -> Iterator[str]:
+    if number < schema.get(least, number):
+        yield f"{what} must be at least {schema[least]}"
+    if number > schema.get(most, number):
+        yield f"{what} must be at most {schema[most]}"
+
+
+def _broken_rules(policy: Json) -> Iterator[str]:
+    """Only an apiserver can run the CRD's CEL rules. These are the ones that a forecast relies on."""
+    spec, metadata = policy["spec"], policy["metadata"]
+    for name, form in (("name", OBJECT_NAME), ("namespace", DNS_LABEL)):
+        if not re.fullmatch(form, metadata.get(name) or ("" if name == "name" else "default")):
+            yield f"metadata.{name} may hold only lower-case letters, digits and inner hyphens"
+    delivery, kms = spec.get("delivery", {}), spec["key"].get("kms", {})
+    reloads = delivery.get("mode") == "Reload"
+    if len(spec["key"]) != 1:
+        yield "spec.key needs exactly one of generated, secretRef, kms and plaintext, as in `generated: {}`"
+    if reloads != ("reload" in delivery):
+        yield "spec.delivery.reload must be set when mode is Reload, and only then"
+    if reloads and spec["apiServer"].get("attestation") == "Disabled":
+        yield "Reload delivery needs attestation"
+    if reloads and any(kms.get(name) for name in ("sidecars", "volumes", "volumeMounts")):
+        yield "Reload delivery cannot add sidecars, volumes or volumeMounts"
+    reload, static = delivery.get("reload", {}), spec["apiServer"].get("kind") == STATIC_POD
+    if "reload" in delivery and ("secretName" in reload) == ("hostPath" in reload):
+        yield "spec.delivery.reload needs exactly one of secretName and hostPath"
+    if static != ("hostPath" in reload):
+        yield "a StaticPod needs Reload with spec.delivery.reload.hostPath, and no other kind may have that"
+    if not static and "kubeconfig" not in spec["apiServer"]:
+        yield "spec.apiServer.kubeconfig is required, except for a StaticPod"
+    if set(spec.get("keepKeys", ())) & set(spec.get("revokedKeys", ())):
+        yield "a key cannot be in both spec.keepKeys and spec.revokedKeys"

@@ -1,0 +1,230 @@
+"""Asks the controller's own code what it would do with a policy, through a client that cannot write."""
+
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import replace
+
+from service import documents
+from service.api.meta import Json, Named
+from service.api.policy import EncryptionPolicy, KmsKey, PolicySpec
+from service.api.workloads import PodSpec, Workload
+from service.kube.client import Client, connect
+from service.kube.errors import BAD_CERTIFICATE, ApiError, Fenced, KubeError
+from service.kube.resources import CONFIG_MAPS, CRON_JOBS, SECRETS, WORKLOADS, Resource
+from service.kube.transport import Options
+from service.operations import kms_plugins
+from service.operations.preflight import outlook, plugins
+from service.operations.preflight.controller import Account, check_controller
+from service.operations.preflight.guest import check_guest
+from service.operations.preflight.plan import Plan
+from service.operations.wording import counted
+from service.reconcilers.encryption.cluster import Cluster
+from service.reconcilers.encryption.reader import Reader
+from service.reconcilers.encryption.shell import decide
+from service.reconcilers.encryptionpolicy.subject import subject_of
+from service.rotation import kubeadm, podspec, versions
+from service.rotation.actions import PatchWorkload
+from service.rotation.attestation import Attestation
+from service.rotation.blockers import Blocked, Blocker, Reason
+from service.rotation.decision import Decision
+from service.rotation.delivery import Delivery
+from service.rotation.delivery.rollout import Rollout
+from service.rotation.forecast import Action, forecast
+from service.rotation.gate import Mode, Verdict
+from service.rotation.keyring import Keyring, Phase
+from service.rotation.memory import Memory
+from service.rotation.snapshot import Intervals, Replicas, Snapshot
+from service.rotation.stored import StoredKey
+
+# One look cannot tell a ghost from the Lease of a pod that has exited, and the rest are told elsewhere.
+_NOT_WORTH_TELLING = {Reason.GHOST_APISERVER, Reason.ATTESTATION_FAILED, Reason.GUEST_UNREACHABLE}
+_NEEDS_KUBEADM = {Reason.NOT_MOUNTED, Reason.CONFIG_UNREADABLE}
+_SHOWN_BLOCKERS = 3
+
+
+def _refuse_writes() -> None:
+    raise Fenced("`plan` never writes")
+
+
+async def examine(plan: Plan, policy: EncryptionPolicy, client: Client, account: Account | None) -> None:
+    """`client` is used for dry runs and access reviews alone."""
+    subject = subject_of(policy)
+    subject = replace(subject, request=replace(subject.request, paused=False, previewing=True))
+    read = set[Resource]()
+    async with connect(client.transport.credentials, Options(fence=_refuse_writes)) as read_only:
+        cluster = Cluster(
+            Reader(read_only, policy.metadata.namespace, lambda resource, _: read.add(resource))
+        )
+        snapshot, decision = await decide(subject, cluster, Memory(), Intervals())
+        if snapshot.replicas and snapshot.delivery:
+            _describe(plan, snapshot, snapshot.replicas, snapshot.delivery)
+        try:
+            await _look_ahead(plan, policy.spec, cluster, snapshot, decision, client)
+        except Blocked as blocked:
+            plan.note("failed", f"{blocked.blocker.reason}: {blocked}")
+        await _check_references(plan, policy.spec, cluster.reader)
+    reload = policy.spec.delivery.reload
+    unwired = snapshot.replicas is not None and not podspec.reloads(snapshot.replicas.container)
+    if (
+        reload
+        and reload.host_path
+        and (unwired or _NEEDS_KUBEADM & {b.reason for b in decision.status.blockers})
+    ):
+        version = versions.parse((await client.fetch("/version", Json)).get("gitVersion", ""))
+        plan.change = kubeadm.cluster_configuration(reload.host_path, kubeadm.api_for(version))
+    plan.note(*await check_controller(client, policy, account, reads_config_maps=CONFIG_MAPS in read))
+
+
+async def _look_ahead(
+    plan: Plan, spec: PolicySpec, cluster: Cluster, snapshot: Snapshot, decision: Decision, client: Client
+) -> None:
+    replicas, delivery, intent, seen = snapshot.replicas, snapshot.delivery, snapshot.intent, decision.seen
+    if refusal := _refusal(decision):
+        raise Blocked(refusal.reason, refusal.message)
+    assert replicas and delivery and intent and seen and cluster.guest  # noqa: PT018
+    _describe_the_gate(plan, seen.verdict, snapshot.ring)
+    for notice in decision.status.notices:
+        if notice.warning:
+            plan.note("warning", notice.message)
+    ahead = plan.forecast = forecast(intent, snapshot.ring, seen, delivery.render, lone=plan.replicas == 1)
+    plan.hooks, plan.datastore = spec.rotation.hooks, spec.datastore
+    plan.phase = snapshot.ring.phase if snapshot.ring else Phase.IDLE
+    plan.opens = outlook.wait_for_window(intent, snapshot.ring, ahead, seen.now)
+    plan.checks += outlook.check_rules(spec, intent)
+    revisions = [stage.revision for stage in ahead.stages if stage.action is Action.DELIVER]
+    revisions.sort(key=lambda revision: len(revision.plugins))
+    rehearsals = (each for revision in revisions for each in delivery.rehearse(revision))
+    patches = [each.patch for each in rehearsals if isinstance(each, PatchWorkload)]
+    if patches:
+        await _rehearse(plan, replicas.workload, patches[-1], client)
+        plan.checks += outlook.check_strategy(replicas.workload)
+    if spec.key.kms:
+        _check_plugins(plan, spec.key.kms, replicas, snapshot.ring, patches)
+    if snapshot.ring:
+        plan.checks += outlook.check_old_keys(spec, snapshot.ring, ahead)
+    if spec.paused:
+        plan.note("warning", "spec.paused is true, so none of this starts until it is false")
+    answered = [pod for pod in replicas.pods if pod.name in (*seen.verdict.loaded, *seen.verdict.too_old)]
+    server = cluster.guest.url_of(answered[0]) if answered else cluster.guest.credentials.server
+    swept = [p for stage in ahead.stages if stage.action is Action.SWEEP for p in stage.ring.swept_patterns()]
+    await check_guest(plan, cluster.guest, server, spec, swept or ahead.last.swept_patterns())
+
+
+def _check_plugins(
+    plan: Plan, kms: KmsKey, replicas: Replicas, ring: Keyring | None, patches: Sequence[Json]
+) -> None:
+    try:
+        kms_plugins.check_shape(kms.sidecars)
+    except documents.DocumentError as error:
+        raise Blocked(Reason.DELIVERY_REJECTED, f"spec.key.kms.sidecars: {error}") from None
+    workload, pod = replicas.workload, replicas.workload.spec.template.spec
+    if patches:  # the last has the most plugins
+        given = patches[-1]["spec"]["template"]["spec"]
+        pod = documents.convert({name: value for name, value in given.items() if value}, PodSpec)
+    mounts = podspec.find_container(pod, replicas.container["name"], str(workload)).get("volumeMounts", [])
+    apiserver = replicas.container | {"volumeMounts": mounts}
+    plan.checks += plugins.check_socket(kms, pod, apiserver)
+    plan.checks += plugins.check_ports(pod, apiserver, [each["name"] for each in kms.sidecars])
+    plan.checks += plugins.check_settings(kms, ring) if ring else ()
+
+
+async def _check_references(plan: Plan, spec: PolicySpec, reader: Reader) -> None:
+    """Objects that the controller would miss only in the middle of a rotation."""
+    needed = [(CRON_JOBS, hook.cron_job, f"the hook before {hook.before}") for hook in spec.rotation.hooks]
+    with suppress(documents.DocumentError):
+        if kms := spec.key.kms:
+            kms_plugins.check_shape(kms.sidecars)
+            needed += [
+                (SECRETS, name, f"the plugin of key {kms.name}")
+                for name in sorted(plugins.secrets_needed(kms))
+            ]
+    for resource, name, purpose in needed:
+        try:
+            if await reader.find(resource, name, Named) is None:
+                plan.note("failed", f"{resource.kind} {name}, for {purpose}, does not exist")
+        except KubeError as error:
+            plan.note("warning", f"{resource.kind} {name}, for {purpose}, cannot be read: {error}")
+
+
+def _refusal(decision: Decision) -> Blocker | None:
+    """What keeps the controller from even trying, as opposed to what its gate would wait for."""
+    if decision.seen is None:
+        return decision.status.blockers[0]
+    gate = decision.seen.verdict.blockers
+    return next((each for each in decision.status.blockers if each.reason.stalls and each not in gate), None)
+
+
+def _describe(plan: Plan, snapshot: Snapshot, replicas: Replicas, delivery: Delivery) -> None:
+    workload, ring, configs = replicas.workload, snapshot.ring, delivery.configs
+    plan.replicas, plan.restarts_pods = workload.spec.replicas, delivery.mode is Mode.ROLLOUT
+    in_configs = (key.id for config in configs for keys in config.providers.values() for key in keys)
+    plan.known_keys = frozenset([*in_configs, *(ring.keys if ring else ())])
+    plan.note(
+        "ok", f"{workload} has {workload.status.ready_replicas} of {counted(plan.replicas, 'replica')} ready"
+    )
+    delivered = next((config.providers for config in configs if config.hash == delivery.config_hash), {})
+    writes = [
+        f"{name} as {StoredKey(keys[0].provider, keys[0].name).label}" for name, keys in delivered.items()
+    ]
+    answers = snapshot.answers.attestations if snapshot.answers else {}
+    broken = {
+        pod: it.unreadable for pod, it in answers.items() if isinstance(it, Attestation) and it.unreadable
+    }
+    if writes:
+        plan.note(
+            "ok",
+            f"The present config writes {', '.join(writes)}{'' if ring else '; its keys will be adopted'}",
+        )
+    elif plan.known_keys - {"identity"}:
+        plan.note(
+            "warning", f"{workload} has no encryption config, but there are keys for it, which it will get"
+        )
+    elif not broken:
+        plan.note("ok", f"{workload} has no encryption config")
+    for pod, why in list(broken.items())[:1]:
+        plan.note("warning", f"{pod} cannot decrypt what is stored: {why}")
+    for pod, why in [(p, it) for p, it in answers.items() if isinstance(it, str) and BAD_CERTIFICATE in it][
+        :1
+    ]:
+        advice = "check the kubeconfig's CA and certificate, and kubeconfig.tlsServerName"
+        plan.note("failed", f"{pod} is reached, but TLS fails ({why}); {advice}")
+    if (
+        isinstance(delivery, Rollout)
+        and delivery.file
+        and delivery.file.secret.startswith(podspec.CONFIG_MAP)
+    ):
+        holder = podspec.describe(delivery.file.secret)
+        plan.note("warning", f"The config moves into a Secret. {holder} keeps its keys until you remove them")
+
+
+def _describe_the_gate(plan: Plan, verdict: Verdict, ring: Keyring | None) -> None:
+    if unreached := [each for each in verdict.unanswered if BAD_CERTIFICATE not in each.message]:
+        plan.note(
+            "warning",
+            f"{unreached[0].message}. Pod IPs often cannot be reached from outside the cluster, "
+            "but the controller must reach them",
+        )
+    elif verdict.loaded:
+        plan.note("ok", f"{counted(len(verdict.loaded), 'pod')} answered at their own address")
+    untold = _NOT_WORTH_TELLING | (set() if ring else {Reason.CONFIG_NOT_LOADED})
+    for blocker in [each for each in verdict.blockers if each.reason not in untold][:_SHOWN_BLOCKERS]:
+        plan.note(
+            "failed" if blocker.reason.stalls else "warning", f"The gate is shut now: {blocker.message}"
+        )
+
+
+async def _rehearse(plan: Plan, workload: Workload, patch: Json, client: Client) -> None:
+    """The CRD takes any sidecar. Only the workload's own validation finds a mistake in one."""
+    # Strictness is tried apart, as the apiserver's complaint then quotes the whole workload.
+    for strict in (False, True):
+        try:
+            await client.patch(WORKLOADS[workload.kind], *workload.key, patch, dry_run=True, strict=strict)
+        except ApiError as error:
+            if error.code not in (400, 422):
+                plan.note("warning", f"The change to {workload} could not be tried out: {error.cause}")
+                return
+            _, _, field = error.cause.rpartition("strict decoding error: ")
+            unnamed = strict and field == error.cause
+            cause = "a sidecar, volume or mount has an unknown field" if unnamed else field
+            raise Blocked(Reason.DELIVERY_REJECTED, f"{workload} would refuse the change: {cause}") from None
+    plan.note("ok", f"{workload} accepts the change in a dry run")

@@ -1,0 +1,82 @@
+"""What a policy would bring about that its author may not expect. No I/O."""
+
+from collections.abc import Iterator
+from datetime import datetime
+
+from service.api.policy import PolicySpec
+from service.api.workloads import Workload
+from service.operations.preflight.plan import Check
+from service.rotation import revocation
+from service.rotation.blockers import Blocker
+from service.rotation.forecast import Forecast
+from service.rotation.intent import Intent
+from service.rotation.keyring import Keyring, Phase
+from service.rotation.keys import PLAINTEXT, Key
+
+
+def check_strategy(workload: Workload) -> Iterator[Check]:
+    """For a Rollout that has something to deliver."""
+    strategy, each = workload.spec.update_strategy, "at each config change"
+    if strategy.type == "OnDelete":
+        message = f"{workload} has updateStrategy OnDelete, so no pod will be replaced"
+        yield "warning", f"{message}; delete each one yourself {each}"
+    elif partition := strategy.rolling_update.partition:
+        yield "warning", f"{workload} has a partition, so no pod below ordinal {partition} will be replaced"
+    if workload.spec.paused:
+        yield "warning", f"{workload} is paused, so no pod will be replaced until it is resumed"
+
+
+def check_rules(spec: PolicySpec, intent: Intent) -> Iterator[Check]:
+    if isinstance(intent.window, Blocker):
+        yield "failed", intent.window.message
+    elif window := spec.rotation.window:
+        yield (
+            "ok",
+            f"A rotation starts only within {window.duration} of `{window.schedule}`, {window.time_zone}",
+        )
+    if intent.datastore and isinstance(intent.datastore.access, Blocker):
+        yield "failed", intent.datastore.access.message
+    elif intent.datastore:
+        yield "ok", "spec.datastore is complete. etcd was not contacted; `planekeeper audit` does that"
+
+
+def wait_for_window(intent: Intent, ring: Keyring | None, ahead: Forecast, now: datetime) -> datetime | None:
+    """Until when. A repair, a revocation and a rotation that has begun do not wait."""
+    if not ahead.stages or (ring and ring.phase is not Phase.IDLE):
+        return None
+    triggered = ring is None or ring.trigger != intent.trigger
+    starts = triggered or any(stage.ring.phase is Phase.READ_ONLY_DEPLOY for stage in ahead.stages)
+    hurried = revocation.writes(ahead.stages[0].ring) or (intent.passes_window and triggered)
+    opens = intent.at_open_hours(now)
+    return opens if starts and not hurried and opens > now else None
+
+
+def check_old_keys(spec: PolicySpec, ring: Keyring, ahead: Forecast) -> Iterator[Check]:
+    wanted = ahead.last.keys[ahead.last.active].base
+    earlier = {ring.keys[id_].base.id for entry in ring.resources.values() for id_ in entry.earlier}
+    current = ring.keys[ring.target or ring.active].base
+    if wanted.id in earlier - {PLAINTEXT.id, current.id, ring.keys[ring.active].base.id}:
+        yield (
+            "warning",
+            f"This is a return to {wanted.ref}, which was retired in favour of {current.ref}. "
+            "If this is an old file, do not apply it",
+        )
+    rings = (*(stage.ring for stage in ahead.stages), ahead.last)
+    back = {id_: key for each in rings for id_, key in _configured(each).items() if id_ in earlier}
+    for id_, key in back.items():
+        if id_ not in (*_configured(ring), wanted.id, PLAINTEXT.id):
+            why = (
+                "keepKeys" if key.name in spec.keep_keys else f"previousKeysLimit {spec.previous_keys_limit}"
+            )
+            message = f"{why} brings back {key.ref}, for reading"
+            if key.kms:
+                yield (
+                    "warning",
+                    f"{message}. No apiserver is Ready unless its plugin and its KMS key still work",
+                )
+            else:
+                yield "ok", message
+
+
+def _configured(ring: Keyring) -> dict[str, Key]:
+    return {key.base.id: key.base for keys in ring.providers().values() for key in keys}

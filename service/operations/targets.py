@@ -1,0 +1,96 @@
+"""What a command is aimed at: one object or a selection of policies, and the keyring behind a name."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import msgspec
+
+from service.api.meta import Json, Object
+from service.api.policy import EncryptionPolicy
+from service.kube.client import Client, decode
+from service.kube.errors import NotFound
+from service.kube.resources import (
+    ENCRYPTION_POLICIES,
+    HOSTED_CONTROL_PLANES,
+    Resource,
+)
+from service.operations.errors import BadInput, Impossible, Unanswered
+from service.reconcilers.encryption.reader import Reader
+from service.reconcilers.encryption.store import KeyringStore
+from service.reconcilers.hostedcontrolplane.subject import API_SERVER
+from service.rotation.keyring import Keyring
+
+
+@dataclass(frozen=True, slots=True)
+class Target:
+    resource: Resource
+    name: str
+
+    def __str__(self) -> str:
+        return f"{self.resource.kind.lower()}/{self.name}"
+
+    async def read(self, reader: Reader, into: Any) -> Any:
+        found = await reader.find(self.resource, self.name, into)
+        if found is None:
+            where = f" in namespace {reader.namespace}" if self.resource.namespaced else ""
+            raise BadInput(f"there is no {self.resource.kind} {self.name}{where}")
+        return found
+
+    async def policy(self, reader: Reader) -> EncryptionPolicy:
+        policy: EncryptionPolicy = await self.read(reader, EncryptionPolicy)
+        return policy
+
+
+@dataclass(frozen=True, slots=True)
+class Selection:
+    labels: str | None = None
+    everywhere: bool = False
+
+    def __bool__(self) -> bool:
+        return self.labels is not None or self.everywhere
+
+    def nothing(self, reader: Reader) -> str:
+        where = "any namespace" if self.everywhere else f"namespace {reader.namespace}"
+        return f"no EncryptionPolicy {f'with labels {self.labels} ' if self.labels else ''}in {where}"
+
+    async def documents(self, reader: Reader) -> list[Json]:
+        namespace = None if self.everywhere else reader.namespace
+        return await list_policies(reader.client, namespace, self.labels or "")
+
+    async def policies(self, reader: Reader) -> list[EncryptionPolicy]:
+        return [as_policy(each) for each in await self.documents(reader)]
+
+
+def as_policy(document: Json) -> EncryptionPolicy:
+    return decode(msgspec.json.encode(document), EncryptionPolicy, "a policy")
+
+
+async def list_policies(client: Client, namespace: str | None, labels: str = "") -> list[dict[str, Any]]:
+    try:
+        return list(await client.list(ENCRYPTION_POLICIES, namespace, labels=labels))
+    except NotFound:
+        raise Unanswered(
+            "this cluster has no EncryptionPolicy CRD; check the context, or install it with "
+            "`planekeeper crds | kubectl apply --server-side -f -`",
+        ) from None
+
+
+async def workload_of(reader: Reader, target: Target) -> tuple[str, str]:
+    """Its kind and name. It need not exist: a keyring outlives its workload, and may be restored first."""
+    if target.resource == ENCRYPTION_POLICIES:
+        spec = (await target.policy(reader)).spec.api_server
+        return spec.kind, spec.name
+    if target.resource == HOSTED_CONTROL_PLANES:
+        await target.read(reader, Object)
+        return API_SERVER.kind, API_SERVER.name
+    return target.resource.kind, target.name
+
+
+async def keyring_of(reader: Reader, target: Target) -> KeyringStore:
+    return await KeyringStore.read(reader, *await workload_of(reader, target))
+
+
+def required(store: KeyringStore, target: Target) -> Keyring:
+    if store.ring is None:
+        raise Impossible(f"{target} has no keyring: there is no Secret {store.namespace}/{store.name}")
+    return store.ring
