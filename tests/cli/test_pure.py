@@ -6,12 +6,13 @@ from datetime import UTC, datetime
 
 import msgspec
 import pytest
+from jsonschema import Draft4Validator
 
 from service.api.policy import EncryptionPolicy, Progress
 from service.cli.common.text import duration, table
 from service.cli.status import view as status_view
 from service.documents import DocumentError
-from service.operations.policy_file import policies_in
+from service.operations.policy_file import _schema, _violations, policies_in
 from service.rotation.adoption import NO_CONFIG, FoundConfig
 from service.rotation.forecast import forecast
 from service.rotation.intent import Intent
@@ -95,6 +96,34 @@ def test_a_mistake_in_a_policy_is_named_with_no_cluster_to_ask(spec, complaint):
         policies_in(manifest(policy_body(**spec)).encode())
     assert complaint in str(raised.value)
     assert "hunter2" not in str(raised.value)
+
+
+def misfits(schema):
+    """Values for this schema, each with at most one thing wrong, and that at any depth."""
+    yield from (True, -1, 70_000, 1.5, "", "Not A Name", "a" * 600, [], ["a"] * 70, {})
+    for name, field in schema.get("properties", {}).items():
+        yield from (fitting(schema) | {name: each} for each in misfits(field))
+    if "items" in schema:
+        yield from ([each] for each in misfits(schema["items"]))
+
+
+def fitting(schema):
+    fields = schema.get("properties", {})
+    if schema["type"] == "object":
+        return {name: fitting(fields[name]) for name in schema.get("required", ())}
+    if schema["type"] == "array":
+        return [fitting(schema["items"])]
+    samples = ("a", "/a", "1h", "unix:///a", "http://a:1", *schema.get("enum", ()))
+    return next(filter(Draft4Validator(schema).is_valid, samples))
+
+
+def test_the_schema_is_applied_as_a_general_validator_applies_it():
+    """So that a keyword which the CRD takes up one day is not passed over."""
+    schema = _schema()["properties"]["spec"]
+    oracle = Draft4Validator(schema)
+    for spec in misfits(schema):
+        ours = [each for each in _violations(spec, schema, "spec") if "twice" not in each]
+        assert bool(ours) != oracle.is_valid(spec), (spec, ours)
 
 
 def test_policies_are_found_among_other_objects_and_in_what_kubectl_prints():
