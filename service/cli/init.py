@@ -48,6 +48,10 @@ def command(
 
     WORKLOAD is NAME or KIND/NAME, if there are several. If it has a policy, that gets its next key.
     """
+    if filename and any(choices.values()):
+        raise click.UsageError(
+            "With -f only the key changes; for WORKLOAD, --name or the kubeconfig, edit the file."
+        )
     wish = Wish.of(kms, key, image, kms_secret) if kms or key or image or kms_secret else None
     given = _policy_in(filename) if filename else None
 

@@ -3,16 +3,17 @@
 import pytest
 import yaml
 
-from service.kube.resources import CONFIG_MAPS, DEPLOYMENTS, NODES, PODS
+from service.kube.resources import CONFIG_MAPS, DEPLOYMENTS, NODES, PODS, SECRETS
 from service.rotation.kubeadm import HOST_PATH
 from service.rotation.podspec import CONFIG_FLAG
 from service.rotation.staticpods import CONTROL_PLANE, MIRROR, NAMESPACE
 from service.sandbox import kms
+from service.sandbox.manifests import secret
 from service.sandbox.pki import Authority
-from tests.cli.running import Cli
+from tests.cli.running import Cli, manifest
 from tests.rotation_e2e import steps
 from tests.rotation_e2e.test_docs import apply
-from tests.support.rotation import Policy, config_text, local_provider
+from tests.support.rotation import Policy, config_text, local_provider, policy_body
 
 ARN = "arn:aws:kms:eu-west-1:123456789012:key/"
 AZURE = "https://safe.vault.azure.net/keys/etcd/" + "a" * 32
@@ -143,3 +144,14 @@ async def test_kubeadms_policy_comes_with_its_one_time_change_from_init_and_from
     assert yaml.safe_load(planned.get("change", "")) == yaml.safe_load(
         (await cli("init", "--snippet")).out
     ), planned
+
+    await guest.client.create(
+        SECRETS, NAMESPACE, secret(NAMESPACE, "own", {"c": guest.kubeconfig.read_bytes()})
+    )
+    named = yaml.safe_load((await cli("init", "--kubeconfig-secret=own")).out)["spec"]["apiServer"]
+    assert named["kubeconfig"] == {"secretName": "own", "dataKey": "c"}
+
+
+async def test_a_choice_that_a_policys_file_has_made_already_is_refused_and_not_passed_over():
+    done = await Cli()("init", "-f", "-", "--name=other", stdin=manifest(policy_body()))
+    assert (done.code, done.out, "edit the file" in done.err) == (2, "", True)

@@ -204,3 +204,13 @@ def test_the_kubeconfig_is_an_admins_for_the_workloads_own_ca():
         planes.best_kubeconfig(plane, secrets, "paths", None, alone=True)
     with pytest.raises(Impossible, match="--kubeconfig-secret"):
         planes.best_kubeconfig(plane_of("plain"), secrets, None, None, alone=False)
+
+
+@pytest.mark.parametrize("kind", KEYS)
+def test_new_credentials_replace_the_old_secret_and_nothing_else(kind):
+    plane, settings = plane_of("plain"), {"configMapRef": {"name": "settings"}}
+    old = first(plane, wish(kind, secret="old")).policy
+    old["spec"]["key"]["kms"]["sidecars"][0].setdefault("envFrom", []).append(settings)
+    key = spec_of(draft.following(old, found_in(plane), wish(kind, 2, secret="new"), "").policy).key.kms
+    assert plugins.secrets_needed(key) == {"new"}
+    assert settings in key.sidecars[0]["envFrom"]

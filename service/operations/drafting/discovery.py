@@ -40,9 +40,10 @@ async def for_namespace(
             raise BadInput(f"{message}; edit that policy")
         return await for_policy(reader, as_written(policy), wish)
     found, kubeconfig = await _look(reader, plane), None
-    if plane.vendor is not Vendor.KUBEADM:
-        alone = len(there) == 1
-        kubeconfig = planes.best_kubeconfig(plane, found.secrets, kubeconfig_secret, tls_secret, alone=alone)
+    static = plane.vendor is Vendor.KUBEADM  # then it needs no kubeconfig, and no Secret has been read
+    if not static or kubeconfig_secret or tls_secret:
+        secrets, alone = await _secrets(reader) if static else found.secrets, len(there) == 1
+        kubeconfig = planes.best_kubeconfig(plane, secrets, kubeconfig_secret, tls_secret, alone=alone)
     return draft.first(found, name or plane.name, kubeconfig, wish)
 
 
@@ -108,13 +109,17 @@ async def _look(reader: Reader, plane: Plane) -> Findings:
     if plane.vendor is Vendor.KUBEADM:
         version = versions.parse((await reader.client.fetch("/version", dict)).get("gitVersion", ""))
         return Findings(plane, container, {}, None, None, ring, version)
-    secrets = {each.name: each for each in await reader.list(SECRETS, Secret)}
+    secrets = await _secrets(reader)
     if podspec.shows_its_flags(container):
         file, content = await config_in_template(reader, workload, container) or (None, None)
     else:
         file = planes.mounted_config(plane, secrets)
         content = secrets[file.secret].data[file.key] if file else None
     return Findings(plane, container, secrets, file, content, ring)
+
+
+async def _secrets(reader: Reader) -> dict[str, Secret]:
+    return {each.name: each for each in await reader.list(SECRETS, Secret)}
 
 
 def _names(policy: Json) -> tuple[str, str]:

@@ -54,6 +54,9 @@ def kms_key(wish: Wish, apiserver: Json, taken_ports: Set[int], old: Json) -> Js
         raise BadInput(f"--kms {plugin.name} needs --image, with an image of {plugin.program}")
     if secret := wish.secret or ("" if like else plugin.secret):
         sidecar, volumes = _with_credentials(plugin, sidecar, volumes, secret, name)
+    # A volume that nothing mounts would still keep the pod from starting once its Secret is gone.
+    used = {mount["name"] for each in (sidecar, *helpers) for mount in each.get("volumeMounts", [])}
+    volumes = [each for each in volumes if each["name"] in used]
 
     start = int(wish.name[-8:], 16)
     free = (p for n in range(_PORTS) if (p := _FIRST_PORT + (start + n) % _PORTS) not in taken_ports)
@@ -84,20 +87,20 @@ def _fresh(plugin: KnownPlugin, apiserver: Json) -> Json:
 
 
 def _inherited(like: Json, old: Json) -> tuple[Json, list[Json], list[Json]]:
-    """Less what two plugins cannot share: the socket's volume, and the probes of the old one's ports."""
+    """Less what two plugins cannot share: the socket's mount, and the probes of the old one's ports."""
     helpers = [each for each in old["sidecars"] if each is not like]
     sockets = {each["name"] for each in old.get("volumeMounts", [])}
     sidecar = {field: value for field, value in like.items() if not field.endswith("Probe")}
     sidecar["volumeMounts"] = [each for each in like.get("volumeMounts", []) if each["name"] not in sockets]
-    used = {mount["name"] for each in (sidecar, *helpers) for mount in each.get("volumeMounts", [])}
-    return sidecar, helpers, [each for each in old.get("volumes", []) if each["name"] in used]
+    return sidecar, helpers, old.get("volumes", [])
 
 
 def _with_credentials(
     plugin: KnownPlugin, sidecar: Json, volumes: list[Json], secret: str, name: str
 ) -> tuple[Json, list[Json]]:
     if plugin.name != "azure":
-        return sidecar | {"envFrom": [{"secretRef": {"name": secret}}]}, volumes
+        settings = [each for each in sidecar.get("envFrom", []) if "secretRef" not in each]
+        return sidecar | {"envFrom": [*settings, {"secretRef": {"name": secret}}]}, volumes
     sidecar = _without(sidecar, {"config-file-path"})
     mounts = [each for each in sidecar.get("volumeMounts", []) if each["mountPath"] != _AZURE_FOLDER]
     mounts.append({"name": f"{name}-login", "mountPath": _AZURE_FOLDER, "readOnly": True})
