@@ -1,12 +1,13 @@
-"""One watch request, from its start to its end."""
+"""One watch request, from its start to its end, and the reads that go with one."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Literal
 
 import msgspec
 
 from service.api.meta import Model
-from service.kube.client import METADATA, Client, decode
+from service.kube.client import METADATA, METADATA_LIST, Client, Page, decode
 from service.kube.errors import Status, api_error
 from service.kube.lines import LineSplitter
 from service.kube.resources import Resource
@@ -19,6 +20,24 @@ DEADLINE_MARGIN = 10
 class WatchEvent(Model, frozen=True):
     type: Literal["ADDED", "MODIFIED", "DELETED", "BOOKMARK", "ERROR"]
     object: msgspec.Raw
+
+
+class AsOf(Client):
+    """Its lists show the objects as they were at one version. They raise `Expired` if that is too old."""
+
+    def __init__(self, client: Client, version: str) -> None:
+        super().__init__(client.transport, client.server)
+        self._exactly = {"resourceVersion": version, "resourceVersionMatch": "Exact"}
+
+    async def send(self, request: Request) -> bytes:
+        first = "continue" not in request.query  # a token holds the version
+        return await super().send(replace(request, query=request.query | self._exactly) if first else request)
+
+
+async def present_version(client: Client, resource: Resource, namespace: str | None) -> str:
+    """A watch from this one sees all that happens from now on."""
+    request = Request("GET", resource.path(namespace), {"limit": "1"}, accept=METADATA_LIST)
+    return decode(await client.send(request), Page, request.path).metadata.resource_version
 
 
 async def watch(

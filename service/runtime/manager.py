@@ -2,9 +2,9 @@
 
 import asyncio
 import hashlib
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable, Hashable, Sequence
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import anyio
 import structlog
@@ -18,8 +18,11 @@ from service.runtime.events import EventRecorder
 from service.runtime.leader import LeaderElector
 from service.runtime.metrics import ControllerMetrics, ObjectMetrics
 from service.watchers.informer import Informer
+from service.watchers.partial import PartialInformer
+from service.watchers.reflector import Notifier, Reflector
 
 T = TypeVar("T", bound=Named)
+R = TypeVar("R", bound=Reflector)
 
 log = structlog.get_logger()
 
@@ -70,8 +73,8 @@ class Manager:
         Gauge("planekeeper_tasks", "Tasks in the event loop.", registry=registry).set_function(
             lambda: len(asyncio.all_tasks(loop))
         )
-        self._informers: dict[tuple[Resource, type[Named], str], Informer[Any]] = {}
-        self._controllers: dict[Controller, Sequence[Informer[Any]]] = {}
+        self._reflectors: dict[Hashable, Reflector] = {}
+        self._controllers: dict[Controller, Sequence[Reflector]] = {}
         self._background: dict[str, Callable[[], Awaitable[None]]] = {"events": self.events.run}
         self._ended: set[str] = set()
 
@@ -79,20 +82,30 @@ class Manager:
         self, resource: Resource, model: type[T], *, labels: str = "", metadata_only: bool = False
     ) -> Informer[T]:
         """Callers that ask for the same view share one watch."""
-        view = (resource, model, labels)
-        if view not in self._informers:
+        return self._shared(Informer, resource, model, labels=labels, metadata_only=metadata_only)
+
+    def partial_informer(self, resource: Resource, model: type[T]) -> PartialInformer[T]:
+        """It keeps only the namespaces that one of its callers wants."""
+        return self._shared(PartialInformer, resource, model)
+
+    def notifier(self, resource: Resource) -> Notifier:
+        """For objects that only wake a reconciler, which then reads them afresh."""
+        return self._shared(Notifier, resource)
+
+    def _shared(self, kind: type[R], resource: Resource, *model: type[Named], **options: Any) -> R:
+        view = (kind, resource, model, options.get("labels"))
+        if view not in self._reflectors:
             for reason in ("closed", "expired", "error"):  # from 0, or rate() would miss the first of each
                 self._watch_restarts.labels(str(resource), reason)
-            self._informers[view] = Informer(
+            self._reflectors[view] = kind(
                 self.client,
                 resource,
-                model,
+                *model,
                 namespaces=self.settings.namespaces,
-                labels=labels,
-                metadata_only=metadata_only,
                 on_restart=lambda reason: self._watch_restarts.labels(str(resource), reason).inc(),
+                **options,
             )
-        return self._informers[view]
+        return cast("R", self._reflectors[view])
 
     def shard_informer(
         self, resource: Resource, model: type[T], *, opt_in: bool = False, metadata_only: bool = False
@@ -103,7 +116,7 @@ class Manager:
             resource, model, labels=",".join(filter(None, selectors)), metadata_only=metadata_only
         )
 
-    def controller(self, name: str, reconcile: Reconcile, *, needs: Sequence[Informer[Any]]) -> Controller:
+    def controller(self, name: str, reconcile: Reconcile, *, needs: Sequence[Reflector]) -> Controller:
         """It starts once this process leads and the informers that it `needs` have synced."""
         controller = Controller(
             name,
@@ -120,10 +133,10 @@ class Manager:
         self._background[name] = run
 
     def readiness(self) -> dict[str, str | None]:
-        waiting = {informer.resource for informer in self._informers.values() if not informer.synced.is_set()}
+        waiting = {each.resource for each in self._reflectors.values() if not each.synced.is_set()}
         return {
             f"informer-{resource}": "not synced" if resource in waiting else None
-            for resource, _, _ in self._informers
+            for resource in (each.resource for each in self._reflectors.values())
         }
 
     def liveness(self) -> dict[str, str | None]:
@@ -137,8 +150,8 @@ class Manager:
     async def run(self, stop: anyio.Event) -> None:
         """Returns after `stop` is set and work has drained. An error in any task ends them all."""
         async with anyio.create_task_group() as tasks:
-            for informer in self._informers.values():
-                tasks.start_soon(self._supervise, f"informer-{informer.resource}", informer.run)
+            for each in self._reflectors.values():
+                tasks.start_soon(self._supervise, f"informer-{each.resource}", each.run)
             if await self._elected(stop):
                 await self._lead(stop)
             if self._elector:
@@ -170,7 +183,7 @@ class Manager:
                 term.cancel_scope.cancel()
 
     async def _run_controller(
-        self, controller: Controller, needs: Sequence[Informer[Any]], stop: anyio.Event
+        self, controller: Controller, needs: Sequence[Reflector], stop: anyio.Event
     ) -> None:
         for informer in needs:
             await _first(stop.wait, informer.synced.wait)

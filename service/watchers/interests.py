@@ -1,39 +1,58 @@
 """Which event wakes which key: each reconcile names the objects that it depends on, before it reads them."""
 
-from collections.abc import Callable, Hashable
-from typing import Any
+import sys
+from collections.abc import Hashable
+from typing import Any, Protocol
 
 from service.api.meta import Object, ObjectKey
 from service.kube.resources import Resource
 from service.watchers.informer import Change, Informer
+from service.watchers.reflector import Notifier, Scope
 
-_Dependency = tuple[Resource, ObjectKey]
+
+class Wake(Protocol):
+    def __call__(self, key: ObjectKey, *, initial: bool = False) -> None: ...
 
 
 class Interests:
-    def __init__(self, wake: Callable[[ObjectKey], None]) -> None:
+    """A key depends only on objects in its own namespace, and few keys share one."""
+
+    def __init__(self, wake: Wake) -> None:
         self._wake = wake
-        self._dependents: dict[_Dependency, set[ObjectKey]] = {}
-        self._dependencies: dict[ObjectKey, set[_Dependency]] = {}
+        self._namespaces: dict[str, dict[ObjectKey, list[tuple[Resource, str]]]] = {}
 
-    def follow(self, informer: Informer[Any]) -> None:
-        def handle(change: Change[Any]) -> None:
-            for key in self._dependents.get((informer.resource, change.latest.key), ()):
-                self._wake(key)
+    def follow_cache(self, informer: Informer[Any]) -> None:
+        informer.subscribe(lambda change: self._changed(informer.resource, change.latest.key))
 
-        informer.subscribe(handle)
+    def follow(self, notifier: Notifier) -> None:
+        resource = notifier.resource
+        notifier.subscribe(
+            lambda key: self._changed(resource, key), lambda scope: self._missed(resource, scope)
+        )
 
     def add(self, key: ObjectKey, resource: Resource, name: str) -> None:
-        """The object need not exist, and is in the key's own namespace."""
-        dependency = (resource, ObjectKey(key.namespace, name))
-        self._dependents.setdefault(dependency, set()).add(key)
-        self._dependencies.setdefault(key, set()).add(dependency)
+        """The object need not exist."""
+        dependencies = self._namespaces.setdefault(key.namespace, {}).setdefault(key, [])
+        if (resource, name) not in dependencies:
+            dependencies.append((resource, sys.intern(name)))  # most names are the same all over a fleet
 
     def forget(self, key: ObjectKey) -> None:
-        for dependency in self._dependencies.pop(key, ()):
-            self._dependents[dependency].discard(key)
-            if not self._dependents[dependency]:
-                del self._dependents[dependency]
+        dependents = self._namespaces.get(key.namespace, {})
+        dependents.pop(key, None)
+        if not dependents:
+            self._namespaces.pop(key.namespace, None)
+
+    def _changed(self, resource: Resource, changed: ObjectKey) -> None:
+        for key, dependencies in self._namespaces.get(changed.namespace, {}).items():
+            if (resource, changed.name) in dependencies:
+                self._wake(key)
+
+    def _missed(self, resource: Resource, scope: Scope) -> None:
+        """Few of them will find a change, so they rank below those that have one."""
+        for namespace in self._namespaces if scope is None else (scope,):
+            for key, dependencies in self._namespaces.get(namespace, {}).items():
+                if any(each == resource for each, _ in dependencies):
+                    self._wake(key, initial=True)
 
 
 def asks_for_something_else(change: Change[Any]) -> bool:

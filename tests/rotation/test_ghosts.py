@@ -1,4 +1,4 @@
-from types import SimpleNamespace
+from unittest.mock import AsyncMock, Mock
 
 import anyio
 import msgspec
@@ -47,9 +47,9 @@ def test_a_vanished_pod_is_remembered_for_any_time_until_it_is_approved():
 
     async def main():
         handlers, key = [], ObjectKey("a", "main")
-        pods = SimpleNamespace(subscribe=handlers.append, in_namespace=lambda namespace: [], lists=1)
-        tracker = PodTracker(pods, lambda key: None, lambda namespace: True)
-        tracker.follow(key, Selector())
+        pods = Mock(subscribe=handlers.append, in_namespace=lambda namespace: [], is_complete=AsyncMock())
+        tracker = PodTracker(pods, Mock(), lambda key: None)
+        await tracker.follow(key, Selector())
         handlers[0](Change(pod("kas-0", PodSummary, nodeName="node"), None))
         await anyio.sleep(30 * 86400)
         (vanished,) = Departures.of(workload, [], tracker.watched(key), anyio.current_time()).untraceable

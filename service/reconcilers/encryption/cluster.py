@@ -104,7 +104,7 @@ class ControlledCluster(Cluster):
         return self._sweeper.report(self._owner)
 
     async def pods(self, workload: Workload) -> tuple[Sequence[Pod], Watched]:
-        self._tracker.follow(self._owner[1], workload.spec.selector)
+        await self._tracker.follow(self._owner[1], workload.spec.selector)
         return await self.reader.pods(workload), self._tracker.watched(self._owner[1])
 
     async def perform(self, action: Action, spec: ApiServer) -> Failure | None:

@@ -8,7 +8,7 @@ from typing import Any
 
 from prometheus_client import Counter, Histogram
 
-from service.api.meta import Json, Named, Object, ObjectKey
+from service.api.meta import Json, Object, ObjectKey
 from service.api.policy import approvals
 from service.api.workloads import PodSummary
 from service.guest.sweeper import Sweeper
@@ -77,14 +77,15 @@ class Engine:
         self._memories: dict[ObjectKey, Memory] = {}
         self._status_versions: dict[ObjectKey, str] = {}  # each owner's, after our last write
 
-        pods = manager.informer(PODS, PodSummary)
-        read = [manager.informer(resource, Named, metadata_only=True) for resource in (SECRETS, *workloads)]
+        pods = manager.partial_informer(PODS, PodSummary)
+        read = [manager.notifier(resource) for resource in (SECRETS, *workloads)]
         self._controller = manager.controller(name, reconcile, needs=[owners, pods, *read])
         self.wake: Callable[[ObjectKey], None] = self._controller.enqueue
-        self.tracker = PodTracker(pods, self.wake, lambda namespace: bool(owners.in_namespace(namespace)))
-        self._interests = Interests(self.wake)
-        for informer in (owners, *read):
-            self._interests.follow(informer)
+        self.tracker = PodTracker(pods, owners, self.wake)
+        self._interests = Interests(self._controller.enqueue)
+        self._interests.follow_cache(owners)
+        for notifier in read:
+            self._interests.follow(notifier)
         owners.subscribe(self._on_owner)
 
     def reader(self, key: ObjectKey) -> Reader:
@@ -140,8 +141,6 @@ class Engine:
         ):
             # Someone else wrote status, or this is our write and its reply has yet to arrive.
             self._controller.enqueue(key, initial=True)
-        if change.new is None and not self._owners.in_namespace(key.namespace):
-            self.tracker.forget_namespace(key.namespace)
 
 
 def _result(requeue: pacing.Requeue) -> Result:

@@ -100,7 +100,7 @@ class Observer:
         reader = self._engine.reader(plane.key)
         delivered = await _delivered(reader)
         workload = delivered.workload
-        self._engine.tracker.follow(plane.key, workload.spec.selector)
+        await self._engine.tracker.follow(plane.key, workload.spec.selector)
         pods, cluster, problems = await reader.pods(workload), Cluster(reader), []
         try:
             await cluster.reach(API_SERVER, delivered.container)

@@ -4,7 +4,7 @@ from collections.abc import Callable, Container
 from datetime import UTC, datetime
 
 from service.api.azure import AzureControlPlane
-from service.api.meta import MODE_LABEL, Named, Object, ObjectKey
+from service.api.meta import MODE_LABEL, Object, ObjectKey
 from service.kube.client import UnexpectedReply
 from service.kube.resources import DEPLOYMENTS, HOSTED_CONTROL_PLANES, SECRET_PROVIDER_CLASSES, SECRETS
 from service.reconcilers.secretproviderclass.identities import (
@@ -23,6 +23,7 @@ from service.runtime.manager import Manager
 from service.runtime.metrics import Family, Sample
 from service.runtime.queue import Priority
 from service.watchers.informer import Change
+from service.watchers.reflector import Scope
 
 NAME = "secretproviderclass"
 DRIFT = Family(
@@ -46,8 +47,8 @@ class ClassReconciler:
             (SECRETS, (CREDENTIALS_SECRET,)),
             (DEPLOYMENTS, (NETWORK_OPERATOR,)),
         ):
-            manager.informer(resource, Named, metadata_only=True).subscribe(self._waker(names))
-        # The other informers only wake us. Everything is read uncached, so there is no need to wait for them.
+            manager.notifier(resource).subscribe(self._waker(names), self._wake_all)
+        # The notifiers only wake us. Everything is read uncached, so there is no need to wait for them.
         self._controller = manager.controller(NAME, self.reconcile, needs=[self._planes])
 
     def _plane_changed(self, change: Change[Object]) -> None:
@@ -55,13 +56,17 @@ class ClassReconciler:
         if not (change.old and change.new and _intent(change.old) == _intent(change.new)):
             self._controller.enqueue(change.latest.key, initial=change.initial)
 
-    def _waker(self, names: Container[str]) -> Callable[[Change[Named]], None]:
-        def wake(change: Change[Named]) -> None:
-            if change.latest.name in names:
-                for plane in self._planes.in_namespace(change.latest.metadata.namespace):
-                    self._controller.enqueue(plane.key, initial=change.initial)
+    def _waker(self, names: Container[str]) -> Callable[[ObjectKey], None]:
+        def wake(changed: ObjectKey) -> None:
+            if changed.name in names:
+                for plane in self._planes.in_namespace(changed.namespace):
+                    self._controller.enqueue(plane.key)
 
         return wake
+
+    def _wake_all(self, scope: Scope) -> None:
+        for plane in self._planes if scope is None else self._planes.in_namespace(scope):
+            self._controller.enqueue(plane.key, initial=True)
 
     async def reconcile(self, key: ObjectKey) -> Result:
         cached, report, paused = self._planes.get(key), Report(), 0.0
