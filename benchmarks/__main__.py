@@ -9,11 +9,34 @@ from pathlib import Path
 import anyio
 import click
 
-from benchmarks import core, fleet, gate, help_time, machine, plot, scale, sizes, sweep
+from benchmarks import (
+    core,
+    fleet,
+    gate,
+    help_time,
+    large_fleet,
+    machine,
+    neighbours,
+    plot,
+    scale,
+    sizes,
+    sweep,
+    verification,
+)
 from benchmarks.figures import table
 from service.runtime.logs import configure_logging
 
-BENCHMARKS = {"help": help_time, "core": core, "gate": gate, "fleet": fleet, "sweep": sweep, "scale": scale}
+BENCHMARKS = {
+    "help": help_time,
+    "core": core,
+    "gate": gate,
+    "fleet": fleet,
+    "neighbours": neighbours,
+    "large-fleet": large_fleet,
+    "verification": verification,
+    "sweep": sweep,
+    "scale": scale,
+}
 
 
 @click.command()

@@ -1,11 +1,6 @@
 """One controller for a fleet: what it costs to start and to idle, and whether one rotation slows others."""
 
-import asyncio
-import os
-import signal
 from collections import defaultdict
-from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
 from pathlib import Path
 from statistics import median
 
@@ -13,7 +8,16 @@ import anyio
 
 from benchmarks import machine, observing, rig
 from benchmarks.figures import Figures, Row, alternating, ratio, spread
-from benchmarks.planes import Planes, Stored
+from benchmarks.planes import (
+    UNVERIFIED,
+    Planes,
+    Stored,
+    end_rollouts,
+    name_of,
+    silent_server,
+    start_controller,
+    store,
+)
 from benchmarks.sizes import Sizes
 from benchmarks.stale import StaleGuest
 from service.kube.resources import ENCRYPTION_POLICIES
@@ -26,6 +30,7 @@ from tests.support.rotation import Policy
 
 _SAMPLED = 10  # policies whose reconciles are timed
 _SAMPLES = 40
+_CPU_BEFORE = 11.6  # seconds, at the full size on two cores
 
 
 def fleets(size: Sizes) -> tuple[int, int, int]:
@@ -34,18 +39,14 @@ def fleets(size: Sizes) -> tuple[int, int, int]:
 
 async def measure(size: Sizes, directory: Path) -> Figures:
     figures: Figures = defaultdict(list)
-    async with rig.cluster(directory) as launcher, _silent_server() as port:
+    async with rig.cluster(directory) as launcher, silent_server() as port:
         sandbox = launcher.sandbox
         guest = await StaleGuest.start(launcher)
         await guest.policy.delete()
         planes = await Planes.create(sandbox, port)
-        # It would make pods for every Deployment. Nothing from here on needs a rollout.
-        os.kill(machine.child_named("kube-controller-manager"), signal.SIGKILL)
-        await sandbox.etcd.put_all(planes.unrelated(size.unrelated))
-        fleet = _Fleet(sandbox, [list(planes.plane(_name(number))) for number in range(size.fleet)])
-        await fleet.resize(size.fleet)
-        await _first_contact(launcher, size.fleet)
-        await fleet.keep_statuses()
+        end_rollouts()
+        await store(sandbox, planes.unrelated(size.unrelated))
+        fleet = _Fleet(sandbox, [list(planes.plane(name_of(number))) for number in range(size.fleet)])
 
         for count in alternating(fleets(size), size.rounds):
             await fleet.resize(count)
@@ -57,41 +58,14 @@ async def measure(size: Sizes, directory: Path) -> Figures:
         return figures | await _disturb(launcher, guest, list(planes.plane("stuck", rotating=True)), size)
 
 
-def _name(number: int) -> str:
-    return f"plane-{number:05}"
-
-
 class _Fleet:
     def __init__(self, sandbox: Sandbox, planes: list[list[Stored]]) -> None:
         self._sandbox, self._planes, self._count = sandbox, planes, 0
 
     async def resize(self, count: int) -> None:
         etcd, before, self._count = self._sandbox.etcd, self._count, count
-        await etcd.put_all(pair for plane in self._planes[before:count] for pair in plane)
         await etcd.delete_all((key for plane in self._planes[count:before] for key, _ in plane))
-        await machine.quiet(self._sandbox.apiserver, etcd.process)
-
-    async def keep_statuses(self) -> None:
-        policies = await self._sandbox.etcd.read(f"/registry/{ENCRYPTION_POLICIES.group}/")
-        self._planes = [[(key, policies.get(key, value)) for key, value in plane] for plane in self._planes]
-
-
-@asynccontextmanager
-async def _silent_server() -> AsyncIterator[int]:
-    """Accepts connections and never answers, as a wedged apiserver does. Yields its port."""
-    server = await asyncio.get_running_loop().create_server(asyncio.Protocol, "127.0.0.1", 0)
-    try:
-        yield server.sockets[0].getsockname()[1]
-    finally:
-        server.close()
-
-
-async def _first_contact(launcher: Launcher, count: int) -> None:
-    """Lets a controller write every status, so that later ones find a fleet at rest."""
-    controller = await rig.start_controller(launcher)
-    await machine.quiet(controller.process, launcher.sandbox.apiserver, seconds=1)
-    await _assert_ready(controller, count)
-    await controller.stop()
+        await store(self._sandbox, (pair for plane in self._planes[before:count] for pair in plane))
 
 
 async def _assert_ready(controller: RunningController, count: int) -> Metrics:
@@ -103,7 +77,7 @@ async def _assert_ready(controller: RunningController, count: int) -> Metrics:
 
 async def _restart(launcher: Launcher, count: int, idle_seconds: float) -> dict[str, float]:
     apiserver, watches = launcher.sandbox.apiserver, await _watches(launcher.sandbox)
-    controller = await rig.start_controller(launcher, wait=False)
+    controller = await start_controller(launcher, UNVERIFIED, wait=False)
     process = controller.process
     async with observing.probing(lambda: controller.get("/healthz"), 0.05) as probes:
         await process.until(controller.ready)
@@ -140,11 +114,11 @@ async def _watches(sandbox: Sandbox) -> float:
 
 async def _disturb(launcher: Launcher, guest: StaleGuest, stuck: list[Stored], size: Sizes) -> Figures:
     sandbox, figures = launcher.sandbox, defaultdict(list)
-    controller = await rig.start_controller(launcher)
+    controller = await start_controller(launcher, UNVERIFIED)
     await machine.quiet(controller.process, seconds=1)
     await guest.policy.ready()
     machine.give_way(guest.server.process, guest.guest.etcd.process)
-    policies = [Policy(sandbox.client, _name(number)) for number in range(min(_SAMPLED, size.fleet))]
+    policies = [Policy(sandbox.client, name_of(number)) for number in range(min(_SAMPLED, size.fleet))]
     days = iter(range(100, 10_000))
 
     async def sample(answers: observing.Answers) -> list[float]:
@@ -210,11 +184,19 @@ def rows(size: Sizes, figures: Figures) -> list[Row]:
         beside = f"with none: {spread(figures['calm'], 'ms')}"
         return Row(title, spread(figures[state], "ms"), beside, f"within 2 times: {slower:.2f}", slower <= 2)
 
+    cpu = figures[f"{all_} cpu"]
     title = f"Fleet of {all_:,} among {size.unrelated:,} other Pods and as many Secrets: peak memory"
     return [
         row(title, "memory", "MiB", "150 MiB or less", most("memory") <= 150),
         linear("… start-up, until all are reconciled", "start-up"),
         linear("… CPU for that", "cpu"),
+        Row(
+            "… the same, against release 0a6194e",
+            spread(cpu, "s"),
+            f"{_CPU_BEFORE} s",
+            "half",
+            median(cpu) <= _CPU_BEFORE / 2,
+        ),
         row("… requests for that", "requests", ""),
         row("… CPU when idle", "idle", "%"),
         row("… watches", "watches", "", "no more", most("watches") <= most("watches", few)),

@@ -3,33 +3,82 @@
 The pods have no processes. Keyrings, configs and templates come from the controller's own pure code.
 """
 
+import asyncio
+import gc
+import itertools
+import os
+import signal
 import uuid
-from collections.abc import Iterator
+from collections.abc import AsyncIterator, Iterable, Iterator
+from contextlib import asynccontextmanager
 from datetime import UTC, datetime
 
 import msgspec
 
+from benchmarks import machine
 from service.api.meta import MANAGED_BY, Json, timestamp
+from service.api.policy import EncryptionPolicy
 from service.api.workloads import Workload
 from service.kube import resources
 from service.reconcilers.encryption.store import DATA_KEY, KEYRING_LABEL, keyring_name
+from service.reconcilers.encryptionpolicy.status import project
 from service.rotation import keyring, template
 from service.rotation.adoption import NO_CONFIG, FoundConfig
 from service.rotation.delivery.rollout import CONFIG_LABEL, PLUGINS_KEY
 from service.rotation.gate import Verdict
-from service.rotation.intent import Intent
-from service.rotation.keyring import Owner, workload_slug
+from service.rotation.intent import Intent, Schedule
+from service.rotation.keyring import Keyring, Owner, workload_slug
 from service.rotation.keys import Generated
 from service.rotation.machine import Observed, Step, decide
 from service.rotation.revision import Revision, for_rollout
+from service.rotation.status import Status
 from service.sandbox import Sandbox, manifests
+from tests.support.controller import Launcher, RunningController
 from tests.support.rotation import policy_body
 
 REPLICAS = 3
-_UNRELATED_PER_NAMESPACE = 20
+UNRELATED_PER_NAMESPACE = 20
+# These pods cannot be asked anything. `verification` measures that, with a real guest.
+UNVERIFIED = "--verify-interval=36500d"
+_DISTINCT = 100  # keyrings and kubeconfigs, taken in turn: more than any cache of the controller holds
 _SLUG = workload_slug("Deployment", manifests.NAME)
 
 Stored = tuple[str, bytes]
+Content = tuple[resources.Resource, str, Json]  # an object of no namespace yet
+
+
+def name_of(number: int) -> str:
+    return f"plane-{number:05}"
+
+
+def unrelated_name(number: int) -> str:
+    return f"unrelated-{number:05}"
+
+
+@asynccontextmanager
+async def silent_server() -> AsyncIterator[int]:
+    """Accepts connections and never answers, as a wedged apiserver does. Yields its port."""
+    server = await asyncio.get_running_loop().create_server(asyncio.Protocol, "127.0.0.1", 0)
+    try:
+        yield server.sockets[0].getsockname()[1]
+    finally:
+        server.close()
+
+
+def end_rollouts() -> None:
+    """The controller-manager would make pods for every Deployment."""
+    os.kill(machine.child_named("kube-controller-manager"), signal.SIGKILL)
+
+
+async def store(sandbox: Sandbox, pairs: Iterable[Stored]) -> None:
+    """Returns once the apiserver has taken them in."""
+    await sandbox.etcd.put_all(pairs)
+    await machine.quiet(sandbox.apiserver, sandbox.etcd.process)
+    gc.freeze()  # the sandbox now knows every pod, and to collect those would pause whatever we time
+
+
+async def start_controller(launcher: Launcher, *args: str, wait: bool = True) -> RunningController:
+    return await launcher.start(namespaces=[], values={"log": {"level": "info"}}, args=args, wait=wait)
 
 
 class Planes:
@@ -37,6 +86,7 @@ class Planes:
 
     def __init__(self, sandbox: Sandbox, port: int, deployment: Json, pod: Json) -> None:
         self._sandbox, self._port, self._deployment, self._pod = sandbox, port, deployment, pod
+        self._at_rest = itertools.cycle(self._contents(rotating=False) for _ in range(_DISTINCT))
 
     @classmethod
     async def create(cls, sandbox: Sandbox, port: int) -> "Planes":
@@ -76,6 +126,15 @@ class Planes:
 
     def plane(self, namespace: str, *, rotating: bool = False) -> Iterator[Stored]:
         """With `rotating`, a third rotation's first config has been rolled out, and waits for the gate."""
+        yield namespace_of(namespace)
+        ring, contents = self._contents(rotating=True) if rotating else next(self._at_rest)
+        for resource, name, body in contents:
+            yield stored(resource, namespace, name, body)
+        policy = policy_body(rotation={"trigger": "third" if rotating else "second", "every": "90d"})
+        policy |= {} if rotating else {"status": _status(policy, namespace, ring)}
+        yield stored(resources.ENCRYPTION_POLICIES, namespace, "main", policy)
+
+    def _contents(self, *, rotating: bool) -> tuple[Keyring, list[Content]]:
         step = _rotated(_rotated(None, "first"), "second")
         if rotating:
             step = _step(step, "third")
@@ -85,35 +144,31 @@ class Planes:
         kubeconfig = self._sandbox.authority.kubeconfig(f"https://127.0.0.1:{self._port}")
         config = {template.CONFIG_KEY: revision.config, PLUGINS_KEY: revision.encoded_plugins}
 
-        yield _namespace(namespace)
-        yield _stored(resources.DEPLOYMENTS, namespace, manifests.NAME, deployment)
-        pod = _merged(_merged(self._pod, pod_template), {"spec": {"nodeName": "worker-1"}})
-        for number in range(REPLICAS):
-            yield _stored(resources.PODS, namespace, f"{manifests.NAME}-6d4cf56db6-{number:05}", pod)
-        yield _secret(namespace, "admin-kubeconfig", {"kubeconfig": kubeconfig}, {})
-        yield _secret(namespace, secret, config, MANAGED_BY | {CONFIG_LABEL: _SLUG})
-        yield _secret(
-            namespace,
-            keyring_name("Deployment", manifests.NAME),
-            {DATA_KEY: keyring.encode(step.ring)},
-            MANAGED_BY | {KEYRING_LABEL: "true"},
-        )
-        policy = policy_body(rotation={"trigger": "third" if rotating else "second", "every": "90d"})
-        yield _stored(resources.ENCRYPTION_POLICIES, namespace, "main", policy)
+        pod = merged(merged(self._pod, pod_template), {"spec": {"nodeName": "worker-1"}})
+        return step.ring, [
+            (resources.DEPLOYMENTS, manifests.NAME, deployment),
+            *((resources.PODS, f"{manifests.NAME}-6d4cf56db6-{each:05}", pod) for each in range(REPLICAS)),
+            _secret("admin-kubeconfig", {"kubeconfig": kubeconfig}, {}),
+            _secret(secret, config, MANAGED_BY | {CONFIG_LABEL: _SLUG}),
+            _secret(
+                keyring_name("Deployment", manifests.NAME),
+                {DATA_KEY: keyring.encode(step.ring)},
+                MANAGED_BY | {KEYRING_LABEL: "true"},
+            ),
+        ]
 
     def unrelated(self, count: int) -> Iterator[Stored]:
         """`count` Pods, in workloads of three, and as many Secrets."""
         for number in range(count):
-            namespace = f"unrelated-{number // _UNRELATED_PER_NAMESPACE:05}"
-            if number % _UNRELATED_PER_NAMESPACE == 0:
-                yield _namespace(namespace)
+            namespace = unrelated_name(number // UNRELATED_PER_NAMESPACE)
+            if number % UNRELATED_PER_NAMESPACE == 0:
+                yield namespace_of(namespace)
             app, suffix = f"component-{number // 3}", f"{number // 3:010x}"
             labels = {"app": app, "app.kubernetes.io/name": app, "pod-template-hash": suffix}
             changes = {"metadata": {"labels": labels}, "spec": {"nodeName": f"worker-{number % 250}"}}
-            yield _stored(
-                resources.PODS, namespace, f"{app}-{suffix}-{number:05}", _merged(self._pod, changes)
-            )
-            yield _secret(namespace, f"{app}-token-{number:05}", {"value": bytes(1024)}, {"app": app})
+            yield stored(resources.PODS, namespace, f"{app}-{suffix}-{number:05}", merged(self._pod, changes))
+            secrets, name, body = _secret(f"{app}-token-{number:05}", {"value": bytes(1024)}, {"app": app})
+            yield stored(secrets, namespace, name, body)
 
     def _carrying(self, revision: Revision, secret: str) -> Json:
         workload = msgspec.convert(self._deployment, Workload)
@@ -123,7 +178,15 @@ class Planes:
             ("replicas", "updatedReplicas", "readyReplicas", "availableReplicas"), REPLICAS
         )
         rolled_out = {"spec": {"replicas": REPLICAS}, "status": {"observedGeneration": 1, **counters}}
-        return _merged(_merged(self._deployment, patch), rolled_out)
+        return merged(merged(self._deployment, patch), rolled_out)
+
+
+def _status(policy: Json, namespace: str, ring: Keyring) -> Json:
+    """As a controller left it, so that the next one finds a fleet at rest."""
+    schedule = Schedule.parse(policy["spec"]["rotation"]["every"], f"{namespace}/main")
+    parsed = msgspec.convert(merged(policy, {"metadata": {"generation": 1}}), EncryptionPolicy)
+    outcome = Status(ring, settled=True, next_start=schedule.next_start(ring))
+    return msgspec.to_builtins(project(parsed, outcome, datetime.now(UTC)))
 
 
 def _rotated(step: Step | None, trigger: str) -> Step:
@@ -148,32 +211,34 @@ def _step(last: Step | None, trigger: str) -> Step:
     return decide(intent, last.ring if last else None, seen, for_rollout)
 
 
-def _merged(base: Json, patch: Json) -> Json:
+def merged(base: Json, patch: Json) -> Json:
     return base | {
-        name: _merged(base[name], value) if isinstance(base.get(name), dict) else value
+        name: merged(base[name], value) if isinstance(base.get(name), dict) else value
         for name, value in patch.items()
     }
 
 
-def _namespace(name: str) -> Stored:
-    return _stored(resources.NAMESPACES, "", name, {"status": {"phase": "Active"}})
+def namespace_of(name: str) -> Stored:
+    return stored(resources.NAMESPACES, "", name, {"status": {"phase": "Active"}})
 
 
-def _secret(namespace: str, name: str, data: dict[str, bytes], labels: dict[str, str]) -> Stored:
-    return _stored(resources.SECRETS, namespace, name, {"metadata": {"labels": labels}, "data": data})
+def _secret(name: str, data: dict[str, bytes], labels: dict[str, str]) -> Content:
+    return (resources.SECRETS, name, {"metadata": {"labels": labels}, "data": data})
 
 
-def _stored(resource: resources.Resource, namespace: str, name: str, body: Json) -> Stored:
+def stored(
+    resource: resources.Resource, namespace: str, name: str, body: Json, generation: int = 1
+) -> Stored:
     """An apiserver reads JSON from etcd as well as protobuf."""
     metadata = {
         "name": name,
         "namespace": namespace,
         "uid": str(uuid.uuid4()),
-        "generation": 1,
+        "generation": generation,
         "resourceVersion": "",
         "creationTimestamp": timestamp(datetime.now(UTC)),
     }
-    whole = _merged(body, {"apiVersion": resource.api_version, "kind": resource.kind, "metadata": metadata})
+    whole = merged(body, {"apiVersion": resource.api_version, "kind": resource.kind, "metadata": metadata})
     group = resource.group if "." in resource.group else ""
     key = "/".join(filter(None, ("/registry", group, resource.plural, namespace, name)))
     return key, msgspec.json.encode(whole)

@@ -15,6 +15,10 @@ class Sizes:
     fleet: int
     unrelated: int  # Pods, and as many Secrets
     idle_seconds: float
+    neighbours: int  # Pods, and as many Secrets
+    large_fleet: int
+    verified: int  # guests
+    verify_seconds: float  # how long that is measured
 
 
 FULL = Sizes(
@@ -28,6 +32,10 @@ FULL = Sizes(
     fleet=1_000,
     unrelated=20_000,
     idle_seconds=5,
+    neighbours=10_000,
+    large_fleet=10_000,
+    verified=1_000,
+    verify_seconds=45,
 )
 QUICK = Sizes(
     rounds=2,
@@ -40,4 +48,8 @@ QUICK = Sizes(
     fleet=100,
     unrelated=1_000,
     idle_seconds=1,
+    neighbours=3_000,
+    large_fleet=300,
+    verified=100,
+    verify_seconds=10,
 )
