@@ -13,7 +13,8 @@ from service.cli.common.terminal import Terminal, warn
 from service.cli.common.text import table
 from service.cli.status import following
 from service.kube.resources import ENCRYPTION_POLICIES, HOSTED_CONTROL_PLANES
-from service.operations.targets import Selection, Target, as_policy, keyring_of
+from service.operations.keyrings import keyring_of
+from service.operations.targets import Selection, Target, as_policy
 from service.operations.wording import counted
 from service.reconcilers.encryption.reader import Reader
 from service.rotation.blockers import Reason

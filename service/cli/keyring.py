@@ -15,7 +15,8 @@ from service.cli.common.selection import selection_flags
 from service.cli.common.terminal import Terminal, warn
 from service.kube.resources import DEPLOYMENTS, HOSTED_CONTROL_PLANES, STATEFUL_SETS, WORKLOADS
 from service.operations.backups import Export, gather, keeping, keys_of, needs, restore
-from service.operations.targets import Selection, Target, keyring_of, required, workload_of
+from service.operations.keyrings import keyring_of, required, workload_of
+from service.operations.targets import Selection, Target
 from service.operations.wording import counted
 from service.reconcilers.encryption.store import keyring_name
 from service.rotation import config, exports, keyring, recovery

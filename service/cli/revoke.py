@@ -13,7 +13,8 @@ from service.cli.common.exits import Exit, Failure, finish
 from service.cli.common.terminal import Terminal
 from service.cli.status import following
 from service.kube.client import JSON_PATCH
-from service.operations.targets import Target, keyring_of, required
+from service.operations.keyrings import keyring_of, required
+from service.operations.targets import Target
 from service.rotation.keyring import COMPLETED, Keyring
 from service.rotation.keys import PLAINTEXT, Key
 

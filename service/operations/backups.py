@@ -11,7 +11,8 @@ from service.api.meta import ObjectKey, Secret
 from service.kube.errors import Conflict
 from service.kube.resources import SECRETS
 from service.operations.errors import BadInput, Impossible, Unanswered
-from service.operations.targets import Selection, Target, keyring_of
+from service.operations.keyrings import keyring_of
+from service.operations.targets import Selection, Target
 from service.operations.wording import first_few
 from service.reconcilers.encryption.reader import Reader
 from service.reconcilers.encryption.store import DATA_KEY, KEYRING_LABEL, keyring_name

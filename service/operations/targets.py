@@ -1,24 +1,20 @@
-"""What a command is aimed at: one object or a selection of policies, and the keyring behind a name."""
+"""What a command is aimed at: one object or a selection of policies."""
 
 from dataclasses import dataclass
 from typing import Any
 
 import msgspec
 
-from service.api.meta import Json, Object
+from service.api.meta import Json
 from service.api.policy import EncryptionPolicy
 from service.kube.client import Client, decode
 from service.kube.errors import NotFound
 from service.kube.resources import (
     ENCRYPTION_POLICIES,
-    HOSTED_CONTROL_PLANES,
     Resource,
 )
-from service.operations.errors import BadInput, Impossible, Unanswered
+from service.operations.errors import BadInput, Unanswered
 from service.reconcilers.encryption.reader import Reader
-from service.reconcilers.encryption.store import KeyringStore
-from service.reconcilers.hostedcontrolplane.subject import API_SERVER
-from service.rotation.keyring import Keyring
 
 
 @dataclass(frozen=True, slots=True)
@@ -73,24 +69,3 @@ async def list_policies(client: Client, namespace: str | None, labels: str = "")
             "this cluster has no EncryptionPolicy CRD; check the context, or install it with "
             "`planekeeper crds | kubectl apply --server-side -f -`",
         ) from None
-
-
-async def workload_of(reader: Reader, target: Target) -> tuple[str, str]:
-    """Its kind and name. It need not exist: a keyring outlives its workload, and may be restored first."""
-    if target.resource == ENCRYPTION_POLICIES:
-        spec = (await target.policy(reader)).spec.api_server
-        return spec.kind, spec.name
-    if target.resource == HOSTED_CONTROL_PLANES:
-        await target.read(reader, Object)
-        return API_SERVER.kind, API_SERVER.name
-    return target.resource.kind, target.name
-
-
-async def keyring_of(reader: Reader, target: Target) -> KeyringStore:
-    return await KeyringStore.read(reader, *await workload_of(reader, target))
-
-
-def required(store: KeyringStore, target: Target) -> Keyring:
-    if store.ring is None:
-        raise Impossible(f"{target} has no keyring: there is no Secret {store.namespace}/{store.name}")
-    return store.ring

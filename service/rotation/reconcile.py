@@ -32,8 +32,9 @@ from service.rotation.keyring import Keyring, Phase
 from service.rotation.keys import Entropy
 from service.rotation.machine import Observed, Step
 from service.rotation.memory import Memory, Tried
+from service.rotation.replicas import Replicas
 from service.rotation.revision import Revision
-from service.rotation.snapshot import Answers, ErasureReport, Now, Replicas, Snapshot
+from service.rotation.snapshot import Answers, ErasureReport, Now, Snapshot
 from service.rotation.status import Notice, Status
 from service.rotation.sweeps import Sweep
 from service.rotation.view import View

@@ -5,19 +5,18 @@ from dataclasses import dataclass, field
 from datetime import datetime
 from typing import NamedTuple
 
-from service.api.meta import Json
 from service.api.policy import CanaryUse, Progress, Vanished
-from service.api.workloads import Pod, Workload
+from service.api.workloads import Pod
 from service.rotation.attestation import Attestation
 from service.rotation.blockers import Blocker
 from service.rotation.canary import Mark, Proof
 from service.rotation.datastore import Census
 from service.rotation.delivery import Delivery
-from service.rotation.ghosts import IdentityLease, Watched
-from service.rotation.hosts import Hosts
+from service.rotation.ghosts import IdentityLease
 from service.rotation.intent import Intent
 from service.rotation.keyring import Keyring
 from service.rotation.keys import KeyRef
+from service.rotation.replicas import Replicas
 from service.rotation.versions import Version
 
 
@@ -46,17 +45,6 @@ class Request:
     # From its status, which outlives a restart and a lost keyring, and is written while it is paused.
     vanished: tuple[Vanished, ...] = ()
     active_key: KeyRef | None = None
-
-
-@dataclass(frozen=True, slots=True)
-class Replicas:
-    """The apiservers, as they are observed. What is written to reach them is a `Delivery`."""
-
-    workload: Workload
-    container: Json
-    pods: Sequence[Pod]
-    watched: Watched = field(default_factory=Watched)
-    hosts: Hosts = field(default_factory=Hosts)  # of static pods
 
 
 @dataclass(frozen=True, slots=True)

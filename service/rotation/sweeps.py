@@ -12,7 +12,8 @@ from service.rotation import canary
 from service.rotation.canary import Marking
 from service.rotation.gate import Evidence, Verdict
 from service.rotation.keyring import Keyring
-from service.rotation.snapshot import Replicas, SweepReport
+from service.rotation.replicas import Replicas
+from service.rotation.snapshot import SweepReport
 
 FRESH_SECONDS = 60  # how long a finished sweep may wait for the gate
 _RUNS_KEPT = 16

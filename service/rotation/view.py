@@ -16,8 +16,9 @@ from service.rotation.intent import Intent
 from service.rotation.keyring import Keyring, Phase
 from service.rotation.keys import Key
 from service.rotation.memory import Memory
+from service.rotation.replicas import Replicas
 from service.rotation.revision import Revision, short
-from service.rotation.snapshot import Answers, Replicas, Request, Snapshot
+from service.rotation.snapshot import Answers, Request, Snapshot
 from service.rotation.status import Notice
 
 _SHOWN_RIGHTS = 14

@@ -17,8 +17,8 @@ from service.rotation.delivery.reload import Reload
 from service.rotation.delivery.rollout import Rollout
 from service.rotation.gate import Verdict
 from service.rotation.podspec import CONFIG_FLAG, RELOAD_FLAG, UNKNOWN, SecretFile, shell
+from service.rotation.replicas import Replicas
 from service.rotation.revision import Revision
-from service.rotation.snapshot import Replicas
 from tests.support.rotation import config_text, local_provider
 
 CONFIG = config_text(local_provider("aescbc", "old", b"k" * 32))

@@ -13,7 +13,8 @@ from service.etcd.values import Access, BadSnapshot, Compacted, EtcdError, Inval
 from service.guest.audit import Audit, Claim, Expected, Findings
 from service.kube.resources import ENCRYPTION_POLICIES, HOSTED_CONTROL_PLANES
 from service.operations.errors import BadInput, Unanswered
-from service.operations.targets import Target, required, workload_of
+from service.operations.keyrings import required, workload_of
+from service.operations.targets import Target
 from service.reconcilers.encryption import etcd_access, sources
 from service.reconcilers.encryption.etcd_access import DEFAULT_PREFIX, HYPERSHIFT_PREFIX, folder
 from service.reconcilers.encryption.reader import Reader

@@ -33,7 +33,8 @@ from service.rotation.forecast import Action, forecast
 from service.rotation.gate import Mode, Verdict
 from service.rotation.keyring import Keyring, Phase
 from service.rotation.memory import Memory
-from service.rotation.snapshot import Intervals, Replicas, Snapshot
+from service.rotation.replicas import Replicas
+from service.rotation.snapshot import Intervals, Snapshot
 from service.rotation.stored import StoredKey
 
 # One look cannot tell a ghost from the Lease of a pod that has exited, and the rest are told elsewhere.

@@ -13,7 +13,7 @@ from service.reconcilers.encryption.cluster import Cluster
 from service.rotation.blockers import Blocked
 from service.rotation.delivery.hostfiles import static_replicas
 from service.rotation.hosts import REPORTS_SECRET, Hosts
-from service.rotation.snapshot import Replicas
+from service.rotation.replicas import Replicas
 
 
 async def with_hosts(cluster: Cluster, spec: ApiServer, path: str, replicas: Replicas) -> Replicas:

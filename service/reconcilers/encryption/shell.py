@@ -21,7 +21,8 @@ from service.rotation.intent import Intent
 from service.rotation.keyring import Keyring, Owner
 from service.rotation.memory import Memory
 from service.rotation.reconcile import reconcile
-from service.rotation.snapshot import Intervals, Replicas, Request, Snapshot
+from service.rotation.replicas import Replicas
+from service.rotation.snapshot import Intervals, Request, Snapshot
 
 
 @dataclass(frozen=True, slots=True)

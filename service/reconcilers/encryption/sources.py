@@ -11,7 +11,7 @@ from service.rotation.blockers import Blocked, Reason
 from service.rotation.delivery.rollout import CONFIG_LABEL, readers
 from service.rotation.keyring import workload_slug
 from service.rotation.podspec import CONFIG_MAP, Holders, SecretFile
-from service.rotation.snapshot import Replicas
+from service.rotation.replicas import Replicas
 
 OWN_CLUSTER_NAMESPACE = "kube-system"
 

@@ -18,7 +18,8 @@ from service.rotation.intent import Intent
 from service.rotation.keyring import Keyring
 from service.rotation.keys import Generated, KeyRef
 from service.rotation.podspec import SecretFile
-from service.rotation.snapshot import Replicas, Request
+from service.rotation.replicas import Replicas
+from service.rotation.snapshot import Request
 
 
 def subject_of(policy: EncryptionPolicy) -> Subject:

@@ -23,7 +23,8 @@ from service.rotation.hypershift.wishes import Images
 from service.rotation.intent import Intent
 from service.rotation.keyring import Keyring, Owner
 from service.rotation.keys import Key, checked_secret
-from service.rotation.snapshot import Replicas, Request
+from service.rotation.replicas import Replicas
+from service.rotation.snapshot import Request
 
 API_SERVER = ApiServer("kube-apiserver", KubeconfigRef("service-network-admin-kubeconfig"))
 # Off unless asked for, so that the config stays exactly HyperShift's.

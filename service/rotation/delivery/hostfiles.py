@@ -27,8 +27,8 @@ from service.rotation.hosts import (
     unreported,
 )
 from service.rotation.keyring import Keyring
+from service.rotation.replicas import Replicas
 from service.rotation.revision import Revision, for_reload, serial_in
-from service.rotation.snapshot import Replicas
 
 _WAIT = "change no flag until the policy is applied, and its status says that every node has the file"
 
