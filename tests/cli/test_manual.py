@@ -112,7 +112,8 @@ def test_the_table_of_a_sets_fields_agrees_with_the_crd():
 @pytest.mark.parametrize("name", ["rotating.md", "datastore.md", "leaked-key.md"])
 def test_each_part_of_a_spec_that_a_page_shows_is_valid(name):
     (example,) = yaml_blocks(page("encryptionpolicy.md"))
-    assert (parts := yaml_blocks(page(name)))
+    parts = yaml_blocks(page(name))
+    assert parts
     for part in parts:
         spec = example["spec"] | part.get("spec", part)
         assert dict(fields(schema_of(crd_manifest())["properties"]["spec"])).keys() >= set(paths(spec))
