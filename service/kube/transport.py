@@ -1,5 +1,6 @@
 """HTTP to one apiserver: deadlines, size limits, status checks, and errors that are safe to show."""
 
+import functools
 import os
 import re
 import socket
@@ -12,14 +13,22 @@ from urllib.parse import urlencode
 import aiohttp
 from yarl import URL
 
-from service.kube import tls
+from service.kube import direct, tls
 from service.kube.credentials import Credentials
-from service.kube.errors import BAD_CERTIFICATE, CertificateError, ReplyTooLarge, TransportError, api_error
+from service.kube.errors import (
+    BAD_CERTIFICATE,
+    ApiError,
+    CertificateError,
+    ReplyTooLarge,
+    TransportError,
+    api_error,
+)
 
 JSON = "application/json"
 TIMEOUT = 30.0
 MAX_REPLY_BYTES = 64 << 20
 _MAX_ERROR_BYTES = 4 << 20
+_SKIMMED_BYTES = 4 << 10
 
 
 @dataclass(frozen=True, slots=True)
@@ -35,6 +44,15 @@ class Request:
 
     def __str__(self) -> str:
         return f"{self.method} {self.path}"
+
+    @property
+    def target(self) -> str:
+        return f"{self.path}?{_query(*self.query.items())}" if self.query else self.path
+
+
+@functools.lru_cache(maxsize=16)
+def _query(*fields: tuple[str, str]) -> str:
+    return urlencode(fields)
 
 
 @dataclass(frozen=True, slots=True)
@@ -58,20 +76,22 @@ class Transport:
         self.credentials = credentials
         self.options = options
         self._pools: dict[bool, aiohttp.ClientSession] = {}
+        self._direct: dict[str, direct.DirectPool] = {}
+        self._context: ssl.SSLContext | None = None
         self._certificate = credentials.configuration.cert_file
 
     async def aclose(self) -> None:
-        pools, self._pools = self._pools, {}
+        pools, self._pools, self._context = self._pools, {}, None
+        while self._direct:
+            self._direct.popitem()[1].close()
         for pool in pools.values():
             await pool.close()
 
     def pool(self, *, watch: bool) -> aiohttp.ClientSession:
         if watch not in self._pools:
-            given = self.credentials.configuration
-            context = tls.context(given.ssl_ca_cert, given.cert_file, given.key_file, verify=given.verify_ssl)
             # With `trust_env`, aiohttp would look for a proxy and read ~/.netrc for every request.
             self._pools[watch] = aiohttp.ClientSession(
-                connector=aiohttp.TCPConnector(limit=0 if watch else 100, ssl=context), trust_env=False
+                connector=aiohttp.TCPConnector(limit=0 if watch else 100, ssl=self._tls()), trust_env=False
             )
         return self._pools[watch]
 
@@ -79,34 +99,44 @@ class Transport:
         async with self.open(server, request) as response:
             return await _read(response, request, self.options.max_reply_bytes)
 
+    async def skim(self, server: str, request: Request) -> bytes:
+        """The start of a successful reply, for far less CPU than `send`. The caller bounds how many run."""
+        proxy, tls_name = self._route(server)
+        if proxy or "@" in server or not server.startswith("https://"):
+            async with self.open(server, request) as response:
+                return await _read(response, request, self.options.max_reply_bytes, _SKIMMED_BYTES)
+        headers, code = await self._authorize(request), "<error>"
+        if server not in self._direct:
+            limits = direct.Limits(self.options.max_reply_bytes, _SKIMMED_BYTES, _MAX_ERROR_BYTES)
+            self._direct[server] = direct.DirectPool(server, self._tls(), tls_name, limits)
+        try:
+            reply = await self._direct[server].exchange(
+                request.method, request.target, headers, request.body or b"", request.timeout
+            )
+            code = str(reply.status)
+        except direct.OverLimit:
+            raise _too_large(request, self.options.max_reply_bytes) from None
+        except OSError as error:
+            raise _failure(error, request) from None
+        finally:
+            self.options.observe(request.method, code)
+        if reply.status >= 300:
+            raise self._refusal(request, reply.status, bytes(reply.body), reply.retry_after)
+        return bytes(reply.body)
+
     @asynccontextmanager
     async def open(self, server: str, request: Request) -> AsyncIterator[aiohttp.ClientResponse]:
         """A successful response whose body has yet to be read."""
-        headers = {"Accept": request.accept, "Accept-Encoding": "identity", "User-Agent": "planekeeper"}
-        if request.body is not None:
-            headers["Content-Type"] = request.content_type
-        if authorization := await self.credentials.authorization():
-            headers["Authorization"] = authorization
-        if self._certificate != self.credentials.configuration.cert_file:  # an exec plugin renewed it
-            self._certificate = self.credentials.configuration.cert_file
-            await self.aclose()
-        if request.method != "GET" and not request.path.endswith(
-            "/selfsubjectaccessreviews"
-        ):  # it stores nothing
-            self.options.fence()
-
-        pool = self.pool(watch="watch" in request.query)
-        query = f"?{urlencode(request.query)}" if request.query else ""
-        credentials, given, code = self.credentials, self.credentials.configuration, "<error>"
-        replica = self.options.replicas and server != credentials.server
+        headers, code = await self._authorize(request), "<error>"
+        proxy, tls_name = self._route(server)
         try:
-            async with pool.request(
+            async with self.pool(watch="watch" in request.query).request(
                 request.method,
-                URL(server + request.path + query, encoded=True),
+                URL(server + request.target, encoded=True),
                 data=request.body,
-                headers=[*headers.items(), *credentials.impersonation],
-                proxy=credentials.replica_proxy if replica else given.proxy,
-                server_hostname=credentials.replica_tls_name if replica else given.tls_server_name,
+                headers=headers,
+                proxy=proxy,
+                server_hostname=tls_name,
                 timeout=aiohttp.ClientTimeout(total=request.timeout, sock_connect=10),
                 allow_redirects=False,
                 auto_decompress=False,
@@ -114,51 +144,92 @@ class Transport:
             ) as response:
                 code = str(response.status)
                 if not 200 <= response.status < 300:
-                    await self._refuse(request, response)
+                    body = await _read(response, request, _MAX_ERROR_BYTES)
+                    retry_after = response.headers.get("Retry-After", "")
+                    raise self._refusal(request, response.status, body, retry_after)
                 yield response
         except (aiohttp.ClientError, aiohttp.http.HttpProcessingError, OSError) as error:
-            cause = _cause(error, request)
-            kind = CertificateError if BAD_CERTIFICATE in cause else TransportError
-            raise kind(f"{request}: {cause}") from None
+            raise _failure(error, request) from None
         finally:
             self.options.observe(request.method, code)
 
-    async def _refuse(self, request: Request, response: aiohttp.ClientResponse) -> None:
-        if response.status == 401:
+    async def _authorize(self, request: Request) -> list[tuple[str, str]]:
+        """The request's headers. Raises if it is a write that the fence stops."""
+        headers = [("Accept", request.accept), ("Accept-Encoding", "identity"), ("User-Agent", "planekeeper")]
+        if request.body is not None:
+            headers.append(("Content-Type", request.content_type))
+        if authorization := await self.credentials.authorization():
+            headers.append(("Authorization", authorization))
+        if self._certificate != self.credentials.configuration.cert_file:  # an exec plugin renewed it
+            self._certificate = self.credentials.configuration.cert_file
+            await self.aclose()
+        stores_nothing = request.method == "GET" or request.path.endswith("/selfsubjectaccessreviews")
+        if not stores_nothing:
+            self.options.fence()
+        return [*headers, *self.credentials.impersonation]
+
+    def _route(self, server: str) -> tuple[str | None, str | None]:
+        """The proxy, and the name to expect in the server's certificate."""
+        credentials = self.credentials
+        if self.options.replicas and server != credentials.server:
+            return credentials.replica_proxy, credentials.replica_tls_name
+        return credentials.configuration.proxy, credentials.configuration.tls_server_name
+
+    def _tls(self) -> ssl.SSLContext:
+        if self._context is None:
+            given = self.credentials.configuration
+            self._context = tls.context(
+                given.ssl_ca_cert, given.cert_file, given.key_file, verify=given.verify_ssl
+            )
+        return self._context
+
+    def _refusal(self, request: Request, status: int, body: bytes, retry_after: str) -> ApiError:
+        if status == 401:
             self.credentials.expire()
-        raise api_error(
-            str(request),
-            response.status,
-            await _read(response, request, _MAX_ERROR_BYTES),
-            discreet=self.options.discreet or "/secrets" in request.path,
-            retry_after=response.headers.get("Retry-After", ""),
-            quote=request.quote,
+        discreet = self.options.discreet or "/secrets" in request.path
+        return api_error(
+            str(request), status, body, discreet=discreet, retry_after=retry_after, quote=request.quote
         )
 
 
-async def _read(response: aiohttp.ClientResponse, request: Request, limit: int) -> bytes:
+async def _read(
+    response: aiohttp.ClientResponse, request: Request, limit: int, keep: int | None = None
+) -> bytes:
     chunks, size = [], 0
     while chunk := await response.content.readany():
-        chunks.append(chunk)
+        if keep is None or size < keep:
+            chunks.append(chunk)
         size += len(chunk)
         if size > limit:
-            raise ReplyTooLarge(f"{request}: the reply is larger than the limit of {limit >> 20} MiB")
-    return b"".join(chunks)
+            raise _too_large(request, limit)
+    return b"".join(chunks)[:keep]
+
+
+def _too_large(request: Request, limit: int) -> ReplyTooLarge:
+    return ReplyTooLarge(f"{request}: the reply is larger than the limit of {limit >> 20} MiB")
+
+
+def _failure(error: Exception, request: Request) -> TransportError:
+    cause = _cause(error, request)
+    return (CertificateError if BAD_CERTIFICATE in cause else TransportError)(f"{request}: {cause}")
 
 
 def _cause(error: Exception, request: Request) -> str:
     """aiohttp's own messages can hold the request's headers and the reply's bytes."""
     if isinstance(error, TimeoutError):
         return f"no whole reply within {request.timeout:g} s"
-    if isinstance(error, aiohttp.ClientConnectorCertificateError):
-        detail = getattr(error.certificate_error, "verify_message", "")
+    if isinstance(error, ssl.SSLCertVerificationError):
+        detail = getattr(getattr(error, "certificate_error", error), "verify_message", "")
         return f"the server's {BAD_CERTIFICATE}: {detail}"
-    if alert := re.search(r"_ALERT_(\w*CERTIFICATE\w*|UNKNOWN_CA)\b", str(error.__cause__ or "")[:200]):
+    beneath = error if type(error) is ssl.SSLError else error.__cause__ or ""
+    if alert := re.search(r"_ALERT_(\w*CERTIFICATE\w*|UNKNOWN_CA)\b", str(beneath)[:200]):
         return f"our client {BAD_CERTIFICATE}: {alert[1].lower().replace('_', ' ')}"
     if isinstance(error, aiohttp.ClientSSLError | ssl.SSLError):
         return "the TLS handshake failed"
     if isinstance(error, aiohttp.ClientConnectorError) and isinstance(error.os_error, socket.gaierror):
         return f"cannot resolve {error.host}"
+    if isinstance(error, socket.gaierror):
+        return "cannot resolve the server's name"
     if isinstance(error, OSError) and error.errno:
         return os.strerror(error.errno).lower()
     return "the connection broke"
