@@ -25,7 +25,7 @@ workers: 32
 reconcileTimeout: 60s
 maxConcurrentRotations: 20
 sweep:
-  concurrency: 12
+  concurrency: 64  # an upper bound for each guest; a sweep finds its own level below it
   totalConcurrency: 128
 keyIdPollInterval: 5m
 verifyInterval: 10m

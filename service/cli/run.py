@@ -83,7 +83,7 @@ def _address(name: str, default: str, text: str) -> flags.Decorator:
 @_count("--workers", 32, "Reconciles at once, per controller.")
 @_duration("--reconcile-timeout", "60s", "When a reconcile is cancelled and retried.")
 @_count("--max-concurrent-rotations", 20, "Rotations under way at once.")
-@_count("--sweep-concurrency", 12, "Sweep requests at once, per guest.")
+@_count("--sweep-concurrency", 64, "Upper bound on the sweep requests at once, per guest.")
 @_count("--sweep-total-concurrency", 128, "Sweep requests at once, over all guests.")
 @_duration("--verify-interval", "10m", "How often an idle guest is checked.")
 @_duration("--key-id-poll-interval", "5m", "How often an idle KMS guest is asked for its key_id.")

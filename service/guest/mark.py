@@ -16,7 +16,7 @@ from service.kube.resources import LEASES, Resource
 from service.rotation.canary import Mark, Marking
 
 NAMESPACE, NAME, ANNOTATION = "kube-system", "planekeeper-mark", "planekeeper.io/mark"
-_EVERY = 50  # objects, at least; at a high rate the mark's own round trip sets the pace
+_EVERY, _EVERY_SECONDS = 50, 0.25  # between two marks, at least: each costs the guest as much as an object
 # A restore stops every apiserver for longer than this. What was rewritten before a silence may have been
 # undone in it, so no mark may vouch for that afterwards.
 _SILENCE_SECONDS = 2.5
@@ -47,7 +47,7 @@ class Marker:
         self._pending: OrderedDict[tuple[Resource, ObjectKey], bool] = OrderedDict()
         self._frozen = True
         self._distrusted = False
-        self._heard_at = 0.0
+        self._heard_at = self._written_at = 0.0
         self._unwritten = 0
         self._due = anyio.Event()
 
@@ -123,7 +123,7 @@ class Marker:
             passed = self.done_of(resource) + 1
             self._mark = replace(self._mark, resource=str(resource), after=str(key), passed=passed)
             self._unwritten += 1
-        if self._unwritten >= _EVERY:
+        if self._unwritten >= _EVERY and self._heard_at - self._written_at >= _EVERY_SECONDS:
             self._due.set()
 
     async def finish(self, server: Client) -> str:
@@ -145,13 +145,13 @@ class Marker:
             self._mark, sweep=self._marking.token, count=self._mark.count + 1, time=now
         )
         metadata = {"annotations": {ANNOTATION: msgspec.json.encode(self._mark).decode()}}
-        written, began = None, anyio.current_time()
+        written, self._written_at = None, anyio.current_time()
         while written is None:
             try:
                 written = await self._send(server, metadata)
             except TransportError:
                 # One broken connection should not cost a pass. A long try might span a restore.
-                if anyio.current_time() - began > _RETRY_SECONDS:
+                if anyio.current_time() - self._written_at > _RETRY_SECONDS:
                     raise
                 await anyio.sleep(_RETRY_SECONDS / 5)
         self._version = decode(msgspec.json.encode(written), Object, "the mark").metadata.resource_version

@@ -1,15 +1,15 @@
 """Has a guest's apiserver store one object again, under its present write key."""
 
 import itertools
-from collections.abc import AsyncIterator, Sequence
-from contextlib import asynccontextmanager
+import time
+from collections.abc import Sequence
 
 import anyio
 
 from service.api.meta import FIELD_MANAGER, ObjectKey
 from service.guest.window import Window
 from service.kube.client import JSON_PATCH, METADATA, Client, UnexpectedReply
-from service.kube.errors import ApiError, Conflict, NotFound, ReplyTooLarge, Throttled, TransportError
+from service.kube.errors import ApiError, Conflict, NotFound, Throttled, TransportError
 from service.kube.resources import Resource
 from service.kube.transport import TIMEOUT, Request
 
@@ -17,7 +17,6 @@ NOT_SERVED = "its resource is no longer served"
 
 _ATTEMPTS = 3
 _RETRY_SECONDS = 5  # an object that is slow to fail, as behind a dead webhook, waits for the next round
-_HEAD_BYTES = 4096
 _THROTTLED_ATTEMPTS = 30
 _QUERY = {"fieldManager": FIELD_MANAGER}
 
@@ -34,15 +33,16 @@ class Rewriter:
         self._own = anyio.CapacityLimiter(self._window.size)
         self._shared = shared
 
+    def concurrency(self) -> int:
+        """How many objects the guest can take at once, for now."""
+        return self._window.size
+
     async def rewrite(self, resource: Resource, key: ObjectKey) -> str | None:
         """Returns why the object could not be rewritten. Raises if the guest cannot be reached."""
         request = Request("PATCH", resource.path(*key), _QUERY, b"[]", JSON_PATCH, METADATA, self._timeout)
         failures = throttles = 0
         while True:
-            async with self._turn() as server:
-                started = anyio.current_time()
-                error = await _attempt(server, request)
-                seconds = anyio.current_time() - started
+            error, seconds = await self._in_turn(request)
             if error is None:
                 self._window.answered(seconds)
                 return None
@@ -58,8 +58,8 @@ class Rewriter:
             if not passing or seconds > _RETRY_SECONDS or (failures := failures + 1) == _ATTEMPTS:
                 return await self._explain(request, key, error)
 
-    @asynccontextmanager
-    async def _turn(self) -> AsyncIterator[Client]:
+    async def _in_turn(self, request: Request) -> tuple[ApiError | TransportError | None, float]:
+        """The outcome of one attempt, and its seconds."""
         if self._own.total_tokens != self._window.size:
             self._own.total_tokens = self._window.size
         # Its own limit first: a guest that hangs then holds few of the slots that all guests share.
@@ -69,7 +69,8 @@ class Rewriter:
             await self._own.acquire()
         try:
             async with self._shared:
-                yield next(self._servers)
+                started = time.monotonic()
+                return await _attempt(next(self._servers), request), time.monotonic() - started
         finally:
             self._own.release()
 
@@ -95,17 +96,11 @@ class Rewriter:
 
 
 async def _attempt(server: Client, request: Request) -> ApiError | TransportError | None:
-    """Only the start of a reply is kept: many are under way at once, and the guest decides their size."""
-    head, size = b"", 0
     try:
-        async with server.transport.open(server.server, request) as response:
-            async for chunk in response.content.iter_any():
-                head += chunk[: _HEAD_BYTES - len(head)]
-                if (size := size + len(chunk)) > server.transport.options.max_reply_bytes:
-                    return ReplyTooLarge(f"{request}: the reply is larger than the limit")
+        start = await server.transport.skim(server.server, request)
     except (ApiError, TransportError) as error:
         return error.with_traceback(None)  # its frames hold the reply
     # A 200 from something in between, such as a login page, is no proof of a write.
-    if b'"PartialObjectMetadata"' not in head:
+    if b'"PartialObjectMetadata"' not in start:
         return UnexpectedReply(f"{request}: the reply is not an object's metadata")
     return None

@@ -3,16 +3,17 @@
 import re
 from collections.abc import AsyncIterator, Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 
 import anyio
 import structlog
-from anyio.streams.memory import MemoryObjectReceiveStream
 
 from service.api.meta import NO_KEY, Named, ObjectKey
 from service.api.policy import Progress
 from service.guest import etcd
 from service.guest.access import Guest
 from service.guest.coverage import covered
+from service.guest.crew import work_through
 from service.guest.listing import names
 from service.guest.mark import Marker
 from service.guest.rewriter import NOT_SERVED, Rewriter
@@ -34,7 +35,6 @@ _SHOWN_FAILURES = 10
 _STALE_SECONDS = 600  # after so long, objects that were fine are gone through again too
 _SHOWN_LENGTH = 1000
 _PASSING = (410, 429, 502, 503, 504)  # a list that fails so needs nobody's help
-_BUFFER = 500  # names listed ahead of the writes
 
 
 @dataclass(frozen=True, slots=True)
@@ -202,34 +202,23 @@ class Sweep:
     async def _rewrite_all(
         self, rewriter: Rewriter, objects: AsyncIterator[tuple[Resource, ObjectKey]]
     ) -> None:
-        send, receive = anyio.create_memory_object_stream[tuple[Resource, ObjectKey]](_BUFFER)
-        with send, receive:
-            async with anyio.create_task_group() as workers:
-                for _ in range(self._concurrency):
-                    workers.start_soon(self._work, rewriter, receive)
-                async for each in objects:
-                    await send.send(each)
-                send.close()
+        await work_through(objects, partial(self._rewrite, rewriter), rewriter.concurrency)
 
-    async def _work(
-        self, rewriter: Rewriter, objects: MemoryObjectReceiveStream[tuple[Resource, ObjectKey]]
-    ) -> None:
-        async for each in objects:
-            cause = await rewriter.rewrite(*each)
-            if cause is None:
-                self._marker.rewritten(*each)
-                self._failed.pop(each, None)
-                self._on_rewrite()
-                if (progress := self.progress) and progress.resource == str(each[0]):
-                    self.progress = Progress(
-                        progress.resource, min(progress.done + 1, progress.total), progress.total
-                    )
-                continue
-            self._marker.freeze()
-            if each in self._failed or len(self._failed) < _REMEMBERED_FAILURES:
-                self._failed[each] = cause
-            else:
-                self._overflowed = True
+    async def _rewrite(self, rewriter: Rewriter, each: tuple[Resource, ObjectKey]) -> None:
+        cause = await rewriter.rewrite(*each)
+        if cause is None:
+            self._marker.rewritten(*each)
+            self._failed.pop(each, None)
+            self._on_rewrite()
+            if (progress := self.progress) and progress.resource == str(each[0]):
+                done = min(progress.done + 1, progress.total)
+                self.progress = Progress(progress.resource, done, progress.total)
+            return
+        self._marker.freeze()
+        if each in self._failed or len(self._failed) < _REMEMBERED_FAILURES:
+            self._failed[each] = cause
+        else:
+            self._overflowed = True
 
 
 def _first(error: BaseException) -> BaseException:

@@ -1,11 +1,20 @@
-"""How many sweep requests a guest gets at once: more while it keeps up, half as many when it does not."""
+"""How many sweep requests a guest gets at once: enough to keep it at work, and no more.
+
+An etcd that syncs to disk rewards many, as it commits them together. Beyond that they only queue, and the
+guest's other clients wait behind them. Priority and fairness would prevent that, but exempts
+`system:masters`. So, as in TCP Vegas, the time that a request takes beyond the quickest one counts as
+waiting, and the window shrinks when there is too much of it, whoever caused it.
+"""
 
 import math
 
-_START = 4
+_START = 4  # only distress takes the window lower
 _SMOOTHING = 0.05
+_MAX_WAITING_SECONDS = 0.035
+_MAX_WAITING_REQUESTS = 24
 _SLOW_SECONDS = 0.25  # below this, latency is never taken as distress
 _SLOW_FACTOR = 4
+_CREEP = 1.01  # of the baselines, so that a run of large objects is not held to the pace of small ones
 
 
 class Window:
@@ -13,8 +22,7 @@ class Window:
         self._maximum = maximum
         self._size = float(min(_START, maximum))
         self._latency: float | None = None
-        self._best = math.inf
-        self._has_backed_off = False
+        self._usual = self._quickest = math.inf
         self._in_flight_at_back_off = 0
 
     @property
@@ -22,16 +30,23 @@ class Window:
         return int(self._size)
 
     def answered(self, seconds: float) -> None:
-        self._latency = (
-            seconds if self._latency is None else self._latency + _SMOOTHING * (seconds - self._latency)
-        )
-        # The baseline creeps up, so that a run of large objects is not held to the pace of small ones.
-        self._best = min(self._best * 1.01, self._latency)
-        if self._latency > max(_SLOW_SECONDS, _SLOW_FACTOR * self._best):
+        latency = seconds if self._latency is None else self._latency + _SMOOTHING * (seconds - self._latency)
+        self._latency, self._usual = latency, min(self._usual * _CREEP, latency)
+        # In a wider window the delay may be our own, and must not become the baseline.
+        self._quickest = min(self._quickest * (_CREEP if self.size <= _START else 1), seconds)
+        if latency > max(_SLOW_SECONDS, _SLOW_FACTOR * self._usual):
             self.back_off()
+            return
+        self._in_flight_at_back_off = max(0, self._in_flight_at_back_off - 1)
+        waiting = latency - self._quickest
+        crowded = (
+            waiting > max(_MAX_WAITING_SECONDS, self._quickest)
+            or self._size * waiting > _MAX_WAITING_REQUESTS * latency
+        )
+        if crowded and self._size >= _START:
+            self._size = max(_START, self._size - 1 / self._size)
         else:
-            self._in_flight_at_back_off = max(0, self._in_flight_at_back_off - 1)
-            self._size = min(self._maximum, self._size + (1 / self._size if self._has_backed_off else 1))
+            self._size = min(self._maximum, self._size + 1 / self._size)
 
     def back_off(self) -> None:
         """The requests that were already under way tell of the same distress, and count once."""
@@ -40,4 +55,3 @@ class Window:
         else:
             self._in_flight_at_back_off = self.size - 1
             self._size = max(1.0, self._size / 2)
-            self._has_backed_off = True
