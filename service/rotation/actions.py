@@ -98,6 +98,14 @@ class DeletePod:
 
 
 @dataclass(frozen=True, slots=True)
+class AnnotatePods:
+    """Only to save time, so it never fails: we may lack the right, and a webhook may refuse."""
+
+    names: Sequence[str]
+    annotations: Mapping[str, str]
+
+
+@dataclass(frozen=True, slots=True)
 class StartSweep:
     through: Sequence[Pod]  # none: through the kubeconfig's server
     patterns: Sequence[str]
@@ -128,7 +136,8 @@ class CancelSweep:
 
 Write = StoreKeyring | WriteSecret | DeleteSecret | PatchWorkload | DeletePod
 Question = AskPods | TryKey
-Action = TakeSlot | RemoveTrials | Confirm | Write | CreateJob | StartSweep | StartErasure | CancelSweep
+Background = StartSweep | StartErasure | CancelSweep
+Action = TakeSlot | RemoveTrials | Confirm | Write | AnnotatePods | CreateJob | Background
 
 
 class Cause(Enum):

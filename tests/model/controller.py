@@ -15,6 +15,7 @@ from service.reconcilers.encryption.reader import Reader
 from service.reconcilers.encryption.shell import run_once
 from service.reconcilers.encryptionpolicy.status import project
 from service.reconcilers.encryptionpolicy.subject import subject_of
+from service.rotation.actions import AnnotatePods
 from service.rotation.snapshot import Intervals, Now
 from tests.model.state import LONG_AGO, Interned
 
@@ -72,6 +73,8 @@ class _Cluster(Cluster):
         return await _request("try", trial)
 
     async def perform(self, action, spec):
+        if isinstance(action, AnnotatePods):  # it cannot fail, and here a pod may reload at any moment
+            return None
         return await _request("perform", action)
 
 

@@ -1,5 +1,6 @@
 """Each way of bringing a config to the pods, with a kubelet's real delays."""
 
+import anyio
 import pytest
 
 from service.kube.resources import PODS
@@ -17,8 +18,11 @@ async def test_reload(cluster, namespace, report):
 
     async with scenario(cluster, namespace, report, config=first_config(reload=True)) as plane:
         before = await containers()
-        await plane.apply(delivery={"mode": "Reload", "reload": {"secretName": "encryption-config"}})
+        started = anyio.current_time()
+        reload = {"mode": "Reload", "reload": {"secretName": "encryption-config"}}
+        await plane.apply(delivery=reload, previousKeysLimit=0)
         await plane.ready()
+        report(f"{namespace}: a Reload rotation with Retiring took {anyio.current_time() - started:.0f} s")
         assert await containers() == before
 
 

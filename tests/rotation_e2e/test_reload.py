@@ -1,14 +1,16 @@
 """Reload delivery on a Deployment. An apiserver looks at its config once a minute."""
 
 import base64
+import hashlib
 
 import pytest
 
-from service.kube.resources import SECRETS
+from service.kube.resources import PODS, SECRETS
 from service.sandbox import MountedConfig
 from tests.rotation_e2e import steps
 from tests.rotation_e2e.steps import RELOAD, THEIR_CONFIG, apiserver, pod_spec, reasons
 from tests.support import eventually
+from tests.support.proxy import Proxy, reply
 
 DIRECTORY = "/etc/kubernetes/encryption"
 FLAGS = [
@@ -81,6 +83,20 @@ async def test_reload_makes_a_plaintext_secret_and_adds_no_key_until_it_can_be_r
     await plane.assert_all_under("identity")
 
 
+@pytest.mark.long
+async def test_a_refusal_to_annotate_the_pods_holds_nothing_up(sandbox, make_plane, start_controller):
+    plane = await make_plane(config=MountedConfig(THEIR_CONFIG, reload=True))
+    plane.guest.pods()[0].freeze_volumes()
+    async with Proxy(sandbox.authority, sandbox.url) as proxy:
+        refusals = proxy.inject(reply(403), method="PATCH", path="/pods/", times=None)
+        controller = await start_controller(server=proxy.url)
+        await plane.apply(delivery=RELOAD)
+        await plane.policy.blocked("ConfigNotLoaded", phase="ReadOnlyDeploy")
+        status = await steps.after_another_look(plane, controller)
+        assert (reasons(status), refusals.hits) == (["ConfigNotLoaded"], 1)
+        await controller.stop()
+
+
 async def test_a_reverted_secret_is_repaired_with_new_bytes_until_the_reverts_repeat(
     make_plane, start_controller
 ):
@@ -98,6 +114,12 @@ async def test_a_reverted_secret_is_repaired_with_new_bytes_until_the_reverts_re
     async def repaired():
         return await steps.config_bytes(plane) != seen[0]
 
+    async def annotated():
+        """So that a kubelet would sync at once."""
+        (pod,) = await plane.client.list(PODS, plane.guest.namespace)
+        digest = hashlib.sha256(seen[-1]).hexdigest()[:14]
+        return pod["metadata"].get("annotations", {}).get("planekeeper.io/delivered", "").startswith(digest)
+
     for _ in range(3):
         await revert()
         await eventually(repaired)
@@ -105,6 +127,7 @@ async def test_a_reverted_secret_is_repaired_with_new_bytes_until_the_reverts_re
         assert await steps.config_bytes(plane) not in seen
         assert await steps.configured(plane) == keys
         seen.append(await steps.config_bytes(plane))
+        await eventually(annotated)
     await revert()
     await steps.stalled(plane.policy, "RepeatedlyReverted", "argocd-controller")
     await plane.assert_all_under("aescbc:key1")

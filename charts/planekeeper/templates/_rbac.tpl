@@ -5,7 +5,7 @@
 - {apiGroups: [planekeeper.io], resources: [encryptionpolicies], verbs: [get, list, watch]}
 - {apiGroups: [planekeeper.io], resources: [encryptionpolicies/status], verbs: [patch]}
 - {apiGroups: [apps], resources: [deployments, statefulsets], verbs: [get, list, watch, patch]}
-- {apiGroups: [""], resources: [pods], verbs: [list, watch, delete]}
+- {apiGroups: [""], resources: [pods], verbs: [list, watch, patch, delete]}
 - {apiGroups: [""], resources: [secrets], verbs: [get, list, watch, create, patch, delete]}
 - {apiGroups: [""], resources: [configmaps], verbs: [get]}
 - {apiGroups: [batch], resources: [cronjobs], verbs: [get]}

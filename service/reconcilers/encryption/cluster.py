@@ -33,6 +33,8 @@ from service.watchers.pods import PodTracker
 
 log = structlog.get_logger()
 
+_ANNOTATE_SECONDS = 5
+
 
 class Cluster:
     """As anyone sees it who only looks: with no watch, no sweep and no writes."""
@@ -150,6 +152,14 @@ class ControlledCluster(Cluster):
             case actions.DeletePod(name, version):
                 log.info("deleting an unready pod on a superseded revision", pod=name)
                 await client.delete(PODS, namespace, name, if_version=version)
+            case actions.AnnotatePods(names, annotations):
+                patch = {"metadata": {"annotations": annotations}}
+                with anyio.move_on_after(_ANNOTATE_SECONDS):
+                    for name in names:
+                        try:
+                            await client.patch(PODS, namespace, name, patch)
+                        except KubeError as error:
+                            log.info("pod left to its kubelet's next sync", pod=name, error=str(error))
             case actions.StartSweep(pods, patterns, delay, marking, check):
                 assert self.guest  # the gate is open
                 servers = [self.guest.url_of(pod) for pod in pods] or [self.guest.credentials.server]

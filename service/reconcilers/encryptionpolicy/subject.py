@@ -34,7 +34,7 @@ def subject_of(policy: EncryptionPolicy) -> Subject:
             return HostFiles(replicas.hosts, target), _guarding_the_keyring(intent)
         if reload:
             file = SecretFile(reload.secret_name, reload.data_key)
-            return Reload(workload, container, file, target), intent
+            return Reload(workload, container, file, target, replicas.pods), intent
         secrets = await config_secrets(reader, replicas)
         return Rollout(workload, container, replicas.pods, secrets), intent
 

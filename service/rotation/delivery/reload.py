@@ -1,4 +1,4 @@
-"""Reload delivery: one Secret that the user mounts is edited, and the workload is never touched."""
+"""Reload delivery: one Secret that the user mounts is edited, and no pod is restarted."""
 
 from collections.abc import Mapping, Sequence
 from datetime import datetime
@@ -6,7 +6,7 @@ from datetime import datetime
 from service.api.meta import MANAGED_BY, Json, ManagedMetadata, Secret
 from service.api.workloads import Pod, Workload
 from service.rotation import config, podspec
-from service.rotation.actions import Action, Confirm, WriteSecret
+from service.rotation.actions import Action, AnnotatePods, Confirm, WriteSecret
 from service.rotation.adoption import FoundConfig
 from service.rotation.blockers import Blocker, Reason
 from service.rotation.delivery import Refusal
@@ -16,14 +16,22 @@ from service.rotation.podspec import CONFIG_FLAG, RELOAD_FLAG, SecretFile
 from service.rotation.revision import Revision, for_reload, serial_in
 
 CONFIG_FOLDER = "/etc/kubernetes/encryption"  # where we suggest that it is mounted
+SYNC_ANNOTATION = "planekeeper.io/delivered"  # no evidence: nothing reads it
 
 
 class Reload:
     mode = Mode.RELOAD
     annotations: Mapping[str, str] = {}
 
-    def __init__(self, workload: Workload, container: Json, file: SecretFile, secret: Secret | None) -> None:
-        self._workload, self._container, self._file = workload, container, file
+    def __init__(
+        self,
+        workload: Workload,
+        container: Json,
+        file: SecretFile,
+        secret: Secret | None,
+        pods: Sequence[Pod] = (),
+    ) -> None:
+        self._workload, self._container, self._file, self._pods = workload, container, file, pods
         self._mounts = podspec.mounts_of(workload.spec.template.spec, container, file)
         self._immutable = bool(secret and secret.immutable)
         self._content = content = secret.data.get(file.key) if secret else None
@@ -64,7 +72,9 @@ class Reload:
         return []
 
     def deliver(self, revision: Revision, serial: int, *, settled: bool) -> list[Action]:
-        return [self._write(revision.config)]
+        """A kubelet updates a pod's volumes every 60 to 90 s, but at once if the pod changes."""
+        running = [pod.name for pod in self._pods if not (pod.terminating or pod.status.finished)]
+        return [self._write(revision.config), AnnotatePods(running, {SYNC_ANNOTATION: revision.name})]
 
     def confirm(self) -> Confirm:
         return Confirm("Secret", self._file.secret, self.version if self.target else None)
