@@ -18,9 +18,9 @@ _GATES = "--feature-gates=StorageVersionMigrator=true,InformerResourceVersion=tr
 APISERVER_FLAGS = (_GATES, f"--runtime-config={MIGRATIONS.api_version}=true")
 
 
-async def bare_loop(guest: StaleGuest) -> float:
+async def bare_loop(guest: StaleGuest, concurrency: int) -> float:
     """By its own clock, which leaves out the interpreter's start."""
-    program = [sys.executable, "-m", "benchmarks.programs.bare_loop", guest.kubeconfig]
+    program = [sys.executable, "-m", "benchmarks.programs.bare_loop", guest.kubeconfig, str(concurrency)]
     return float((await anyio.run_process(program, stderr=None)).stdout)
 
 

@@ -17,7 +17,7 @@ _OURS, _THEIRS = "#2f6fb3", "#b4bac2"
 def draw(size: Sizes, results: dict[str, Figures], path: Path) -> None:
     panels: dict[str, Figures] = {}
     if found := results.get("sweep"):
-        title = f"Seconds to re-encrypt {size.secrets:,} Secrets"
+        title = f"Seconds to re-encrypt {size.raced:,} Secrets"
         panels[title] = {name: found[name] for name in sweep.CONTENDERS}
     if found := results.get("core"):
         labels = zip(("Planekeeper", "kopf", "kopf, raw events"), core.PROGRAMS, strict=True)

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 class Sizes:
     rounds: int
     close_rounds: int  # for contenders that are close, where noise could decide
+    raced: int  # Secrets that each contender sweeps
     secrets: int
     many_secrets: int
     large_secrets: int
@@ -24,6 +25,7 @@ class Sizes:
 FULL = Sizes(
     rounds=3,
     close_rounds=5,
+    raced=5_000,
     secrets=10_000,
     many_secrets=100_000,
     large_secrets=500,
@@ -40,6 +42,7 @@ FULL = Sizes(
 QUICK = Sizes(
     rounds=2,
     close_rounds=2,
+    raced=600,
     secrets=600,
     many_secrets=3_000,
     large_secrets=20,
