@@ -20,7 +20,7 @@ test: .venv/.dev binaries promtool
 	$(PYTEST) --numprocesses=3 $(PYTEST_ARGS)
 
 test-long: .venv/.dev binaries
-	$(PYTEST) --numprocesses=3 -m 'long and not node' $(PYTEST_ARGS)
+	$(PYTEST) --numprocesses=4 -m 'long and not node' $(PYTEST_ARGS)
 
 # These two need root, and Debian or Ubuntu. The scenarios mostly wait, so many run at once.
 test-node: .venv/.dev
