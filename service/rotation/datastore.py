@@ -175,3 +175,16 @@ def erased(record: EtcdRecord, remains: str, now: datetime) -> EtcdRecord:
     if remains:
         return replace(record, remains=remains)
     return replace(record, erased_at=now, notes=(*record.notes, _BEYOND_ERASURE))
+
+
+def with_erasure_noted(
+    ring: Keyring, datastore: Datastore | None, left: str | None, now: datetime
+) -> Keyring:
+    """`left` is what an erasure that has ended could not remove. Turning `erase` off forgets that."""
+    if ring.etcd is None:
+        return ring
+    if datastore is None or not datastore.erase:
+        return replace(ring, etcd=replace(ring.etcd, remains="") if datastore else None)
+    if left is not None and owes_erasure(ring, datastore):
+        return replace(ring, etcd=erased(ring.etcd, left, now))
+    return ring

@@ -418,14 +418,10 @@ class _Decision:
 
     def _erase(self) -> bool:
         """Returns whether an erasure should be running."""
-        ring, store, left = self.ring, self.intent.datastore, self.seen.erasure_left
-        if ring.etcd is None or ring.phase is not Phase.IDLE:
+        if self.ring.phase is not Phase.IDLE:
             return False
-        if store is None or not store.erase:
-            self.ring = replace(ring, etcd=replace(ring.etcd, remains="") if store else None)
-            return False
-        if left is not None and datastore.owes_erasure(ring, store):
-            self.ring = replace(ring, etcd=datastore.erased(ring.etcd, left, self.now))
+        store = self.intent.datastore
+        self.ring = datastore.with_erasure_noted(self.ring, store, self.seen.erasure_left, self.now)
         if self.ring.etcd and self.ring.etcd.remains:
             self.blockers.append(Blocker(Reason.ERASURE_FAILED, self.ring.etcd.remains))
         return datastore.owes_erasure(self.ring, store)
