@@ -117,7 +117,9 @@ def _is(word: str, flag: str) -> bool:
 
 
 def _last(arguments: Sequence[str], flag: str) -> int | None:
-    return next((at for at in reversed(range(len(arguments))) if _is(arguments[at], flag)), None)
+    end = flag.rpartition("-")[2]  # which few words hold, and which is quick to look for
+    found = [at for at, word in enumerate(arguments) if end in word and _is(word, flag)]
+    return found[-1] if found else None
 
 
 def _positions(words: Sequence[str], flag: str) -> set[int]:
