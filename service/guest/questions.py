@@ -22,6 +22,7 @@ from service.rotation.ghosts import IdentityLease
 from service.rotation.snapshot import Answers
 
 _READ_TIMEOUT = 3.0
+_SHARING_SECONDS = 0.1
 _MAX_METRICS_BYTES = 32 << 20
 _MAX_METRICS_LINE = 64 << 10
 _MAX_METRICS_LINES = 500_000
@@ -66,7 +67,12 @@ async def _ask(server: Client, pods: dict[str, Client], asked: AskPods) -> Answe
     # The canary has one object of each kind, which the pods would delete under each other.
     turn = anyio.Lock()
 
+    server_is_free = anyio.Event()
+
     async def ask_pod(name: str) -> None:
+        if pods[name] is server and asked.thorough:  # a second connection costs more than all the requests
+            with anyio.move_on_after(_SHARING_SECONDS):
+                await server_is_free.wait()
         attestations[name] = await attest(pods[name], asked, turn)
 
     async with anyio.create_task_group() as tasks:
@@ -77,6 +83,7 @@ async def _ask(server: Client, pods: dict[str, Client], asked: AskPods) -> Answe
         with suppress(KubeError), anyio.move_on_after(TIMEOUT):
             if asked.mark:
                 answers = replace(answers, mark=(await mark.read(server))[0])
+        server_is_free.set()
         with suppress(KubeError), anyio.move_on_after(TIMEOUT):
             if asked.version:
                 answers = replace(answers, version=await _version(server, _READ_TIMEOUT))
@@ -97,6 +104,8 @@ async def attest(
             if asked.write:
                 async with turn:
                     wrote = await canary.write_a_secret(pod)
+            # Before the metrics, which are broken off and take the connection with them.
+            may_be_unreadable = asked.thorough and await unreadable(pod)
             lines = await _metrics(pod, attestation.is_wanted, attestation.KEY_ID_STATUS)
             answer = attestation.parse(lines, after_a_write=wrote)
             if not answer.config_hash:
@@ -109,8 +118,9 @@ async def attest(
                 answer = replace(answer, serial=attestation.serial_used(before, after))
             # After the key_id was read: the check that reports one fails unless the pod could take it up.
             unhealthy = await _kms_failures(pod) if asked.kms_health else {}
+            # Again, as a failure must not be laid to a config that the pod has loaded since.
             return replace(
-                answer, unhealthy=unhealthy, unreadable=await unreadable(pod) if asked.thorough else ""
+                answer, unhealthy=unhealthy, unreadable=await unreadable(pod) if may_be_unreadable else ""
             )
         except (KubeError, attestation.UnreadableMetrics) as error:
             return str(error)

@@ -79,9 +79,9 @@ def _identify(made: ssl.SSLContext, certificates: bytes, keys: bytes) -> None:
     )
     if label.startswith(b"ENCRYPTED") or b",ENCRYPTED" in body:
         raise CredentialsError("its client key is protected by a pass phrase")
-    for label in _KEY_LABELS:
+    for each in sorted(_KEY_LABELS, key=label.__ne__):  # its own first: a try takes a millisecond or two
         try:
-            with in_memory(chain + _pem(label, _der(body))) as path:
+            with in_memory(chain + _pem(each, _der(body))) as path:
                 made.load_cert_chain(path, password="")
         except ssl.SSLError as error:
             if fault := _KEY_FAULTS.get(error.reason):

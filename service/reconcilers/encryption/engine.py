@@ -76,6 +76,7 @@ class Engine:
         self._client, self._slots, self._owners = manager.client, shared.slots, owners
         self._memories: dict[ObjectKey, Memory] = {}
         self._status_versions: dict[ObjectKey, str] = {}  # each owner's, after our last write
+        self._seen_while_writing: dict[ObjectKey, set[str]] = {}  # the watch may outrun the write's reply
 
         pods = manager.partial_informer(PODS, PodSummary)
         read = [manager.notifier(resource) for resource in (SECRETS, *workloads)]
@@ -115,10 +116,16 @@ class Engine:
     async def write_status(self, owner: Object, patch: Json) -> None:
         """Only if the owner is as it was read, so that a status never describes a spec it has not seen."""
         version = owner.metadata.resource_version
-        written = await self._client.patch(
-            self._owners.resource, *owner.key, patch, subresource="status", if_version=version
-        )
-        self._status_versions[owner.key] = written["metadata"]["resourceVersion"]
+        seen = self._seen_while_writing[owner.key] = set()
+        try:
+            written = await self._client.patch(
+                self._owners.resource, *owner.key, patch, subresource="status", if_version=version
+            )
+            self._status_versions[owner.key] = written["metadata"]["resourceVersion"]
+        finally:
+            del self._seen_while_writing[owner.key]
+            for each in seen:
+                self._on_status(owner.key, each)
 
     def forget(self, key: ObjectKey) -> None:
         """The owner is gone. Its keys, config and workload stay as they are."""
@@ -135,11 +142,13 @@ class Engine:
         self.tracker.dismiss(key.namespace, approvals(change.latest))  # here, so that a standby does it too
         if asks_for_something_else(change):
             self._controller.enqueue(key, initial=change.initial)
-        elif (
-            key in self._memories
-            and self._status_versions.get(key) != change.latest.metadata.resource_version
-        ):
-            # Someone else wrote status, or this is our write and its reply has yet to arrive.
+        else:
+            self._on_status(key, change.latest.metadata.resource_version)
+
+    def _on_status(self, key: ObjectKey, version: str) -> None:
+        if key in self._seen_while_writing:
+            self._seen_while_writing[key].add(version)
+        elif key in self._memories and self._status_versions.get(key) != version:  # someone else wrote it
             self._controller.enqueue(key, initial=True)
 
 
