@@ -13,7 +13,9 @@ import anyio
 from benchmarks import planes, rig
 from benchmarks.figures import Figures, Row, spread
 from benchmarks.sizes import Sizes
-from service.kube.resources import DEPLOYMENTS, ENCRYPTION_POLICIES, PODS, SECRETS
+from service.api.meta import Object
+from service.kube.resources import DEPLOYMENTS, ENCRYPTION_POLICIES, LEASES, PODS, SECRETS
+from service.sandbox import Guest
 from tests.support.rotation import Plane
 
 _FLEET, _INTERVAL = 1000, 600  # a smaller fleet is checked more often, to make the same work
@@ -29,6 +31,7 @@ async def measure(size: Sizes, directory: Path) -> Figures:
         await plane.policy.until(lambda status: "lastVerifiedTime" in status)
         await controller.stop()
         await plane.guest.settled()
+        await _drop_old_leases(plane.guest)
         planes.end_rollouts()
         contents = [
             (resource, each["metadata"]["name"], each)
@@ -50,7 +53,18 @@ async def measure(size: Sizes, directory: Path) -> Figures:
         assert all(each.value for each in metrics.select("planekeeper_verified")), "a check failed"
         times = metrics.select("planekeeper_last_verified_timestamp_seconds")
         checks = sum(since <= each.value + 0.5 < until for each in times)  # they are rounded down
+        assert checks, f"no check passed: {await plane.policy.status()}"
         return {"share": [100 * cpu / seconds], "checks": [checks], "each": [cpu / checks]}
+
+
+async def _drop_old_leases(guest: Guest) -> None:
+    """As an hour would. Each policy would otherwise watch them for 30 s, as they might be ghosts'."""
+    client, serving = guest.servers()[0].client, {server.pod_name for server in guest.servers()}
+    leases = await client.list(LEASES, "kube-system", Object, labels="apiserver.kubernetes.io/identity")
+    hostnames = {lease.key: lease.metadata.labels["kubernetes.io/hostname"] for lease in leases}
+    if serving <= set(hostnames.values()):  # else the pods have no hostnames of their own
+        for key in (key for key, hostname in hostnames.items() if hostname not in serving):
+            await client.delete(LEASES, *key)
 
 
 def _copies(contents: list[planes.Content], count: int) -> Iterator[planes.Stored]:

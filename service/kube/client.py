@@ -106,12 +106,15 @@ class Client:
         labels: str = "",
         metadata_only: bool = False,
         page_size: int = PAGE_SIZE,
+        at: str = "",
     ) -> AsyncIterator[Page]:
-        """One consistent snapshot. Raises `Expired` if etcd is compacted on the way."""
+        """One consistent snapshot, of now or of version `at`. Raises `Expired` if etcd no longer has it."""
         request = Request("GET", resource.path(namespace), accept=METADATA_LIST if metadata_only else JSON)
         token, full_size = "", page_size
         for _ in range(MAX_PAGES):
             query = {"limit": str(page_size), "labelSelector": labels, "continue": token}
+            if at and not token:  # a token holds the version
+                query |= {"resourceVersion": at, "resourceVersionMatch": "Exact"}
             try:
                 reply = await self.send(replace(request, query={k: v for k, v in query.items() if v}))
             except ReplyTooLarge:

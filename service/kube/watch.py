@@ -1,7 +1,6 @@
-"""One watch request, from its start to its end, and the reads that go with one."""
+"""One watch request, from its start to its end, and the version from which to start one."""
 
 from collections.abc import Callable
-from dataclasses import replace
 from typing import Literal
 
 import msgspec
@@ -20,18 +19,6 @@ DEADLINE_MARGIN = 10
 class WatchEvent(Model, frozen=True):
     type: Literal["ADDED", "MODIFIED", "DELETED", "BOOKMARK", "ERROR"]
     object: msgspec.Raw
-
-
-class AsOf(Client):
-    """Its lists show the objects as they were at one version. They raise `Expired` if that is too old."""
-
-    def __init__(self, client: Client, version: str) -> None:
-        super().__init__(client.transport, client.server)
-        self._exactly = {"resourceVersion": version, "resourceVersionMatch": "Exact"}
-
-    async def send(self, request: Request) -> bytes:
-        first = "continue" not in request.query  # a token holds the version
-        return await super().send(replace(request, query=request.query | self._exactly) if first else request)
 
 
 async def present_version(client: Client, resource: Resource, namespace: str | None) -> str:

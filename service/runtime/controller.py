@@ -21,6 +21,7 @@ log = structlog.get_logger()
 # each turn of the event loop long, for probes and fresh changes too. A reconcile that has run for a while
 # is waiting for something, and no longer counts.
 ROUTINE_WORKERS, BUSY_SECONDS = 4, 0.25
+_KEPT_FOR_FRESH = 0.25  # of the workers. Otherwise the checks of guests that never answer could take them all
 
 
 @dataclass(frozen=True, slots=True)
@@ -76,8 +77,9 @@ class Controller:
         now = anyio.current_time()
         next_timer, running = self._queue.fire_timers(now), self._queue.running_since()
         busy = [since for since in running if since + BUSY_SECONDS > now]
-        for _ in range(self._workers - len(running)):
-            if not (taken := self._queue.take(now, routine=len(busy) < ROUTINE_WORKERS)):
+        for free in range(self._workers - len(running), 0, -1):
+            routine = len(busy) < ROUTINE_WORKERS and free > int(self._workers * _KEPT_FOR_FRESH)
+            if not (taken := self._queue.take(now, routine=routine)):
                 break
             key, waited = taken
             busy.append(now)

@@ -16,7 +16,6 @@ from service.api.meta import Named
 from service.kube.client import Client
 from service.kube.errors import KubeError
 from service.kube.resources import Resource
-from service.kube.watch import AsOf
 from service.watchers.informer import PAGE_SIZE, Informer
 from service.watchers.reflector import Scope, is_out_of_reach
 
@@ -112,17 +111,19 @@ class PartialInformer(Informer[T]):
     async def _as_of(self, namespace: str, version: str) -> list[T] | None:
         """If etcd no longer has that version, the present has to do, as it does for a process that starts."""
 
-        async def listed(client: Client) -> list[T]:
-            pages = client.pages(self.resource, namespace, labels=self._labels, page_size=PAGE_SIZE)
+        async def listed(at: str = "") -> list[T]:
+            pages = self._client.pages(
+                self.resource, namespace, labels=self._labels, page_size=PAGE_SIZE, at=at
+            )
             return [item async for page in pages for item in map(self._decode, page.items or ()) if item]
 
         try:
             try:
-                return await listed(AsOf(self._client, version))
+                return await listed(version)
             except KubeError as error:
                 if not is_out_of_reach(error):
                     raise
-                return await listed(self._client)
+                return await listed()
         except KubeError as error:
             log.warning("list failed", resource=str(self.resource), namespace=namespace, error=str(error))
             return None

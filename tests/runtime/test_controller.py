@@ -109,6 +109,25 @@ def test_routine_work_starts_a_few_at_a_time_and_holds_up_neither_itself_nor_a_f
     assert list(began.values()) == pytest.approx([0, 0, 0, 0, 0.25, 0.25, 0.25, 0.35, 0.5, 0.5])
 
 
+def test_routine_work_that_hangs_leaves_workers_for_a_fresh_change():
+    began = []
+
+    async def reconcile(key):
+        began.append(key)
+        await anyio.sleep_forever()
+
+    async def main():
+        async with running(reconcile, workers=8) as controller:
+            for number in range(20):
+                controller.enqueue(ObjectKey("routine", str(number)), initial=True)
+            await anyio.sleep(10)
+            controller.enqueue(A)
+            await anyio.sleep(0.001)
+
+    run_virtually(main)
+    assert began[6:] == [A]
+
+
 @settings(derandomize=True, deadline=None, database=None, max_examples=60)
 @given(
     events=st.lists(st.tuples(st.integers(0, 3), st.sampled_from([A, B, C])), min_size=1, max_size=15),
