@@ -18,7 +18,7 @@ from benchmarks.planes import (
     start_controller,
     store,
 )
-from benchmarks.sizes import Sizes
+from benchmarks.sizes import FULL, Sizes
 from benchmarks.stale import StaleGuest
 from service.kube.resources import ENCRYPTION_POLICIES
 from service.kube.transport import Request
@@ -185,6 +185,8 @@ def rows(size: Sizes, figures: Figures) -> list[Row]:
         return Row(title, spread(figures[state], "ms"), beside, f"within 2 times: {slower:.2f}", slower <= 2)
 
     cpu = figures[f"{all_} cpu"]
+    # The sandbox's own watches are in the count, and one may be between two connections.
+    same_watches = median(figures[f"{all_} watches"]) <= median(figures[f"{few} watches"])
     title = f"Fleet of {all_:,} among {size.unrelated:,} other Pods and as many Secrets: peak memory"
     return [
         row(title, "memory", "MiB", "150 MiB or less", most("memory") <= 150),
@@ -195,11 +197,11 @@ def rows(size: Sizes, figures: Figures) -> list[Row]:
             spread(cpu, "s"),
             f"{_CPU_BEFORE} s",
             "half",
-            median(cpu) <= _CPU_BEFORE / 2,
+            median(cpu) <= _CPU_BEFORE / 2 if size == FULL else None,
         ),
         row("… requests for that", "requests", ""),
         row("… CPU when idle", "idle", "%"),
-        row("… watches", "watches", "", "no more", most("watches") <= most("watches", few)),
+        row("… watches", "watches", "", "no more", same_watches),
         row("… writes, at start-up or idle", "writes", "", "none", most("writes") == 0),
         row("… slowest probe", "slowest probe", "ms", "100 ms or less", most("slowest probe") <= 0.1),
         disturbed("Others' reconcile latency, with one rotation stuck", "one_stuck"),

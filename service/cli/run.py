@@ -155,7 +155,7 @@ async def _run(options: SimpleNamespace, timing: LeaseTiming) -> None:
         for address, routes in _routes(manager, options).items():
             await stack.enter_async_context(serve(address, routes))
         gc.freeze()  # what start-up made lives for good: keep it out of every collection
-        gc.set_threshold(10_000)  # at 700, each reconcile's objects would be collected while still in use
+        gc.set_threshold(3000)  # at 700, each reconcile's objects would be collected while still in use
 
         stop = anyio.Event()
         async with anyio.create_task_group() as tasks:

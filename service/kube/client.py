@@ -133,6 +133,7 @@ class Client:
             yield page
             if not (token := page.metadata.continue_):
                 return
+            del reply, page  # not to be held while the next one arrives
         raise TransportError(f"{request}: the list does not end")
 
     @overload

@@ -17,7 +17,7 @@ T = TypeVar("T", bound=Named)
 
 log = structlog.get_logger()
 
-PAGE_SIZE = 100  # a page is held three times over, and whole objects take 5 to 20 KiB each
+PAGE_SIZE = 50  # a page is held twice over, and whole objects take 5 to 20 KiB each
 _METADATA_PAGE_SIZE = 500
 
 
@@ -107,6 +107,7 @@ class Informer(Reflector, Generic[T]):
                     self._apply(item, initial=True)
                 elif item != self.get(item.key):
                     changed.append(item)
+            del page  # not to be held while the next one arrives
         self.lists += 1
         for item in self._within(scope):
             if item.key not in listed and item.metadata.namespace in namespaces:

@@ -76,7 +76,7 @@ async def test_it_lists_in_pages_and_then_follows_changes(sandbox, proxy, namesp
         await eventually(lambda: len(changes) == 3)
         assert changes == [("added", "new"), ("changed", "new"), ("deleted", "item-0")]
         assert informer.get(ObjectKey(namespace, "new")).data.value == "2"
-    assert ["continue" in seen.query for seen in lists(proxy)] == [False] + 5 * [True]
+    assert ["continue" in seen.query for seen in lists(proxy)] == [False] + 10 * [True]
 
 
 async def test_after_a_410_it_lists_again_and_reports_only_what_it_missed(sandbox, proxy, namespace, put):
