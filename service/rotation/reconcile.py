@@ -70,7 +70,8 @@ class _Rotation(Draft):
         self.intent = intent.unhindered() if self.request.previewing else intent
         self.answers = snapshot.answers or Answers()
         if self.memory.next_check is None:  # spread out, so that a whole fleet is not asked at once
-            self.remember(next_check=now.clock + int.from_bytes(entropy(2)) / 65536 * self._interval())
+            share = (int.from_bytes(entropy(2)) + 1) / 65536
+            self.remember(next_check=now.clock + share * self._interval())
 
     def decide(self) -> Decision | Question:
         try:
