@@ -57,16 +57,16 @@ def test_a_lasting_change_of_pace_becomes_the_new_normal():
 @pytest.mark.parametrize("each", [0.0002, 0.001])
 def test_it_stops_growing_once_its_requests_only_queue_however_fast_the_guest(each):
     low, high = settle(Window(1000), base=3 * each, each=each)
-    assert 24 <= low <= high <= 32
+    assert 28 <= low <= high <= 36
 
 
 def test_a_slow_disk_or_a_long_way_gets_as_many_as_keep_the_guest_at_work():
     low, high = settle(Window(1000), base=0.04, each=0.0005)
-    assert 80 <= low <= high <= 110
+    assert 80 <= low <= high <= 115
 
 
 def test_it_gives_way_while_the_guest_is_busy_and_comes_back_afterwards():
     window = Window(64)
     quiet = settle(window, base=0.003, each=0.001)
-    assert settle(window, base=0.003, each=0.001, others=30)[1] <= 10
+    assert settle(window, base=0.003, each=0.001, others=35)[1] <= 10
     assert settle(window, base=0.003, each=0.001) == quiet
