@@ -32,6 +32,14 @@ def ratio(over: Sequence[float], under: Sequence[float]) -> float:
     return median(over) / median(under)
 
 
+def paired(over: Sequence[float], under: Sequence[float]) -> float:
+    """The median of each round's own ratio, which a machine that drifts between rounds does not move.
+
+    If one has been in more rounds, the last ones are those that they share.
+    """
+    return median(a / b for a, b in zip(reversed(over), reversed(under), strict=False))
+
+
 def spread(values: Sequence[float], unit: str) -> str:
     """Times are kept in seconds, and shown in `unit`."""
     scale = 1000 if unit == "ms" else 1

@@ -7,7 +7,7 @@ from statistics import median
 import anyio
 
 from benchmarks import machine, observing, rig
-from benchmarks.figures import Figures, Row, alternating, ratio, spread
+from benchmarks.figures import Figures, Row, alternating, paired, ratio, spread
 from benchmarks.planes import (
     UNVERIFIED,
     Planes,
@@ -15,10 +15,9 @@ from benchmarks.planes import (
     end_rollouts,
     name_of,
     silent_server,
-    start_controller,
     store,
 )
-from benchmarks.sizes import FULL, Sizes
+from benchmarks.sizes import Sizes
 from benchmarks.stale import StaleGuest
 from service.kube.resources import ENCRYPTION_POLICIES
 from service.kube.transport import Request
@@ -30,7 +29,6 @@ from tests.support.rotation import Policy
 
 _SAMPLED = 10  # policies whose reconciles are timed
 _SAMPLES = 40
-_CPU_BEFORE = 11.6  # seconds, at the full size on two cores
 
 
 def fleets(size: Sizes) -> tuple[int, int, int]:
@@ -48,10 +46,13 @@ async def measure(size: Sizes, directory: Path) -> Figures:
         await store(sandbox, planes.unrelated(size.unrelated))
         fleet = _Fleet(sandbox, [list(planes.plane(name_of(number))) for number in range(size.fleet)])
 
+        baseline = _Baseline(launcher, await rig.baseline(directory))
         for count in alternating(fleets(size), size.rounds):
             await fleet.resize(count)
             for what, value in (await _restart(launcher, count, size.idle_seconds)).items():
                 figures[f"{count} {what}"].append(value)
+            if count == size.fleet:
+                figures["baseline cpu"].append(await baseline.start_up_cpu(count))
 
         await fleet.resize(size.fleet)
         await guest.manage()
@@ -77,7 +78,7 @@ async def _assert_ready(controller: RunningController, count: int) -> Metrics:
 
 async def _restart(launcher: Launcher, count: int, idle_seconds: float) -> dict[str, float]:
     apiserver, watches = launcher.sandbox.apiserver, await _watches(launcher.sandbox)
-    controller = await start_controller(launcher, UNVERIFIED, wait=False)
+    controller = await rig.start_controller(launcher, UNVERIFIED, wait=False)
     process = controller.process
     async with observing.probing(lambda: controller.get("/healthz"), 0.05) as probes:
         await process.until(controller.ready)
@@ -105,6 +106,36 @@ async def _restart(launcher: Launcher, count: int, idle_seconds: float) -> dict[
     return figures
 
 
+class _Baseline:
+    """The earlier release. It words a status differently, and must find the fleet at rest just as we do."""
+
+    def __init__(self, launcher: Launcher, checkout: Path) -> None:
+        self._launcher, self._checkout = launcher, checkout
+        self._policies: dict[str, bytes] = {}
+
+    async def start_up_cpu(self, count: int) -> float:
+        sandbox, folder = self._launcher.sandbox, f"/registry/{ENCRYPTION_POLICIES.group}/"
+        ours = await sandbox.etcd.read(folder)
+        if not self._policies:
+            await self._run(count)
+            self._policies = await sandbox.etcd.read(folder)
+        await store(sandbox, self._policies.items())
+        cpu, wrote = await self._run(count)
+        assert not wrote, "it did not find the fleet at rest"
+        await store(sandbox, ours.items())
+        return cpu
+
+    async def _run(self, count: int) -> tuple[float, bool]:
+        controller = await rig.start_controller(self._launcher, checkout=self._checkout, wait=False)
+        async with observing.probing(lambda: controller.get("/healthz"), 0.05):
+            await controller.process.until(controller.ready)
+            await machine.quiet(controller.process, seconds=1)
+            cpu = controller.process.cpu_seconds()
+        requests = (await _assert_ready(controller, count)).select("rest_client_requests_total")
+        await controller.stop()
+        return cpu, any(each.labels["method"] != "GET" for each in requests)
+
+
 async def _watches(sandbox: Sandbox) -> float:
     """As the apiserver counts them."""
     lines = (await sandbox.client.send(Request("GET", "/metrics", accept="text/plain"))).decode().splitlines()
@@ -114,7 +145,7 @@ async def _watches(sandbox: Sandbox) -> float:
 
 async def _disturb(launcher: Launcher, guest: StaleGuest, stuck: list[Stored], size: Sizes) -> Figures:
     sandbox, figures = launcher.sandbox, defaultdict(list)
-    controller = await start_controller(launcher, UNVERIFIED)
+    controller = await rig.start_controller(launcher, UNVERIFIED)
     await machine.quiet(controller.process, seconds=1)
     await guest.policy.ready()
     machine.give_way(guest.server.process, guest.guest.etcd.process)
@@ -184,7 +215,7 @@ def rows(size: Sizes, figures: Figures) -> list[Row]:
         beside = f"with none: {spread(figures['calm'], 'ms')}"
         return Row(title, spread(figures[state], "ms"), beside, f"within 2 times: {slower:.2f}", slower <= 2)
 
-    cpu = figures[f"{all_} cpu"]
+    cpu, before = figures[f"{all_} cpu"], figures["baseline cpu"]
     # The sandbox's own watches are in the count, and one may be between two connections.
     same_watches = median(figures[f"{all_} watches"]) <= median(figures[f"{few} watches"])
     title = f"Fleet of {all_:,} among {size.unrelated:,} other Pods and as many Secrets: peak memory"
@@ -193,11 +224,11 @@ def rows(size: Sizes, figures: Figures) -> list[Row]:
         linear("… start-up, until all are reconciled", "start-up"),
         linear("… CPU for that", "cpu"),
         Row(
-            "… the same, against release 0a6194e",
+            "… the same, against an earlier release",
             spread(cpu, "s"),
-            f"{_CPU_BEFORE} s",
-            "half",
-            median(cpu) <= _CPU_BEFORE / 2 if size == FULL else None,
+            f"{rig.BASELINE} {spread(before, 's')}",
+            f"half: {paired(cpu, before):.2f}",
+            paired(cpu, before) <= 0.5,
         ),
         row("… requests for that", "requests", ""),
         row("… CPU when idle", "idle", "%"),

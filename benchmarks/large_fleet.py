@@ -42,7 +42,7 @@ async def measure(size: Sizes, directory: Path) -> Figures:
             (seconds,) = await answers.take(1)
             return seconds
 
-        controller = await planes.start_controller(launcher, planes.UNVERIFIED, wait=False)
+        controller = await rig.start_controller(launcher, planes.UNVERIFIED, wait=False)
         process = controller.process
         async with (
             observing.answers(sandbox.client, ENCRYPTION_POLICIES, *sampled) as answers,

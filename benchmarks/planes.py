@@ -33,7 +33,6 @@ from service.rotation.machine import Observed, Step, decide
 from service.rotation.revision import Revision, for_rollout
 from service.rotation.status import Status
 from service.sandbox import Sandbox, manifests
-from tests.support.controller import Launcher, RunningController
 from tests.support.rotation import policy_body
 
 REPLICAS = 3
@@ -75,10 +74,6 @@ async def store(sandbox: Sandbox, pairs: Iterable[Stored]) -> None:
     await sandbox.etcd.put_all(pairs)
     await machine.quiet(sandbox.apiserver, sandbox.etcd.process)
     gc.freeze()  # the sandbox now knows every pod, and to collect those would pause whatever we time
-
-
-async def start_controller(launcher: Launcher, *args: str, wait: bool = True) -> RunningController:
-    return await launcher.start(namespaces=[], values={"log": {"level": "info"}}, args=args, wait=wait)
 
 
 class Planes:

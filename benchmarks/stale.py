@@ -5,6 +5,7 @@ import time
 import uuid
 from collections import Counter
 from collections.abc import Iterator
+from pathlib import Path
 
 from cryptography.hazmat.primitives.ciphers import Cipher, algorithms, modes
 
@@ -14,10 +15,9 @@ from service.kube.resources import ENCRYPTION_POLICIES, LEASES, SECRETS
 from service.rotation.stored import key_of
 from service.sandbox import MountedConfig, Sandbox, manifests
 from service.sandbox.pki import write_private
-from tests.support.controller import Launcher
+from tests.support.controller import ROOT, Launcher
 from tests.support.rotation import Plane, config_text, local_provider
 
-NAMESPACE = "swept"
 _SPECIMEN = "secret-xxxxxxx"  # each copy's name is as long, so the protobuf around it stays valid
 
 
@@ -31,11 +31,12 @@ class StaleGuest(Plane):
     old_key, new_key = os.urandom(32), os.urandom(32)
 
     @classmethod
-    async def start(cls, launcher: Launcher, *flags: str) -> "StaleGuest":
+    async def start(cls, launcher: Launcher, *flags: str, checkout: Path = ROOT) -> "StaleGuest":
+        """`checkout` is of the release that is to manage it."""
         sandbox: Sandbox = launcher.sandbox
         keys = (local_provider("aescbc", "new", cls.new_key), local_provider("aescbc", "old", cls.old_key))
         guest = await sandbox.create_guest(
-            NAMESPACE,
+            "swept" if checkout == ROOT else f"swept-by-{checkout.name}",
             replicas=1,
             config=MountedConfig(config_text(*keys)),
             extra_args=flags,
@@ -44,14 +45,14 @@ class StaleGuest(Plane):
         self = cls(sandbox, guest)
         await self.put_secret("key", key=cls.new_key)
         await self.manage()
-        controller = await rig.start_controller(launcher)
+        controller = await rig.start_controller(launcher, namespace=self.namespace, checkout=checkout)
         await self.policy.ready()
         await controller.stop()
         await guest.settled()
         # Every contender dials the pod, as the controller does. The balancer would slow the others down.
         (self.server,) = guest.servers()
         self.kubeconfig = write_private(
-            sandbox.directory / "pod.kubeconfig",
+            sandbox.directory / f"{self.namespace}.kubeconfig",
             guest.authority.kubeconfig(self.server.url, tls_server_name=manifests.NAME),
         )
         self.count = 0
@@ -74,7 +75,7 @@ class StaleGuest(Plane):
 
     async def sweep(self) -> float:
         """Seconds from a change of the policy's trigger until it is idle again, both gates included."""
-        async with observing.answers(self.client, ENCRYPTION_POLICIES, NAMESPACE) as answers:
+        async with observing.answers(self.client, ENCRYPTION_POLICIES, self.namespace) as answers:
             started = time.monotonic()
             await self.policy.set(rotation={"trigger": str(uuid.uuid4())})
             await answers.take(1)

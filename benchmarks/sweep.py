@@ -1,67 +1,80 @@
 """Re-encrypting small Secrets, beside the other ways to do it, while a client of the guest reads."""
 
+import os
+import signal
 import sys
 import uuid
 from collections import defaultdict
 from functools import partial
 from pathlib import Path
-from statistics import median
 
 from benchmarks import machine, migrators, observing, rig
-from benchmarks.figures import Figures, Row, alternating, p99, ratio, spread
+from benchmarks.figures import Figures, Row, alternating, p99, paired, spread
 from benchmarks.sizes import Sizes
 from benchmarks.stale import StaleGuest
 from service.kube.resources import SECRETS
+from tests.support.controller import ROOT
 
-OURS, GENTLE = "Planekeeper", "bare loop of 16"
+OURS, GENTLE, EARLIER = "Planekeeper", "bare loop of 16", f"release {rig.BASELINE}"
 LOOPS = {f"bare loop of {n}": partial(migrators.bare_loop, concurrency=n) for n in (16, 48, 128)}
 CONTENDERS = {
     OURS: StaleGuest.sweep,
     **LOOPS,
+    EARLIER: StaleGuest.sweep,
     "StorageVersionMigrator": migrators.storage_version_migrator,
     "kubectl": migrators.kubectl,
 }
 _READ = ("kube-public", "read")
 _BUSY_CLIENTS = 32
-_CPU_EACH = 0.00023
 
 
 async def measure(size: Sizes, directory: Path) -> Figures:
     figures: Figures = defaultdict(list)
-
-    async def race(name: str, label: str) -> None:
-        before = controller.process.cpu_seconds()
-        async with observing.probing(lambda: client.get(SECRETS, *_READ), 0.02) as reads:
-            figures[label].append(await CONTENDERS[name](guest))
-        figures[f"{label} client p99"].append(p99(reads))
-        if label == OURS:
-            figures["cpu"].append((controller.process.cpu_seconds() - before) / guest.count)
-
     async with rig.cluster(directory) as launcher:
-        guest = await StaleGuest.start(launcher, *migrators.APISERVER_FLAGS)
-        controller = await rig.start_controller(launcher)
-        await machine.quiet(controller.process)
-        client = guest.server.client
-        await client.create(SECRETS, _READ[0], {"metadata": {"name": _READ[1]}})
-        more = alternating([OURS, *LOOPS], size.close_rounds - size.rounds)
-        for name in (*more, *alternating(list(CONTENDERS), size.rounds)):
+        # The earlier release gets a guest of its own, as it cannot read our keyring.
+        guests, controllers = {}, {}
+        for name, checkout in ((OURS, ROOT), (EARLIER, await rig.baseline(directory))):
+            guests[name] = guest = await StaleGuest.start(
+                launcher, *migrators.APISERVER_FLAGS, checkout=checkout
+            )
+            await guest.server.client.create(SECRETS, _READ[0], {"metadata": {"name": _READ[1]}})
+            started = await rig.start_controller(launcher, namespace=guest.namespace, checkout=checkout)
+            controllers[name] = started.process
+        await machine.quiet(*controllers.values())
+
+        close = [GENTLE, OURS, *(name for name in LOOPS if name != GENTLE)]
+        everyone = [*close[::-1], *(name for name in CONTENDERS if name not in close)]
+        for name in (
+            *alternating(close, size.close_rounds - size.rounds),
+            *alternating(everyone, size.rounds),
+        ):
+            guest, controller = guests.get(name, guests[OURS]), controllers.get(name, controllers[OURS])
             await guest.fill(size.raced)
-            await race(name, name)
+            before = controller.cpu_seconds()
+            async with observing.probing(partial(guest.server.client.get, SECRETS, *_READ), 0.02) as reads:
+                figures[name].append(await CONTENDERS[name](guest))
+            figures[f"{name} client p99"].append(p99(reads))
+            if name in controllers:
+                figures[f"{name} cpu"].append((controller.cpu_seconds() - before) / size.raced)
             await guest.assert_swept()
+
+        guest = guests[OURS]
         for name in alternating([OURS, GENTLE], size.rounds):
-            await guest.fill(size.raced // 2)
+            await guest.fill(size.raced // 5)
             readers = await _keep_busy(guest)
-            await race(name, f"busy {name}")
-            await readers.stop()
+            figures[f"busy {name}"].append(await CONTENDERS[name](guest))
+            os.kill(readers.pid, signal.SIGTERM)
+            await readers.wait()
+            figures[f"busy {name} client p99"].append(float(readers.log.read_text().split()[-1]))
             await guest.assert_swept()
     return figures
 
 
 async def _keep_busy(guest: StaleGuest):
-    program = [sys.executable, Path(__file__).parent / "programs" / "readers.py"]
     process = guest.sandbox.processes.spawn(
-        [*program, guest.kubeconfig, str(_BUSY_CLIENTS), *_READ],
+        [sys.executable, "-m", "benchmarks.programs.readers", guest.kubeconfig, str(_BUSY_CLIENTS), *_READ],
         guest.sandbox.directory / "logs" / f"readers-{uuid.uuid4().hex[:8]}.log",
+        cwd=ROOT,
     )
 
     async def reading() -> bool:
@@ -72,29 +85,30 @@ async def _keep_busy(guest: StaleGuest):
 
 
 def rows(size: Sizes, figures: Figures) -> list[Row]:
+    def speed(name: str) -> float:
+        return paired(figures[name], figures[OURS])
+
     def beside(name: str, target: str = "", least: float | None = None) -> Row:
-        speed = ratio(figures[name], figures[OURS])
-        met = None if least is None else speed >= least
-        return Row("…", "", f"{name} {spread(figures[name], 's')}", f"{target}{speed:.2f}", met)
+        met = None if least is None else speed(name) >= least
+        return Row("…", "", f"{name} {spread(figures[name], 's')}", f"{target}{speed(name):.2f}", met)
 
-    def reads(what: str, load: str, target: str, most: float) -> Row:
-        ours, bare = (figures[f"{load}{name} client p99"] for name in (OURS, GENTLE))
-        times = ratio(ours, bare)
-        beside = f"{GENTLE} {spread(bare, 'ms')}"
-        return Row(what, spread(ours, "ms"), beside, f"{target}: {times:.2f}", times <= most)
+    def cost(what: str, figure: str, other: str, target: str, most: float) -> Row:
+        ours, theirs = figures[figure.format(OURS)], figures[figure.format(other)]
+        times, shown = paired(ours, theirs), f"{other} {spread(theirs, 'ms')}"
+        return Row(what, spread(ours, "ms"), shown, f"{target}: {times:.2f}", times <= most)
 
-    best, cpu = min(LOOPS, key=lambda name: median(figures[name])), figures["cpu"]
+    best = min(LOOPS, key=speed)
     return [
         Row(f"Sweep, {size.raced:,} Secrets of 1 KiB", spread(figures[OURS], "s")),
         beside(best, "0.95 times the best loop's speed or more: ", 0.95),
-        *(beside(name) for name in LOOPS if name != best),
+        *(beside(name) for name in (*LOOPS, EARLIER) if name != best),
         beside("kubectl", "3 times its speed or more: ", 3),
         beside("StorageVersionMigrator", "faster: ", 1),
-        Row("… our CPU for each", spread(cpu, "ms"), "", f"{_CPU_EACH * 1000} ms", median(cpu) <= _CPU_EACH),
-        reads("… a guest client's p99", "", "at most twice", 2),
-        reads(f"… beside {_BUSY_CLIENTS} readers that never pause", "busy ", "no worse", 1),
+        cost("… our CPU for each", "{} cpu", EARLIER, "half", 0.5),
+        cost("… a guest client's p99", "{} client p99", GENTLE, "at most twice", 2),
+        cost(f"… that of {_BUSY_CLIENTS} readers that never pause", "busy {} client p99", GENTLE, "less", 1),
         Row(
-            f"… time for {size.raced // 2:,} Secrets then",
+            f"… time for {size.raced // 5:,} Secrets beside them",
             spread(figures[f"busy {OURS}"], "s"),
             f"{GENTLE} {spread(figures[f'busy {GENTLE}'], 's')}",
         ),

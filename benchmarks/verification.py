@@ -26,7 +26,7 @@ async def measure(size: Sizes, directory: Path) -> Figures:
     async with rig.cluster(directory) as launcher:
         sandbox = launcher.sandbox
         plane = Plane(sandbox, await sandbox.create_guest("original", replicas=planes.REPLICAS, wait=False))
-        controller = await planes.start_controller(launcher)
+        controller = await rig.start_controller(launcher)
         await plane.apply()
         await plane.policy.until(lambda status: "lastVerifiedTime" in status)
         await controller.stop()
@@ -41,7 +41,7 @@ async def measure(size: Sizes, directory: Path) -> Figures:
         await planes.store(sandbox, _copies(contents, size.verified - 1))
 
         interval = _INTERVAL * size.verified / _FLEET
-        controller = await planes.start_controller(launcher, f"--verify-interval={interval}s")
+        controller = await rig.start_controller(launcher, f"--verify-interval={interval}s")
         process = controller.process
         while (await controller.metrics()).value("planekeeper_ready") != size.verified:
             await anyio.sleep(2)

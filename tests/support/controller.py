@@ -41,16 +41,19 @@ _REVIEWS = Resource("authorization.k8s.io", "v1", "subjectaccessreviews", "Subje
 _DENIED = re.compile(r'system:serviceaccount:[\w:.-]+\\?" cannot (\w+) resource \\?"([\w/]+)')
 
 
-async def render(values=None, *, release="planekeeper", namespace="planekeeper-system"):
+async def render(values=None, *, release="planekeeper", namespace="planekeeper-system", checkout=ROOT):
     """The chart's objects, from real helm."""
     helm = (await binaries.ensure("helm"))["helm"]
-    text = await anyio.to_thread.run_sync(_template, helm, release, namespace, json.dumps(values or {}))
+    chart = checkout / CHART.relative_to(ROOT)
+    text = await anyio.to_thread.run_sync(
+        _template, helm, chart, release, namespace, json.dumps(values or {})
+    )
     return [each for each in yaml.load_all(text, yaml.CSafeLoader) if each]
 
 
 @functools.cache
-def _template(helm, release, namespace, values):
-    command = [helm, "template", release, CHART, f"--namespace={namespace}", "--values=-"]
+def _template(helm, chart, release, namespace, values):
+    command = [helm, "template", release, chart, f"--namespace={namespace}", "--values=-"]
     done = subprocess.run(command, input=values, capture_output=True, text=True)
     if done.returncode:
         raise ValueError(done.stderr)
@@ -165,11 +168,12 @@ class Launcher:
         env=None,
         server=None,
         wait=True,
+        checkout=ROOT,
     ):
         """`namespaces` is the launcher's own if None, and the whole cluster if empty.
 
         `server` is a URL to use in place of the management apiserver's. Without `wait`, it returns once
-        the process listens, ready or not.
+        the process listens, ready or not. `checkout` holds the code and the chart.
         """
         values = {
             "controllers": list(controllers),
@@ -181,8 +185,9 @@ class Launcher:
         }
         values["leaderElection"] = {"enabled": False} | values.get("leaderElection", {})
         # Controllers with other permissions must not share a ServiceAccount.
-        release = "planekeeper-" + hashlib.sha256(json.dumps(values, sort_keys=True).encode()).hexdigest()[:6]
-        objects = await render(values, release=release, namespace=self.release_namespace)
+        permissions = json.dumps([values, str(checkout)], sort_keys=True)
+        release = "planekeeper-" + hashlib.sha256(permissions.encode()).hexdigest()[:6]
+        objects = await render(values, release=release, namespace=self.release_namespace, checkout=checkout)
         (pod,) = (each["spec"]["template"]["spec"] for each in objects if each["kind"] == "Deployment")
         (container,) = pod["containers"]
 
@@ -209,7 +214,7 @@ class Launcher:
             ],
             home / f"planekeeper-{number}.log",
             env={each["name"]: each["value"] for each in container.get("env", [])} | (env or {}),
-            cwd=ROOT,
+            cwd=checkout,
         )
         controller = RunningController(process, self.release_namespace, bool(values["namespaces"]))
         self.started.append(controller)
