@@ -3,14 +3,15 @@
 An etcd that syncs to disk rewards many, as it commits them together. Beyond that they only queue, and the
 guest's other clients wait behind them. Priority and fairness would prevent that, but exempts
 `system:masters`. So, as in TCP Vegas, the time that a request takes beyond the quickest one counts as
-waiting, and the window shrinks when there is too much of it, whoever caused it.
+waiting, and the window shrinks when too many requests wait. A busy guest cannot be told from a slow one, so
+it also shrinks when requests simply take long.
 """
 
 import math
 
 _START = 4  # only distress takes the window lower
 _SMOOTHING = 0.05
-_MAX_WAITING_SECONDS = 0.04
+_MAX_SECONDS = 0.07  # for a request, unless even the quickest takes half as long
 _MAX_WAITING_REQUESTS = 28
 _SLOW_SECONDS = 0.25  # below this, latency is never taken as distress
 _SLOW_FACTOR = 4
@@ -38,10 +39,9 @@ class Window:
             self.back_off()
             return
         self._in_flight_at_back_off = max(0, self._in_flight_at_back_off - 1)
-        waiting = latency - self._quickest
         crowded = (
-            waiting > max(_MAX_WAITING_SECONDS, self._quickest)
-            or self._size * waiting > _MAX_WAITING_REQUESTS * latency
+            latency > max(_MAX_SECONDS, 2 * self._quickest)
+            or self._size * (latency - self._quickest) > _MAX_WAITING_REQUESTS * latency
         )
         if crowded and self._size >= _START:
             self._size = max(_START, self._size - 1 / self._size)
