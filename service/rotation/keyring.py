@@ -14,7 +14,7 @@ from service.api.policy import Vanished
 from service.rotation import patterns
 from service.rotation.keys import KEY_LENGTHS, PLAINTEXT, Key, KeyRef
 
-FORMAT_VERSION = 3
+FORMAT_VERSION = 4
 HISTORY_LIMIT = 5
 ARCHIVE_LIMIT = 10
 
@@ -36,6 +36,13 @@ COMPLETED, INTERRUPTED = "Completed", "Interrupted"
 class Owner(Model, frozen=True):
     kind: str
     name: str
+
+
+class Home(Model, frozen=True):
+    """The namespace that a keyring lives in."""
+
+    namespace: str
+    uid: str = ""  # empty if we may not read it
 
 
 class Rotation(Model, frozen=True):
@@ -149,6 +156,8 @@ class Keyring(Model, frozen=True, kw_only=True):
     revoked: tuple[Revoked, ...] = ()
     hooks_done: tuple[str, ...] = ()  # in this rotation
     etcd: EtcdRecord | None = None
+    guest: str = ""  # the uid of its kube-system namespace, which a restore of etcd keeps
+    home: Home | None = None  # None until the controller has looked, as after an import
 
     def is_revoked(self, key: Key) -> bool:
         return any(each.material == key.material for each in self.revoked)
@@ -291,15 +300,7 @@ class _Header(Model, frozen=True):
 
 
 def encode(ring: Keyring) -> bytes:
-    """As the oldest version that can hold it: a release drops the fields that it does not know."""
-    kms = [key.kms for key in ring.keys.values() if key.kms]
-    needs_version_2 = (
-        any((ring.imported, ring.renewed_at, ring.mark, ring.trial, ring.names_serial))
-        or any(entry.promoting for entry in ring.resources.values())
-        or any(each.former_endpoints or each.shares_name for each in kms)
-    )
-    needs_version_3 = ring.revoked or ring.hooks_done or ring.etcd
-    return msgspec.json.encode(replace(ring, version=3 if needs_version_3 else 2 if needs_version_2 else 1))
+    return msgspec.json.encode(ring)
 
 
 def decode(data: bytes) -> Keyring:
