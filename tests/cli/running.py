@@ -31,6 +31,7 @@ class Done:
 class Cli:
     def __init__(self, kubeconfig=os.devnull, namespace=None):
         self.env = {"KUBECONFIG": str(kubeconfig), "PATH": f"{PROGRAMS}{os.pathsep}{os.defpath}"}
+        self.env["PYTHONPATH"] = str(Path(__file__).parents[2])  # another checkout may be the installed one
         self.flags = ["-n", namespace] if namespace else []
 
     @asynccontextmanager
