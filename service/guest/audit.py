@@ -1,6 +1,5 @@
 """Counts stored values against what is expected of them, with no I/O and in bounded memory."""
 
-import hashlib
 import math
 from collections import Counter
 from collections.abc import Iterable, Mapping
@@ -13,7 +12,7 @@ from service.etcd.values import Place
 from service.rotation import patterns
 from service.rotation.keyring import Keyring
 from service.rotation.keys import Key, Kms
-from service.rotation.stored import KeyMatcher, StoredKey, readings, resource_of
+from service.rotation.stored import KeyMatcher, StoredKey, is_other_key_id, readings, resource_of
 
 PLAIN = StoredKey("identity")
 MAX_ROWS = 20_000  # only a wrong prefix comes near it
@@ -63,10 +62,7 @@ class Expected:
         if (wanted := self.key_for(resource)) is None:
             return None
         if self.ring:
-            # An apiserver reports only the hash of a key_id, so that is what the last sweep recorded.
-            swept = self.ring.key_ids.get(found.name) if key_id else None
-            digest = f"sha256:{hashlib.sha256((key_id or '').encode()).hexdigest()}"
-            return wanted == found and swept in (None, digest)
+            return wanted == found and not is_other_key_id(self.ring.key_ids, found.name, key_id)
         named = wanted.provider == found.provider and wanted.name in ("", found.name, _base(found).name)
         return named and self.key_id in (None, key_id)
 

@@ -4,6 +4,7 @@ A sweep goes through an apiserver, so it cannot see an API group that is switche
 aggregated server. With a datastore, it ends with a census of etcd, which can.
 """
 
+import dataclasses
 import hashlib
 from collections import Counter
 from collections.abc import Mapping
@@ -31,6 +32,7 @@ class Stray(NamedTuple):
 
     resource: str
     key: KeyRef
+    other_key_id: bool = False  # the key has the right name, but its KMS has rotated it in place
 
 
 @dataclass(frozen=True, slots=True)
@@ -43,6 +45,7 @@ class Check:
     matcher: stored.KeyMatcher = field(compare=False)
     leaving: Mapping[str, frozenset[KeyRef]]  # by pattern
     gone: frozenset[KeyRef]  # from the whole config, or from the keyring
+    key_ids: Mapping[str, str] = field(default_factory=dict)  # as in the keyring
 
     @classmethod
     def of(cls, ring: Keyring, intent: Intent) -> "Check | None":
@@ -64,6 +67,10 @@ class Check:
             frozenset(refs[id_] for id_ in leaving - staying),
         )
 
+    def under(self, key_ids: Mapping[str, str]) -> "Check":
+        """With the key_ids that the sweep writes with. They are no part of the digest."""
+        return dataclasses.replace(self, key_ids=dict(key_ids))
+
     @property
     def required(self) -> bool:
         """Whether anything rests on it. If not, an etcd that cannot be read holds nothing up."""
@@ -81,6 +88,8 @@ class Check:
         if resource is None:
             return None
         key, writer = self._key_of(value), patterns.lookup(self.writers, resource, None)
+        if self._has_other_key_id(key, value) and (key == writer or not writer):
+            return Stray(resource, key, other_key_id=True)
         if writer:
             return None if key == writer else Stray(resource, key)
         # An aggregated server may have a copy of our config, or keys of its own.
@@ -88,9 +97,16 @@ class Check:
         return Stray(resource, key) if earlier else None
 
     def would_strand(self, stray: Stray) -> bool:
-        return stray.key in self.gone or stray.key in patterns.lookup(
-            self.leaving, stray.resource, frozenset()
-        )
+        """The end of a sweep tells the KMS's owner that earlier versions of the key may go."""
+        leaving: frozenset[KeyRef] = patterns.lookup(self.leaving, stray.resource, frozenset())
+        return stray.other_key_id or stray.key in self.gone or stray.key in leaving
+
+    def _has_other_key_id(self, key: KeyRef, value: bytes) -> bool:
+        if key.name not in self.key_ids:
+            return False
+        from service.etcd.messages import key_id_of  # protobuf costs memory, and few policies need it
+
+        return stored.is_other_key_id(self.key_ids, key.name, key_id_of(value))
 
     def _key_of(self, value: bytes) -> KeyRef:
         known = self.matcher.match(value)
@@ -129,11 +145,7 @@ class Census:
     def blockers(self) -> list[Blocker]:
         if self.failure:
             return [self.failure] * self.check.required
-        remedy = "so the key stays. Have an apiserver serve them, or delete them from etcd"
-        return [
-            Blocker(Reason.KEY_STILL_IN_USE, f"{self._about(stray)}, {remedy}")
-            for stray in self.stranded[:_SHOWN]
-        ]
+        return [self._blocker(stray) for stray in self.stranded[:_SHOWN]]
 
     def record(self, now: datetime) -> EtcdRecord:
         datastore = self.check.datastore
@@ -149,8 +161,15 @@ class Census:
         }
         return EtcdRecord(datastore.source, now, self.revision, tuple(notes), tuple(sorted(unswept - {""})))
 
+    def _blocker(self, stray: Stray) -> Blocker:
+        so = "keep that version of the key in the KMS" if stray.other_key_id else "the key stays"
+        remedy = "Have an apiserver serve them, or delete them from etcd"
+        return Blocker(Reason.KEY_STILL_IN_USE, f"{self._about(stray)}, so {so}. {remedy}")
+
     def _about(self, stray: Stray) -> str:
         under = "in plaintext" if stray.key.provider == "identity" else f"under {stray.key}"
+        if stray.other_key_id:
+            under += " with another key_id than the sweep's"
         return f"etcd holds {self.counts[stray]} of {stray.resource} {under}, such as {self.examples[stray]}"
 
 

@@ -1,7 +1,8 @@
 """Tells from a value's bytes in etcd which key it is stored under, and from its path what it is."""
 
+import hashlib
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
 from service.rotation.keys import Key
@@ -110,6 +111,16 @@ def readings(value: bytes) -> list[StoredKey]:
         ends = ends[-1:]
     ends = [end for end in ends if _fits(provider, len(value) - end)] or ends
     return [StoredKey(provider, value[match.start(3) : end - 1].decode(errors="replace")) for end in ends]
+
+
+def is_other_key_id(key_ids: Mapping[str, str], name: str, key_id: str | None) -> bool:
+    """Whether a KMS v2 value's key_id is not the one that a sweep wrote with under that name.
+
+    An apiserver reports only the hash of a key_id, so that is what `key_ids` holds.
+    """
+    if not key_id or name not in key_ids:
+        return False
+    return key_ids[name] != f"sha256:{hashlib.sha256(key_id.encode()).hexdigest()}"
 
 
 def _fits(provider: str, ciphertext_size: int) -> bool:

@@ -1,13 +1,16 @@
 """What etcd's own bytes are held against."""
 
+import hashlib
+
 import pytest
 
+from service.etcd.messages import TYPES
 from service.etcd.values import Access
 from service.rotation.blockers import Blocker, Reason
 from service.rotation.datastore import Census, Check
 from service.rotation.intent import Datastore
 from service.rotation.keyring import Phase
-from tests.rotation.simulation import START, Simulation, local
+from tests.rotation.simulation import START, Simulation, kms, local
 
 STORE = Datastore(Access(("http://etcd:2379",)), "/registry/", "source")
 ERASING = Datastore(STORE.access, STORE.prefix, STORE.source, erase=True)
@@ -51,6 +54,19 @@ def test_only_what_would_be_stranded_keeps_a_key(path, key, limit, blocks, noted
     found = census(sweeping(previous_keys_limit=limit), (path, key))
     assert [path.decode() in blocker.message for blocker in found.blockers] == [True] * blocks
     assert bool(found.record(START).notes) is noted
+
+
+@pytest.mark.parametrize("path", [SECRET, ROUTE])
+@pytest.mark.parametrize(("key_id", "stray"), [(b"1", True), (b"2", False)])
+def test_a_value_under_another_key_id_is_neither_swept_nor_erased(path, key_id, stray):
+    simulation = Simulation().want(kms("vault"), datastore=STORE)
+    check = Check.of(simulation.until(Phase.MIGRATING).ring, simulation.intent)
+    found = Census(check.under({"vault": f"sha256:{hashlib.sha256(b'2').hexdigest()}"}))
+    value = b"k8s:enc:kms:v2:vault:" + TYPES["EncryptedObject"](key_id=key_id).SerializeToString()
+    found.add(path, value)
+    assert (bool(found.check.stray(path, value)), bool(found.stranded)) == (stray, stray)
+    assert ["key_id" in blocker.message for blocker in found.blockers] == [True] * stray
+    assert (found.check.digest, check.stray(path, value)) == (check.digest, None)
 
 
 def test_a_key_whose_name_begins_with_the_new_ones_is_not_taken_for_it():
