@@ -16,6 +16,7 @@ OBJECT = {"namespace": "tenant", "name": "main", "kind": "EncryptionPolicy"}
 KUBEVIRT = {"namespace": "kubevirt", "name": "kubevirt"}
 SET = {"name": "tenants", "kind": "EncryptionPolicySet"}
 SHARD = {"namespace": "system", "service": "a"}
+UNVERIFIABLE = "planekeeper_unverifiable"
 
 
 def series(metric, values, identity=OBJECT, **labels):
@@ -83,6 +84,16 @@ CASES = {
     "PlanekeeperVerificationFailed": (
         [([series("planekeeper_verified", "1x100 0x20")], OBJECT)],
         [[series("planekeeper_verified", values)] for values in ("1x120", "1x117 0x3", "0x60 stale")],
+    ),
+    "PlanekeeperGuestUnverifiable": (
+        [
+            ([series(UNVERIFIABLE, "0x108 1x11")], OBJECT),
+            (
+                [series(UNVERIFIABLE, "1x115 stale", pod="x"), series(UNVERIFIABLE, "_x116 1x4", pod="y")],
+                OBJECT,
+            ),
+        ],
+        [[series(UNVERIFIABLE, values)] for values in ("0x120", "0x115 1x4", "1x100 0x19")],
     ),
     "PlanekeeperPrematureConfigChange": (
         [([series("planekeeper_premature_config_changes_total", "0x110 1x10")], OBJECT)],

@@ -47,6 +47,10 @@ def condition(kind, status="True"):
     return {"type": kind, "status": status, "reason": "Why", "message": "so"}
 
 
+def unchecked(reason):
+    return {"conditions": [condition("Ready"), condition("Verified", "Unknown") | {"reason": reason}]}
+
+
 def judged(spec=None, *, configured=True, max_age=None, **changes):
     status = {
         "observedGeneration": 0,
@@ -81,6 +85,9 @@ def judged(spec=None, *, configured=True, max_age=None, **changes):
         ({"conditions": [condition("Stalled")]}, ["Stalled"]),
         ({"conditions": [condition("Ready", "False")]}, ["NotReady"]),
         ({"conditions": [condition("Ready"), condition("Verified", "False")]}, ["VerificationFailed"]),
+        (unchecked("GuestUnreachable"), ["Unverifiable"]),
+        (unchecked("NotChecked"), []),
+        (unchecked("AttestationDisabled"), []),
         ({"spec": {"paused": True}}, ["Paused"]),
         ({"spec": {"rotation": {"every": "30d"}}}, ["Overdue"]),
         ({"spec": {"rotation": {"every": "30d"}}, "nextRotationTime": ago(-2)}, []),

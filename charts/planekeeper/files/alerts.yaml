@@ -51,6 +51,12 @@ rules:
   labels: {severity: critical}
   annotations:
     summary: "The apiservers of {{ $labels.namespace }}/{{ $labels.name }} may not be able to read what is stored."
+- alert: PlanekeeperGuestUnverifiable
+  expr: max by (namespace, name, kind) (planekeeper_unverifiable) == 1
+  for: 10m
+  labels: {severity: warning}
+  annotations:
+    summary: "The apiservers of {{ $labels.namespace }}/{{ $labels.name }} cannot be checked, so unreadable data would go unnoticed."
 - alert: PlanekeeperPrematureConfigChange
   expr: sum by (namespace, name, kind) (increase(planekeeper_premature_config_changes_total[1h])) > 0
   labels: {severity: critical}

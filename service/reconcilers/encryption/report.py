@@ -7,8 +7,12 @@ from datetime import UTC, datetime
 from prometheus_client import Histogram
 
 from service.api.meta import ObjectKey
+from service.api.policy import EncryptionPolicy
 from service.kube.resources import Resource
 from service.reconcilers.encryption.shell import Subject
+from service.rotation.blockers import Reason
+from service.rotation.fleet import standing
+from service.rotation.keyring import Phase
 from service.rotation.status import Notice, Status
 from service.runtime.manager import Manager
 from service.runtime.metrics import Family, Sample
@@ -29,6 +33,7 @@ SWEEP_DONE = Family("planekeeper_sweep_objects_done", "Objects of the resource b
 SWEEP_REMAINING = Family("planekeeper_sweep_objects_remaining", "Objects of that resource still to do.")
 VERIFIED = Family("planekeeper_verified", "1 if the last check of the idle guest passed, 0 if it failed.")
 VERIFIED_AT = Family("planekeeper_last_verified_timestamp_seconds", "When a check last passed.")
+UNVERIFIABLE = Family("planekeeper_unverifiable", "1 while the guest should be checked, and cannot be.")
 FAILURES = Family("planekeeper_rotation_failures_total", "Times that a rotation stalled or its sweep failed.")
 
 _MAX_EVENTS = 10  # a guest decides how many ghosts it shows, and all guests share the backlog of Events
@@ -40,6 +45,7 @@ class _Tally:
     failing: bool = False
     verified: bool | None = None
     verified_at: float | None = None
+    unverifiable: bool = False
     terminating_since: dict[str, float] = field(default_factory=dict)
 
 
@@ -59,6 +65,7 @@ class Reporter:
         if check := status.verification:
             tally.verified = check.passed
             tally.verified_at = check.time.timestamp() if check.passed else tally.verified_at
+        tally.unverifiable = _is_unverifiable(subject, status, before=tally.unverifiable)
         now = datetime.now(UTC).timestamp()
         tally.terminating_since = {uid: tally.terminating_since.get(uid, now) for uid in status.terminating}
         self._metrics.set(self._resource.kind, subject.object.key, self._samples(subject, status, tally))
@@ -70,7 +77,9 @@ class Reporter:
         self._metrics.forget(self._resource.kind, key)
 
     def announce(self, subject: Subject, notices: Iterable[Notice]) -> None:
-        for notice in () if subject.request.paused else notices:
+        for notice in notices:
+            if subject.request.paused and not notice.warning:
+                continue
             emit = self._events.warning if notice.warning else self._events.normal
             emit(self._resource, subject.object, notice.reason, notice.message)
             if notice.rotation_seconds is not None:
@@ -81,6 +90,7 @@ class Reporter:
         yield Sample(READY, status.settled, kind)
         yield Sample(STALLED, status.stall is not None, kind)
         yield Sample(PAUSED, subject.request.paused, kind)
+        yield Sample(UNVERIFIABLE, tally.unverifiable, kind)
         yield Sample(FAILURES, tally.failures, kind)
         yield Sample(TERMINATING, len(tally.terminating_since), kind)
         if tally.terminating_since:
@@ -101,3 +111,16 @@ class Reporter:
         if progress := status.progress:
             yield Sample(SWEEP_DONE, progress.done, kind)
             yield Sample(SWEEP_REMAINING, progress.total - progress.done, kind)
+
+
+def _is_unverifiable(subject: Subject, status: Status, *, before: bool) -> bool:
+    if status.waits_for(Reason.ATTESTATION_FAILED, Reason.GUEST_UNREACHABLE):
+        return True
+    if status.ring and status.ring.phase is not Phase.IDLE:
+        return False
+    verified = status.verification.condition if status.verification else None
+    if verified is None and isinstance(subject.object, EncryptionPolicy):
+        verified = subject.object.status.condition("Verified")  # a new leader's first check may be far off
+    if verified is None or verified.reason == standing.NOT_CHECKED:
+        return before  # or pods that keep restarting would keep the alert from firing
+    return standing.is_unverifiable(verified)

@@ -202,9 +202,11 @@ def _faults(policy: EncryptionPolicy, resources: dict[str, Json], now: datetime)
             "NotReady", f"{ready.reason}: {ready.message}" if ready else "It has no Ready condition"
         )
     if spec.paused:
-        yield Finding("Paused", "It is neither rotated, repaired nor checked")
+        yield Finding("Paused", "It is neither rotated nor repaired")
     if check := standing.failed_check(policy):
         yield Finding("VerificationFailed", f"{check.reason}: {check.message}")
+    elif (check := status.condition("Verified")) and standing.is_unverifiable(check):
+        yield Finding("Unverifiable", f"{check.reason}: {check.message}")
 
     secrets = next((resources[p] for p in patterns.coverers("secrets") if p in resources), {})
     if (status.active_key or {}).get("provider") == "identity" or (resources and not _encrypts(secrets)):

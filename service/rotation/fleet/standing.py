@@ -5,8 +5,12 @@ from datetime import UTC, datetime
 from service.api.meta import Condition
 from service.api.policy import BlockerStatus, EncryptionPolicy, approvals
 from service.api.policyset import RawPolicy
+from service.rotation.blockers import Reason
 
 Policy = EncryptionPolicy | RawPolicy
+
+NOT_CHECKED = "NotChecked"
+_CHOSEN = ("AttestationDisabled", Reason.SCALED_TO_ZERO, Reason.PAUSED)
 
 
 def holds(policy: Policy, kind: str) -> Condition | None:
@@ -26,6 +30,11 @@ def hold(policy: Policy) -> BlockerStatus | None:
 def failed_check(policy: Policy) -> Condition | None:
     verified = policy.status.condition("Verified")
     return verified if verified and verified.status == "False" else None
+
+
+def is_unverifiable(verified: Condition) -> bool:
+    """Whether a check was tried and could not tell, for a reason that the owner has not chosen."""
+    return verified.status == "Unknown" and verified.reason not in (NOT_CHECKED, *_CHOSEN)
 
 
 def is_paused(policy: Policy) -> bool:
