@@ -7,20 +7,21 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 import click
+from msgspec.structs import replace
 
 from service.cli.common import files
 from service.cli.common.cluster import Cluster, cluster_flags, target_argument
 from service.cli.common.exits import Exit, Failure, finish
 from service.cli.common.selection import selection_flags
 from service.cli.common.terminal import Terminal, warn
-from service.kube.resources import DEPLOYMENTS, HOSTED_CONTROL_PLANES, STATEFUL_SETS, WORKLOADS
-from service.operations.backups import Export, gather, keeping, keys_of, needs, restore
+from service.kube.resources import DEPLOYMENTS, HOSTED_CONTROL_PLANES, STATEFUL_SETS
+from service.operations.backups import Export, gather, keeping, keys_of, needs, restore, with_home
 from service.operations.keyrings import keyring_of, required, workload_of
 from service.operations.targets import Selection, Target
 from service.operations.wording import counted
 from service.reconcilers.encryption.store import keyring_name
 from service.rotation import config, exports, keyring, recovery
-from service.rotation.keyring import Keyring, Owner
+from service.rotation.keyring import Keyring
 from service.rotation.keys import Key
 
 T = TypeVar("T")
@@ -154,7 +155,7 @@ def export(
     async def main() -> Exit:
         async with cluster.open() as reader:
             if target:
-                ring = required(await keyring_of(reader, target), target)
+                ring = with_home(required(await keyring_of(reader, target), target), reader.namespace)
                 write(keyring.encode(ring), f"{counted(len(keys_of(ring)), 'key')} of {target}")
                 _warn_of_revoked(ring, str(target))
                 return Exit.OK
@@ -184,30 +185,21 @@ def _warn_of_revoked(ring: Keyring, name: str) -> None:
 @command.command("import")
 @target_argument(*_KINDS)
 @_export_flags
-@click.option("--force", is_flag=True, help="Take a backup that was made for an object of another name.")
+@click.option("--force", is_flag=True, help="Take a backup that is, or may be, of another guest.")
 @click.option("--allow-revoked", is_flag=True, help="Let its revoked keys read until the next sweep.")
 @cluster_flags
 def import_(cluster: Cluster, target: Target, backups: Export, force: bool, allow_revoked: bool) -> None:
     """Add a backup's keys to the keyring. No key is ever removed or changed."""
-    filename = backups.filename
-
-    def checked(backup: Keyring) -> Keyring:
-        owner = backup.owner
-        if force or target.resource.kind in WORKLOADS or owner == Owner(target.resource.kind, target.name):
-            return backup
-        message = f"{filename} is the keyring of {owner.kind} {owner.name}; pass --force if that is meant"
-        raise Failure(Exit.BAD_INPUT, message)
-
     # Only a fleet's export with no --from needs the cluster to say which keyring is meant.
-    chosen = checked(backups.pick()) if backups.source or isinstance(backups.content, Keyring) else None
+    chosen = backups.pick() if backups.source or isinstance(backups.content, Keyring) else None
 
     async def main() -> Exit:
         async with cluster.open() as reader:
-            backup = chosen or checked(
-                backups.pick(f"{reader.namespace}/{keyring_name(*await workload_of(reader, target))}")
+            backup = chosen or backups.pick(
+                f"{reader.namespace}/{keyring_name(*await workload_of(reader, target))}"
             )
-            before, after = await restore(reader, target, backup, with_revoked=allow_revoked)
-        for sentence in _imported(before, after, backup, target, filename):
+            before, after = await restore(reader, target, backup, with_revoked=allow_revoked, force=force)
+        for sentence in _imported(before, after, backup, target, backups.filename):
             Terminal().say(sentence)
         if returned := [key for key in keys_of(backup) if after.is_revoked(key) and key.id in after.keys]:
             warn(f"revoked, and back in use until the next sweep: {_names(returned)}")
@@ -223,7 +215,8 @@ def _imported(
     if added := [key for key in keys_of(after) if not before or key.id not in before.keys]:
         yield f"Added {counted(len(added), 'key')} to the keyring of {target}: {_names(added)}"
     else:
-        again = "" if after == before else " Those that had left the config go back in until the next sweep."
+        same = before and after == replace(before, home=None)
+        again = "" if same else " Those that had left the config go back in until the next sweep."
         every = "every other" if left_out else "every"
         yield f"The keyring of {target} has {every} key in {filename} already.{again}"
     if left_out:

@@ -9,16 +9,16 @@ import msgspec
 
 from service.api.meta import ObjectKey, Secret
 from service.kube.errors import Conflict
-from service.kube.resources import SECRETS
+from service.kube.resources import SECRETS, WORKLOADS
 from service.operations.errors import BadInput, Impossible, Unanswered
-from service.operations.keyrings import keyring_of
+from service.operations.keyrings import keyring_of, live_guest
 from service.operations.targets import Selection, Target
 from service.operations.wording import first_few
 from service.reconcilers.encryption.reader import Reader
 from service.reconcilers.encryption.store import DATA_KEY, KEYRING_LABEL, keyring_name
 from service.rotation import exports, keyring, recovery
 from service.rotation.exports import ExportError, Member
-from service.rotation.keyring import Keyring
+from service.rotation.keyring import Home, Keyring, Owner
 from service.rotation.keys import PLAINTEXT, Key, Plugin
 
 _SHOWN = 10
@@ -101,20 +101,32 @@ class Export:
                 f"pick one with --from: {first_few(names, _SHOWN)}",
             )
         try:
-            return found[0].decode()
+            return with_home(found[0].decode(), found[0].namespace)
         except ExportError as error:
             name = f"{found[0].namespace}/{found[0].secret}"
             raise BadInput(f"the keyring {name} in {self.filename} is unusable: {error}") from None
 
 
+def with_home(ring: Keyring, namespace: str) -> Keyring:
+    """For an export of a keyring whose home no controller has recorded."""
+    return msgspec.structs.replace(ring, home=ring.home or Home(namespace))
+
+
 async def restore(
-    reader: Reader, target: Target, backup: Keyring, *, with_revoked: bool = False
+    reader: Reader, target: Target, backup: Keyring, *, with_revoked: bool = False, force: bool = False
 ) -> tuple[Keyring | None, Keyring]:
     """The keyring before and after. If the controller writes in between, it starts again from that."""
+    owner = None if target.resource.kind in WORKLOADS else Owner(target.resource.kind, target.name)
     for _ in range(_ATTEMPTS):
         store = await keyring_of(reader, target)
         before, now = store.ring, datetime.now(UTC).replace(microsecond=0)
-        after = recovery.restore(before, backup, now, with_revoked=with_revoked)
+        guest = before.guest if before else ""
+        if backup.guest and not guest:
+            guest = await live_guest(reader, target)
+        why = recovery.why_foreign(backup, guest, reader.namespace, owner)
+        if why and not force:
+            raise BadInput(f"the export {why}; pass --force if that is meant")
+        after = recovery.restore(before, backup, now, with_revoked=with_revoked, foreign=bool(why))
         try:
             if after != before:
                 # The controller stops for good at a keyring that it cannot read.

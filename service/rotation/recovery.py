@@ -8,20 +8,39 @@ from msgspec.structs import replace
 
 from service.rotation import canary, collisions, config, patterns
 from service.rotation.blockers import Blocked
-from service.rotation.keyring import Entry, Imported, Keyring, Phase, Providers
+from service.rotation.keyring import Entry, Imported, Keyring, Owner, Phase, Providers
 from service.rotation.keys import PLAINTEXT, Key
 from service.rotation.revision import SOME_SERIAL, Renderer, for_rollout
 
 _SERIALS_TRIED = 6  # on either side of the keyring's; a rotation takes three
 
 
-def restore(ring: Keyring | None, backup: Keyring, now: datetime, *, with_revoked: bool = False) -> Keyring:
+def why_foreign(backup: Keyring, guest: str, namespace: str, owner: Owner | None) -> str | None:
+    """Why an export may not belong where it is to go. Names count only if the guests cannot be compared."""
+    if guest and backup.guest:
+        uids = f"its kube-system has the uid {backup.guest}, and this guest's {guest}"
+        return None if guest == backup.guest else f"is the keyring of another guest: {uids}"
+    if backup.home and backup.home.namespace != namespace:
+        return f"is from namespace {backup.home.namespace}, and nothing shows that it is this guest's"
+    if owner not in (None, backup.owner):
+        return f"is the keyring of {backup.owner.kind} {backup.owner.name}"
+    return None
+
+
+def restore(
+    ring: Keyring | None, backup: Keyring, now: datetime, *, with_revoked: bool = False, foreign: bool = False
+) -> Keyring:
     """Makes the backup's keys readable until the next sweep. Any of them may have written, its target too.
 
     No key is removed or altered. One that the keyring has revoked is left out, unless `with_revoked`: then it
     reads until that sweep, and is forgotten again. Raises `Blocked` if no config could hold the keys of both.
+
+    A `foreign` backup gives a keyring only keys to read with, and never its guest. The result has no home, so
+    the controller takes the one that it finds it in.
     """
-    whole = ring is None or _is_behind(ring, backup)
+    ring = replace(ring, home=None) if ring else None
+    backup = replace(backup, home=None, guest="" if foreign else backup.guest)
+    whole = ring is None or (not foreign and _is_behind(ring, backup))
     base, other = (backup, ring or backup) if whole or ring is None else (ring, backup)
     revoked = {each.id: each for each in (*(ring.revoked if ring else ()), *backup.revoked)}
     left_out = (
@@ -37,6 +56,7 @@ def restore(ring: Keyring | None, backup: Keyring, now: datetime, *, with_revoke
         merged = replace(
             merged,
             owner=ring.owner,
+            guest=ring.guest or backup.guest,
             serial=max(ring.serial, backup.serial),
             issued=tuple(dict.fromkeys(backup.issued + ring.issued)),
             vanished=ring.vanished,

@@ -148,7 +148,7 @@ async def test_a_hosted_control_plane_can_be_approved_and_backed_up(cli, sandbox
     plane = await sandbox.client.get(HOSTED_CONTROL_PLANES, namespace, "main")
     assert plane["metadata"]["annotations"] == {"planekeeper.io/approve": "uid-0"}
     await cli("keyring", "export", "hcp/main", "-f", tmp_path / "backup")
-    assert keyring.decode((tmp_path / "backup").read_bytes()) == ring
+    assert keyring.decode((tmp_path / "backup").read_bytes()) == backups.with_home(ring, namespace)
 
 
 async def test_an_export_is_private_and_replaces_a_file_only_when_told_to(cli, policy, sandbox, tmp_path):
@@ -163,7 +163,7 @@ async def test_an_export_is_private_and_replaces_a_file_only_when_told_to(cli, p
         done = await cli("keyring", "export", "main", "-f", *arguments)
         assert done.out.startswith("Wrote 1 key of")
         assert stat.S_IMODE(arguments[0].stat().st_mode) == 0o600
-        assert keyring.decode(arguments[0].read_bytes()) == ring_with(A)
+        assert keyring.decode(arguments[0].read_bytes()) == backups.with_home(ring_with(A), policy.namespace)
     assert sorted(tmp_path.iterdir()) == [new, old]
 
 

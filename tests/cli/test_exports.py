@@ -246,7 +246,7 @@ async def test_a_fleet_goes_into_one_encrypted_file_and_comes_back_one_by_one(
     await sandbox.client.delete(SECRETS, b, secret)
     source = ("-f", file, "-i", identity)
     assert (await cli("keyring", "import", "main", "-n", b, *source)).out.endswith(f"aescbc key {b}\n")
-    moved = await cli("keyring", "import", "main", "-n", a, *source, "--from", f"{orphan}/main")
+    moved = await cli("keyring", "import", "main", "-n", a, *source, "--from", f"{orphan}/main", "--force")
     assert moved.out.endswith(f"aescbc key {orphan}\n")
     assert list(local_keys((await render(printed.out, "-i", identity, "--from", f"{a}/main")).out)) == [a]
     unsure = await render(printed.out, "-i", identity)
