@@ -18,6 +18,7 @@ Call = Literal["Status", "Encrypt", "Decrypt"]
 class PluginSettings:
     socket: str
     keys: Sequence[str]
+    bare_key_id: bool = False  # the key_id is the version alone, so different keys report the same one
 
 
 def flag(arguments: Sequence[str], name: str) -> str | None:
@@ -34,6 +35,7 @@ def flag(arguments: Sequence[str], name: str) -> str | None:
 def plugin_settings(arguments: Sequence[str], env: Mapping[str, str]) -> PluginSettings | None:
     """None for a container that is no KMS plugin. Raises ValueError for one that names no key."""
     keys: list[str | None]
+    bare_key_id = False
     if socket := flag(arguments, "--listen"):  # AWS, and the generic form
         keys = [flag(arguments, "--key")]
     elif socket := flag(arguments, "--listen-addr"):  # Azure
@@ -41,7 +43,7 @@ def plugin_settings(arguments: Sequence[str], env: Mapping[str, str]) -> PluginS
         suffix = "/ManagedHSM" if "--managed-hsm" in arguments else ""
         keys = ["/".join(parts) + suffix if all(parts) else None]
     elif (key := flag(arguments, "--transit-key")) and (socket := flag(arguments, "--socket")):  # Vault
-        keys = [key]
+        keys, bare_key_id = [key], True
     elif socket := env.get("UNIX_SOCKET_PATH"):  # IBM Cloud, where the highest version writes
         try:
             entries = sorted(json.loads(env["KP_DATA_JSON"]).items(), key=lambda entry: -int(entry[0]))
@@ -52,7 +54,7 @@ def plugin_settings(arguments: Sequence[str], env: Mapping[str, str]) -> PluginS
         return None
     if not (named := [key for key in keys if key]):
         raise ValueError("the KMS plugin's arguments name no key")
-    return PluginSettings(socket.removeprefix("unix://").removeprefix(PORTABLE_ROOT), named)
+    return PluginSettings(socket.removeprefix("unix://").removeprefix(PORTABLE_ROOT), named, bare_key_id)
 
 
 def policy_key(name: str, *, isolated: bool, image: str = IMAGE, native: bool = False) -> dict[str, Any]:
@@ -77,15 +79,16 @@ def policy_key(name: str, *, isolated: bool, image: str = IMAGE, native: bool = 
 
 
 def rotate_in_place(vault: Path, key: str) -> str:
-    """Give `key` a new version, which running plugins pick up at once. Returns the new key_id."""
+    """Give `key` a new version, which running plugins pick up at once. Returns `KEY#VERSION`."""
     path = _record(vault, key)
     version = int(path.read_text()) + 1 if path.exists() else 2
     _replace(path, str(version))
     return f"{key}#{version}"
 
 
-def refuse(vault: Path, key: str, call: Call, message: str | None) -> None:
-    _replace(_record(vault, key).with_suffix(f".{call}"), message or "")
+def refuse(vault: Path, key: str, call: Call, message: str | None, version: int | None = None) -> None:
+    suffix = f".{call}" if version is None else f".{call}-{version}"
+    _replace(_record(vault, key).with_suffix(suffix), message or "")
 
 
 def _record(vault: Path, key: str) -> Path:

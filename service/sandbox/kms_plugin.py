@@ -1,7 +1,8 @@
-"""A KMS v1 and v2 plugin with local keys: `python kms_plugin.py SOCKET VAULT_DIRECTORY KEY...`.
+"""A KMS v1 and v2 plugin with local keys: `python kms_plugin.py [--bare-key-id] SOCKET VAULT KEY...`.
 
 The first key encrypts and all of them decrypt. A key's material follows from its name and version alone, so
-this protects nothing: it exists so that the wrong key fails as it would with a real KMS.
+this protects nothing: it exists so that the wrong key fails as it would with a real KMS. The key_id is
+`KEY#VERSION`, or with `--bare-key-id` the version alone. VAULT is the directory of versions and refusals.
 
 It is run by path, once per sidecar, and so imports as little as it can.
 """
@@ -11,6 +12,7 @@ import os
 import sys
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -40,13 +42,15 @@ Reply = dict[str, bytes]
 
 
 class Plugin:
-    def __init__(self, vault: Path, keys: Sequence[str]) -> None:
+    def __init__(self, vault: Path, keys: Sequence[str], *, bare_key_id: bool = False) -> None:
         self._vault = vault
         self._keys = keys
+        self._bare_key_id = bare_key_id
 
     def v2_status(self, request: Any) -> Reply:
-        self._permit(self._keys[0], "Status")
-        return {"version": b"v2", "healthz": b"ok", "key_id": self._key_id()}
+        version = self._version()
+        self._permit(self._keys[0], version, "Status")
+        return {"version": b"v2", "healthz": b"ok", "key_id": self._key_id(version)}
 
     def v2_encrypt(self, request: Any) -> Reply:
         ciphertext, key_id = self._encrypt(request.plaintext)
@@ -56,7 +60,7 @@ class Plugin:
         return {"plaintext": self._decrypt(request.ciphertext, request.key_id)}
 
     def v1beta1_version(self, request: Any) -> Reply:
-        self._permit(self._keys[0], "Status")
+        self._permit(self._keys[0], self._version(), "Status")
         return {"version": b"v1beta1", "runtime_name": b"planekeeper-sandbox", "runtime_version": b"1"}
 
     def v1beta1_encrypt(self, request: Any) -> Reply:
@@ -69,31 +73,41 @@ class Plugin:
         return {"plain": self._decrypt(ciphertext, key_id)}
 
     def _encrypt(self, plaintext: bytes) -> tuple[bytes, bytes]:
-        self._permit(self._keys[0], "Encrypt")
-        key_id, nonce = self._key_id(), os.urandom(NONCE_SIZE)
-        return nonce + _cipher(key_id).encrypt(nonce, plaintext, None), key_id
+        key, version, nonce = self._keys[0], self._version(), os.urandom(NONCE_SIZE)
+        self._permit(key, version, "Encrypt")
+        return nonce + _cipher(key, version).encrypt(nonce, plaintext, None), self._key_id(version)
 
     def _decrypt(self, ciphertext: bytes, key_id: bytes) -> bytes:
-        if (key := key_id.decode().rpartition("#")[0]) not in self._keys:
-            raise LookupError(f"this plugin holds {', '.join(self._keys)}, not {key_id.decode()}")
-        self._permit(key, "Decrypt")
-        return _cipher(key_id).decrypt(ciphertext[:NONCE_SIZE], ciphertext[NONCE_SIZE:], None)
+        """The key_id gives only the version. Whether a key fits is up to its material."""
+        version = key_id.decode().rpartition("#")[2]
+        for key in self._keys:
+            with suppress(InvalidTag):
+                plaintext = _cipher(key, version).decrypt(
+                    ciphertext[:NONCE_SIZE], ciphertext[NONCE_SIZE:], None
+                )
+                self._permit(key, version, "Decrypt")
+                return plaintext
+        raise LookupError(f"this plugin holds {', '.join(self._keys)}, which cannot decrypt this ciphertext")
 
-    def _permit(self, key: str, call: str) -> None:
-        refusal = self._record(key).with_suffix(f".{call}")
-        if refusal.exists() and (message := refusal.read_text()):
-            raise PermissionError(message)
+    def _permit(self, key: str, version: str, call: str) -> None:
+        for suffix in (f".{call}", f".{call}-{version}"):
+            refusal = self._record(key).with_suffix(suffix)
+            if refusal.exists() and (message := refusal.read_text()):
+                raise PermissionError(message)
 
     def _record(self, key: str) -> Path:
         return self._vault / hashlib.sha256(key.encode()).hexdigest()
 
-    def _key_id(self) -> bytes:
-        version = self._record(self._keys[0])
-        return f"{self._keys[0]}#{version.read_text() if version.exists() else 1}".encode()
+    def _version(self) -> str:
+        record = self._record(self._keys[0])
+        return record.read_text() if record.exists() else "1"
+
+    def _key_id(self, version: str) -> bytes:
+        return (version if self._bare_key_id else f"{self._keys[0]}#{version}").encode()
 
 
-def _cipher(key_id: bytes) -> AESGCM:
-    return AESGCM(hashlib.sha256(b"planekeeper sandbox " + key_id).digest())
+def _cipher(key: str, version: str) -> AESGCM:
+    return AESGCM(hashlib.sha256(f"planekeeper sandbox {key}#{version}".encode()).digest())
 
 
 def _message(fields: str) -> Any:
@@ -116,8 +130,8 @@ def _handler(
             return response(**method(asked))
         except PermissionError as error:
             context.abort(grpc.StatusCode.PERMISSION_DENIED, str(error))
-        except (LookupError, InvalidTag) as error:
-            context.abort(grpc.StatusCode.INVALID_ARGUMENT, str(error) or "the ciphertext is damaged")
+        except LookupError as error:
+            context.abort(grpc.StatusCode.INVALID_ARGUMENT, str(error))
 
     return grpc.unary_unary_rpc_method_handler(call, request.FromString, response.SerializeToString)
 
@@ -142,4 +156,6 @@ def serve(socket: Path, plugin: Plugin) -> None:
 
 
 if __name__ == "__main__":
-    serve(Path(sys.argv[1]), Plugin(Path(sys.argv[2]), sys.argv[3:]))
+    bare = sys.argv[1] == "--bare-key-id"
+    socket, vault, *keys = sys.argv[2:] if bare else sys.argv[1:]
+    serve(Path(socket), Plugin(Path(vault), keys, bare_key_id=bare))

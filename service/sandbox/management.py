@@ -132,12 +132,14 @@ class Sandbox:
         return kms.policy_key(name, isolated=self.isolated, image=image, native=native)
 
     def rotate_kms_key(self, name: str) -> str:
-        """Change a key's key_id in place, as Vault does, and return it. Older versions still decrypt."""
+        """Give a key a new version, as Vault does, and return `NAME#VERSION`. Older ones still decrypt."""
         return kms.rotate_in_place(self._runtime.vault, name)
 
-    def refuse_kms(self, name: str, call: kms.Call, message: str | None) -> None:
-        """Make every plugin fail this call for this key with `message`, from now on. None ends that."""
-        kms.refuse(self._runtime.vault, name, call, message)
+    def refuse_kms(
+        self, name: str, call: kms.Call, message: str | None, *, version: int | None = None
+    ) -> None:
+        """Make every plugin fail this call with `message`, for a key or one version. None ends that."""
+        kms.refuse(self._runtime.vault, name, call, message, version)
 
     async def add_node(self, guest: Guest, hostname: str | None = None) -> Node:
         """One more Node for a guest that has its own. `hostname` is its kernel's, by default its name."""

@@ -90,7 +90,8 @@ class Runtime:
         """Also returns the socket. One that is on no volume is out of the apiserver's reach, as in a pod."""
         socket = outside(settings.socket, mounts) or Path(tempfile.mkdtemp(dir=scratch), "unshared.sock")
         socket.unlink(missing_ok=True)
-        command = [sys.executable, "-P", str(_HERE / "kms_plugin.py"), str(socket), str(self.vault)]
+        options = ["--bare-key-id"] if settings.bare_key_id else []
+        command = [sys.executable, "-P", str(_HERE / "kms_plugin.py"), *options, str(socket), str(self.vault)]
         return self.processes.spawn([*command, *settings.keys], log, env=os.environ), socket
 
 

@@ -26,6 +26,7 @@ IBM_KEYS = {"2": {"crkID": "a", "instanceID": "i"}, "10": {"crkID": "b", "instan
             {"UNIX_SOCKET_PATH": "/tmp/a.sock", "KP_DATA_JSON": json.dumps(IBM_KEYS)},
             PluginSettings("/tmp/a.sock", ["b/i/10", "a/i/2"]),
         ),
+        (["--transit-key=k", "--socket=unix:///a"], {}, PluginSettings("/a", ["k"], bare_key_id=True)),
         (["token-minter", "--token-audience=openshift"], {}, None),
     ],
 )
@@ -41,6 +42,37 @@ def test_only_the_same_key_decrypts_also_after_a_new_version(tmp_path):
     assert plugin.v2_decrypt(sealed) == {"plaintext": b"seed"}
     with pytest.raises(LookupError):
         Plugin(tmp_path, ["two"]).v2_decrypt(sealed)
+
+
+def test_two_vault_keys_have_one_key_id_and_cannot_read_each_other(tmp_path):
+    one, two = (Plugin(tmp_path, [key], bare_key_id=True) for key in ("one", "two"))
+    sealed = Request(**one.v2_encrypt(Request(plaintext=b"seed")))
+    assert sealed.key_id == two.v2_status(Request())["key_id"] == b"1"
+    with pytest.raises(LookupError):
+        two.v2_decrypt(sealed)
+    rotate_in_place(tmp_path, "one")
+    assert one.v2_status(Request())["key_id"] == b"2"
+    assert one.v2_decrypt(sealed) == {"plaintext": b"seed"}
+
+
+def test_a_key_fits_by_its_material_whatever_the_key_id_says(tmp_path):
+    sealed = Request(**Plugin(tmp_path, ["one"]).v2_encrypt(Request(plaintext=b"seed")))
+    assert Plugin(tmp_path, ["two", "one"]).v2_decrypt(sealed) == {"plaintext": b"seed"}
+    with pytest.raises(LookupError):
+        Plugin(tmp_path, ["two"]).v2_decrypt(Request(ciphertext=sealed.ciphertext, key_id=b"two#1"))
+
+
+def test_decrypt_is_refused_for_one_version(tmp_path):
+    plugin, seed = Plugin(tmp_path, ["one"]), Request(plaintext=b"seed")
+    old = Request(**plugin.v2_encrypt(seed))
+    refuse(tmp_path, "one", "Decrypt", "not this one", version=2)
+    rotate_in_place(tmp_path, "one")
+    new = Request(**plugin.v2_encrypt(seed))
+    assert plugin.v2_decrypt(old) == {"plaintext": b"seed"}
+    with pytest.raises(PermissionError, match="not this one"):
+        plugin.v2_decrypt(new)
+    refuse(tmp_path, "one", "Decrypt", None, version=2)
+    assert plugin.v2_decrypt(new) == {"plaintext": b"seed"}
 
 
 @pytest.mark.parametrize("refused", ["Status", "Encrypt", "Decrypt"])
