@@ -2,13 +2,13 @@
 
 from collections import deque
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import anyio
 
 from service.api.meta import ObjectKey, Selector
-from service.api.workloads import PodSummary
+from service.api.workloads import Placement, PodIdentity, PodSummary
 from service.rotation.blockers import Blocked, Reason
 from service.rotation.ghosts import Departure, Watched
 from service.watchers.informer import Change, Informer
@@ -23,6 +23,30 @@ FILL_SECONDS = 10.0
 class _Follower:
     selector: Selector
     arrivals: tuple[str, ...] = ()
+    dropped: Departure | None = None  # stands for the vanished pods that may be its own and are off record
+
+    def wants(self, pod: PodSummary) -> bool:
+        return self.selector.matches(pod.metadata.labels)
+
+
+@dataclass(slots=True)
+class _Endings:
+    """Of one namespace. To lose an exit only costs a wait for its Lease."""
+
+    exits: deque[Departure] = field(default_factory=lambda: deque(maxlen=_REMEMBER_COUNT))
+    vanished: list[Departure] = field(default_factory=list)
+    dropped: Departure | None = None  # stands for all that `vanished` had no room for
+
+
+def _stand_in(dropped: Departure, earlier: Departure | None, owner: str = "") -> Departure:
+    """One vanished pod in the place of many, as late and as hard to trace as any of them.
+
+    Its uid is new with each pod and for each owner, so that no approval covers what was not looked at.
+    """
+    both = (dropped, earlier or dropped)
+    identity = PodIdentity("A pod that is no longer on record", uid=dropped.pod.metadata.uid + owner)
+    placement = Placement("(unknown)", host_network=any(each.pod.spec.fixes_hostname for each in both))
+    return Departure(PodSummary(identity, placement), max(each.at for each in both))
 
 
 class PodTracker:
@@ -35,7 +59,7 @@ class PodTracker:
         self._owners = owners
         self._wake = wake
         self._followers: dict[str, dict[ObjectKey, _Follower]] = {}
-        self._departures: dict[tuple[str, bool], deque[Departure]] = {}
+        self._endings: dict[str, _Endings] = {}
         pods.subscribe(self._handle)
         pods.keep(self._matters, known=owners.synced)
         owners.subscribe(lambda change: self._review(change.latest.metadata.namespace))
@@ -45,7 +69,12 @@ class PodTracker:
 
         Raises `Blocked` while the cache may lack a pod of its namespace, which could then vanish unseen.
         """
-        self._followers.setdefault(key.namespace, {}).setdefault(key, _Follower(selector)).selector = selector
+        followers = self._followers.setdefault(key.namespace, {})
+        if key not in followers or followers[key].selector != selector:
+            follower = followers.setdefault(key, _Follower(selector))
+            follower.selector = selector
+            if dropped := self._endings.get(key.namespace, _Endings()).dropped:  # nothing says whose
+                follower.dropped = _stand_in(dropped, None, f"/{key.name}")
         self._review(key.namespace)
         if not await self._pods.is_complete(key.namespace, within=FILL_SECONDS):
             message = f"The pods of namespace {key.namespace} could not yet be listed for the watch on them"
@@ -60,19 +89,21 @@ class PodTracker:
 
     def dismiss(self, namespace: str, uids: frozenset[str]) -> None:
         """These pods, if they vanished, are known to run no more."""
-        record = self._departures.get((namespace, False), deque())
-        for departure in [each for each in record if each.pod.metadata.uid in uids]:
-            record.remove(departure)
+        if endings := self._endings.get(namespace):
+            endings.vanished = [each for each in endings.vanished if each.pod.metadata.uid not in uids]
+        for follower in self._followers.get(namespace, {}).values():
+            if follower.dropped and follower.dropped.pod.metadata.uid in uids:
+                follower.dropped = None
 
     def watched(self, key: ObjectKey) -> Watched:
         """An exit is forgotten with its Lease. A pod that vanished is not: it may run for any time."""
         follower, since = self._followers[key.namespace][key], anyio.current_time() - _REMEMBER_SECONDS
-        exits = (each for each in self._departures.get((key.namespace, True), ()) if each.at > since)
-        departures = (*exits, *self._departures.get((key.namespace, False), ()))
-        matches = follower.selector.matches
+        endings = self._endings.get(key.namespace, _Endings())
+        ended = (*(each for each in endings.exits if each.at > since), *endings.vanished)
+        departures = [each for each in ended if follower.wants(each.pod)]
         return Watched(
-            [pod for pod in self._pods.in_namespace(key.namespace) if matches(pod.metadata.labels)],
-            [departure for departure in departures if matches(departure.pod.metadata.labels)],
+            [pod for pod in self._pods.in_namespace(key.namespace) if follower.wants(pod)],
+            [*departures, follower.dropped] if follower.dropped else departures,
             follower.arrivals,
             self._pods.lists,
         )
@@ -84,22 +115,37 @@ class PodTracker:
     def _review(self, namespace: str) -> None:
         self._pods.review(namespace)
         if not self._matters(namespace):
-            for exited in (True, False):
-                self._departures.pop((namespace, exited), None)
+            self._endings.pop(namespace, None)
+
+    def _record(self, namespace: str, departure: Departure) -> None:
+        endings, followers = (
+            self._endings.setdefault(namespace, _Endings()),
+            self._followers.get(namespace, {}),
+        )
+        (endings.exits if departure.pod.status.exited else endings.vanished).append(departure)
+        if len(endings.vanished) <= _REMEMBER_COUNT:
+            return
+        unwanted = (d for d in endings.vanished if not any(each.wants(d.pod) for each in followers.values()))
+        dropped = next(unwanted, endings.vanished[0])
+        endings.vanished.remove(dropped)
+        endings.dropped = _stand_in(dropped, endings.dropped)
+        for key, follower in followers.items():
+            if follower.wants(dropped.pod):
+                follower.dropped = _stand_in(dropped, follower.dropped, f"/{key.name}")
 
     def _handle(self, change: Change[PodSummary]) -> None:
         old, new, namespace = change.old, change.new, change.latest.metadata.namespace
         same_pod = bool(old and new and old.metadata.uid == new.metadata.uid)  # a relist can skip a delete
         if old and not same_pod and old.spec.node_name and self._matters(namespace):
-            record = self._departures.setdefault(
-                (namespace, old.status.exited), deque(maxlen=_REMEMBER_COUNT)
-            )
-            record.append(Departure(old, anyio.current_time()))
+            self._record(namespace, Departure(old, anyio.current_time()))
         if change.initial:  # it was there before anyone could follow it
             return
         for key, follower in self._followers.get(namespace, {}).items():
-            was, now = (bool(pod and follower.selector.matches(pod.metadata.labels)) for pod in (old, new))
+            was, now = (bool(pod and follower.wants(pod)) for pod in (old, new))
             if new and now and not (was and same_pod):
-                follower.arrivals = (*follower.arrivals, new.metadata.uid)[-_REMEMBER_COUNT:]
+                if len(follower.arrivals) == _REMEMBER_COUNT:
+                    # No sweep under way can account for this one. They all go at once, so that it is rare.
+                    follower.arrivals = (f"before-{new.metadata.uid}",)
+                follower.arrivals += (new.metadata.uid,)
             if was or now:
                 self._wake(key)
