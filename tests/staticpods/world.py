@@ -303,6 +303,8 @@ class _Reader(Reader):
         return self.client.secrets.get(name) if resource.kind == "Secret" else None
 
     async def list(self, resource, into, labels=""):
+        if resource.kind == "Secret":
+            return list(self.client.secrets.values())
         nodes = [node for node in self.client.nodes if node.registered]
         if resource.kind == "Node":
             return [node_object(node.name, node.address) for node in nodes]

@@ -1,15 +1,20 @@
 """Reads the objects that a workload's pod spec refers to."""
 
+from collections.abc import Sequence
+
 from service.api.meta import Json, ManagedMetadata, Model, Secret
 from service.api.policy import ApiServer
-from service.api.workloads import Workload
+from service.api.workloads import Pod, Workload
 from service.guest.access import Guest
-from service.kube.resources import CONFIG_MAPS, SECRETS
+from service.kube.resources import CONFIG_MAPS, PODS, SECRETS
 from service.reconcilers.encryption.reader import Reader
+from service.reconcilers.encryption.store import keyring_name
 from service.rotation import podspec
 from service.rotation.blockers import Blocked, Reason
+from service.rotation.delivery import copies
 from service.rotation.delivery.rollout import CONFIG_LABEL, readers
-from service.rotation.keyring import workload_slug
+from service.rotation.hypershift.rendering import CONFIG_SECRET
+from service.rotation.keyring import Keyring, workload_slug
 from service.rotation.podspec import CONFIG_MAP, Holders, SecretFile
 from service.rotation.replicas import Replicas
 
@@ -50,8 +55,22 @@ async def config_secrets(reader: Reader, replicas: Replicas) -> dict[str, Secret
     }
     for name in named:
         reader.depend_on(SECRETS, name)
-    ours = await reader.list(SECRETS, Secret, f"{CONFIG_LABEL}={workload_slug(workload.kind, workload.name)}")
+    ours = await labelled_configs(reader, workload)
     return await _read(reader, named, variables | {secret.name: secret for secret in ours})
+
+
+async def labelled_configs(reader: Reader, workload: Workload) -> Sequence[Secret]:
+    return await reader.list(SECRETS, Secret, f"{CONFIG_LABEL}={workload_slug(workload.kind, workload.name)}")
+
+
+async def clearing_of_copies(reader: Reader, replicas: Replicas, ring: Keyring | None) -> copies.Clearing:
+    """Only while a revoked key is about to be forgotten, as this fetches every Secret of the namespace."""
+    if not (ring and copies.leaving(ring)):
+        return copies.NOTHING
+    # The write that forgets the key clears the keyring's own Secret, and would conflict with another.
+    keyring = keyring_name(replicas.workload.kind, replicas.workload.name)
+    secrets = [each for each in await reader.list(SECRETS, Secret) if each.name != keyring]
+    return copies.Clearing.of(ring, replicas, secrets, await reader.list(PODS, Pod), CONFIG_SECRET)
 
 
 async def _read(reader: Reader, names: set[str], known: Holders) -> dict[str, Secret]:

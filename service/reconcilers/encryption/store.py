@@ -8,6 +8,7 @@ from service.kube.resources import ENCRYPTION_POLICIES, HOSTED_CONTROL_PLANES, S
 from service.reconcilers.encryption.reader import Reader
 from service.rotation import keyring
 from service.rotation.blockers import Blocked, Reason
+from service.rotation.delivery.copies import WITHOUT_LAST_APPLIED
 from service.rotation.keyring import Keyring, Owner, workload_slug
 
 DATA_KEY = "keyring.json"
@@ -42,7 +43,7 @@ class KeyringStore:
         """Raises `Conflict` if anyone else has written it since it was read."""
         data = {DATA_KEY: keyring.encode(ring)}
         if self.version:
-            body = {"data": data}
+            body = {"metadata": WITHOUT_LAST_APPLIED, "data": data}  # a restore leaves every key there
             written = await self.client.patch(
                 SECRETS, self.namespace, self.name, body, if_version=self.version
             )

@@ -5,13 +5,13 @@ from service.api.policy import EncryptionPolicy, approvals
 from service.kube.resources import ENCRYPTION_POLICIES
 from service.reconcilers.encryption.reader import Reader
 from service.reconcilers.encryption.shell import Subject
-from service.reconcilers.encryption.sources import config_secrets
+from service.reconcilers.encryption.sources import clearing_of_copies, config_secrets, labelled_configs
 from service.reconcilers.encryptionpolicy.intent import intent_of
 from service.rotation import patterns
 from service.rotation.blockers import Blocker, Reason
 from service.rotation.delivery import Delivery
 from service.rotation.delivery.hostfiles import HostFiles
-from service.rotation.delivery.reload import Reload
+from service.rotation.delivery.reload import Leftovers, Reload
 from service.rotation.delivery.rollout import Rollout
 from service.rotation.hosts import ORDER_SECRET
 from service.rotation.intent import Intent
@@ -30,13 +30,15 @@ def subject_of(policy: EncryptionPolicy) -> Subject:
     ) -> tuple[Delivery, Intent]:
         workload, container = replicas.workload, replicas.container
         intent = await intent_of(reader, policy, container, ring)
+        clearing = await clearing_of_copies(reader, replicas, ring)
         if workload.is_static:
-            return HostFiles(replicas.hosts, target), _guarding_the_keyring(intent)
+            return HostFiles(replicas.hosts, target, clearing), _guarding_the_keyring(intent)
         if reload:
             file = SecretFile(reload.secret_name, reload.data_key)
-            return Reload(workload, container, file, target, replicas.pods), intent
+            left = Leftovers.of(replicas, ring, await labelled_configs(reader, workload), clearing)
+            return Reload(workload, container, file, target, replicas.pods, left), intent
         secrets = await config_secrets(reader, replicas)
-        return Rollout(workload, container, replicas.pods, secrets), intent
+        return Rollout(workload, container, replicas.pods, secrets, clearing), intent
 
     active = status.active_key and KeyRef(
         *(status.active_key.get(field, "") for field in KeyRef.__struct_fields__)

@@ -11,7 +11,7 @@ from service.api.policy import ApiServer, CanaryUse, KubeconfigRef, approvals
 from service.kube.resources import HOSTED_CONTROL_PLANES, SECRETS
 from service.reconcilers.encryption.reader import Reader
 from service.reconcilers.encryption.shell import Subject
-from service.reconcilers.encryption.sources import config_secrets
+from service.reconcilers.encryption.sources import clearing_of_copies, config_secrets
 from service.reconcilers.secretproviderclass import identities
 from service.rotation.blockers import Blocked, Reason
 from service.rotation.hypershift import ibm, wishes
@@ -58,7 +58,10 @@ class Translation:
         self, reader: Reader, replicas: Replicas, mirror: Secret | None, ring: Keyring | None
     ) -> tuple[HostedRollout, Intent]:
         secrets = await config_secrets(reader, replicas) | ({CONFIG_SECRET: mirror} if mirror else {})
-        delivery = HostedRollout(replicas.workload, replicas.container, replicas.pods, secrets, ring)
+        clearing = await clearing_of_copies(reader, replicas, ring)
+        delivery = HostedRollout(
+            replicas.workload, replicas.container, replicas.pods, secrets, ring, clearing
+        )
         # Only to name an AES key that is new to us, as this fetches every Secret of the namespace.
         others = await reader.list(SECRETS, Secret) if delivery.has_unnamed_keys(self._plane) else ()
         delivery.describe(self._plane, self._images, others)

@@ -51,4 +51,7 @@ class Delivery(Protocol):
         """Helps along a delivery that would not finish by itself."""
 
     def settle(self) -> list[Action]:
-        """The gate has opened on the delivered revision."""
+        """The gate is open on the delivered revision. Removes every other copy of a config that we made.
+
+        Raises `Blocked` if a revoked key is about to be forgotten, and a copy of it has to stay.
+        """

@@ -13,7 +13,7 @@ from service.rotation import config, staticpods
 from service.rotation.actions import Action, Confirm, WriteSecret
 from service.rotation.adoption import FoundConfig
 from service.rotation.blockers import Blocked, Blocker, Reason
-from service.rotation.delivery import Refusal
+from service.rotation.delivery import Refusal, copies
 from service.rotation.gate import Mode, Verdict
 from service.rotation.hosts import (
     ORDER_SECRET,
@@ -46,8 +46,10 @@ class HostFiles:
     mode = Mode.RELOAD
     annotations: Mapping[str, str] = {}
 
-    def __init__(self, hosts: Hosts, secret: Secret | None) -> None:
-        self._hosts, self._order = hosts, Order.of(secret)
+    def __init__(
+        self, hosts: Hosts, secret: Secret | None, clearing: copies.Clearing = copies.NOTHING
+    ) -> None:
+        self._hosts, self._order, self._clearing = hosts, Order.of(secret), clearing
         self._files = {host.node: host.file for host in hosts.present if host.file}
         self._resource_version = secret.metadata.resource_version if secret else None
         # Not the resourceVersion: the Secret is stored in the cluster that is swept, and a sweep rewrites it.
@@ -106,7 +108,8 @@ class HostFiles:
     def settle(self) -> list[Action]:
         """No agent is left to replace the report of a node that is gone, and it holds keys."""
         blanks = dict.fromkeys(self._hosts.departed, b"")
-        return [WriteSecret(REPORTS_SECRET, blanks, self._hosts.version)] if blanks else []
+        blanking = [WriteSecret(REPORTS_SECRET, blanks, self._hosts.version)] if blanks else []
+        return [*blanking, *self._clearing.actions()]
 
     def _fought_over(self) -> ManagedMetadata | None:
         """What to name if it keeps being reverted. Nodes that join with no file are no fight."""

@@ -1,22 +1,46 @@
 """Reload delivery: one Secret that the user mounts is edited, and no pod is restarted."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from datetime import datetime
 
 from service.api.meta import MANAGED_BY, Json, ManagedMetadata, Secret
 from service.api.workloads import Pod, Workload
 from service.rotation import config, podspec
-from service.rotation.actions import Action, AnnotatePods, Confirm, WriteSecret
+from service.rotation.actions import Action, AnnotatePods, Confirm, DeleteSecret, WriteSecret
 from service.rotation.adoption import FoundConfig
 from service.rotation.blockers import Blocker, Reason
-from service.rotation.delivery import Refusal
+from service.rotation.delivery import Refusal, copies, rollout
 from service.rotation.gate import Mode, Verdict
 from service.rotation.keyring import Keyring
 from service.rotation.podspec import CONFIG_FLAG, RELOAD_FLAG, SecretFile
+from service.rotation.replicas import Replicas
 from service.rotation.revision import Revision, for_reload, serial_in
+from service.rotation.template import CONFIG_KEY
 
 CONFIG_FOLDER = "/etc/kubernetes/encryption"  # where we suggest that it is mounted
 SYNC_ANNOTATION = "planekeeper.io/delivered"  # no evidence: nothing reads it
+
+
+@dataclass(frozen=True, slots=True)
+class Leftovers:
+    """What earlier deliveries have left behind."""
+
+    ahead: Sequence[FoundConfig] = ()  # written after the keyring, which may lack their keys
+    unused: Sequence[Secret] = ()
+    clearing: copies.Clearing = copies.NOTHING
+
+    @classmethod
+    def of(
+        cls, replicas: Replicas, ring: Keyring | None, labelled: Sequence[Secret], clearing: copies.Clearing
+    ) -> "Leftovers":
+        """`labelled` are the Secrets with the label of Rollout's configs."""
+        workload, mounted = replicas.workload, copies.mounted(replicas)
+        prefix = copies.config_prefix(workload.kind, workload.name)
+        ours = [each for each in labelled if each.name.startswith(prefix) and each.data.get(CONFIG_KEY)]
+        ahead = [each for each in ours if ring is None or rollout.serial_of(each) > ring.serial]
+        unused = [each for each in ours if each not in ahead and each.name not in mounted]
+        return cls([rollout.our_config(each, in_use=False) for each in ahead], unused, clearing)
 
 
 class Reload:
@@ -30,11 +54,13 @@ class Reload:
         file: SecretFile,
         secret: Secret | None,
         pods: Sequence[Pod] = (),
+        left: Leftovers | None = None,
     ) -> None:
+        self._left = left or Leftovers()
         self._workload, self._container, self._file, self._pods = workload, container, file, pods
         self._mounts = podspec.mounts_of(workload.spec.template.spec, container, file)
         self._immutable = bool(secret and secret.immutable)
-        self._content = content = secret.data.get(file.key) if secret else None
+        self._content = content = (secret.data.get(file.key) if secret else None) or None
         self.target: ManagedMetadata | None = secret.metadata if secret else None
         self.version = secret.metadata.resource_version if secret else "missing"
         self.configs: Sequence[FoundConfig] = []
@@ -43,6 +69,7 @@ class Reload:
                 FoundConfig.parse(content, f"Secret {file.secret}", {}, serial=serial_in(content))
             ]
         self.config_hash = self.configs[0].hash if self.configs else "missing"
+        self.configs = [*self.configs, *self._left.ahead]
 
     def config_of(self, pod: Pod) -> tuple[str | None, Blocker | None]:
         return None, None
@@ -83,7 +110,8 @@ class Reload:
         return []
 
     def settle(self) -> list[Action]:
-        return []
+        deletions = (DeleteSecret(secret.name, secret.metadata.uid) for secret in self._left.unused)
+        return [*self._left.clearing.actions(), *deletions]
 
     def _bootstrap(self, verdict: Verdict, ring: Keyring | None) -> Refusal:
         """Makes the Secret, so that there is something to mount."""
@@ -129,8 +157,9 @@ class Reload:
         )
 
     def _write(self, content: bytes) -> WriteSecret:
-        version = self.version if self.target else None
-        return WriteSecret(self._file.secret, {self._file.key: content}, version, {"labels": MANAGED_BY})
+        if self.target:  # it may be another tool's, and say so in the same label
+            return WriteSecret(self._file.secret, {self._file.key: content}, self.version)
+        return WriteSecret(self._file.secret, {self._file.key: content}, None, {"labels": MANAGED_BY})
 
 
 def _is_sub_path(mount: Json) -> bool:

@@ -11,7 +11,7 @@ from service.rotation import podspec, template
 from service.rotation.actions import Action, Confirm, DeletePod, DeleteSecret, PatchWorkload, WriteSecret
 from service.rotation.adoption import NO_CONFIG, FoundConfig
 from service.rotation.blockers import Blocked, Blocker, Reason
-from service.rotation.delivery import Refusal
+from service.rotation.delivery import Refusal, copies
 from service.rotation.gate import Expectation, Mode, Verdict, is_outdated
 from service.rotation.keyring import Keyring, workload_slug
 from service.rotation.keys import Plugin
@@ -38,20 +38,43 @@ def readers(
     }
 
 
+def serial_of(secret: Secret) -> int:
+    noted = secret.metadata.annotations.get(SERIAL_ANNOTATION, "")
+    return int(noted) if noted.isdecimal() and len(noted) < 16 else SOME_SERIAL
+
+
+def our_config(secret: Secret, key: str = CONFIG_KEY, *, in_use: bool) -> FoundConfig:
+    try:
+        plugins = msgspec.json.decode(secret.data.get(PLUGINS_KEY, b"{}"), type=dict[str, Plugin])
+    except msgspec.DecodeError:
+        message = f"{PLUGINS_KEY} in Secret {secret.name} is malformed"
+        raise Blocked(Reason.CONFIG_UNREADABLE, message) from None
+    where = podspec.describe(secret.name)
+    return FoundConfig.parse(secret.data[key], where, plugins, in_use=in_use, serial=serial_of(secret))
+
+
 class Rollout:
     mode = Mode.ROLLOUT
     version = ""  # the workload's own moves with its status
     layout = Layout()
 
-    def __init__(self, workload: Workload, container: Json, pods: Sequence[Pod], secrets: Holders) -> None:
+    def __init__(
+        self,
+        workload: Workload,
+        container: Json,
+        pods: Sequence[Pod],
+        secrets: Holders,
+        clearing: copies.Clearing = copies.NOTHING,
+    ) -> None:
         """`secrets` has those that the template and the pods name, and those with our label."""
         self.workload, self.container, self.pods, self.secrets = workload, container, pods, secrets
+        self._clearing = clearing
         self.target: ManagedMetadata | None = workload.metadata
         delivered = workload.spec.template.metadata.annotations
         names = (REVISION_ANNOTATION, self.layout.hash_annotation)
         self.annotations: Mapping[str, str] = {name: delivered[name] for name in names if name in delivered}
         self._slug = workload_slug(workload.kind, workload.name)
-        self._prefix = f"planekeeper-config-{self._slug}-"
+        self._prefix = copies.config_prefix(workload.kind, workload.name)
         template.with_config_flag(workload, container, self.layout)
         self._files = {
             name: podspec.config_file(*reader, secrets)
@@ -127,7 +150,8 @@ class Rollout:
         ]
 
     def settle(self) -> list[Action]:
-        return [DeleteSecret(secret.name, secret.metadata.uid) for secret in self._superseded()]
+        deletions = (DeleteSecret(secret.name, secret.metadata.uid) for secret in self._superseded())
+        return [*self._clearing.actions(self.file.secret if self.file else ""), *deletions]
 
     def _superseded(self) -> list[Secret]:
         return [secret for secret in self._ours if not (self.file and secret.name == self.file.secret)]
@@ -157,17 +181,8 @@ class Rollout:
         if file is None:
             return NO_CONFIG
         secret = self.secrets.get(file.secret)
-        if secret is None or file.key not in secret.data:
+        if secret is None or not secret.data.get(file.key):  # `copies` empties a file
             return None
-        plugins, serial = {}, 0
         if secret.name.startswith(self._prefix):
-            noted = secret.metadata.annotations.get(SERIAL_ANNOTATION, "")
-            serial = int(noted) if noted.isdecimal() and len(noted) < 16 else SOME_SERIAL
-            try:
-                plugins = msgspec.json.decode(secret.data.get(PLUGINS_KEY, b"{}"), type=dict[str, Plugin])
-            except msgspec.DecodeError:
-                message = f"{PLUGINS_KEY} in Secret {secret.name} is malformed"
-                raise Blocked(Reason.CONFIG_UNREADABLE, message) from None
-        return FoundConfig.parse(
-            secret.data[file.key], podspec.describe(file.secret), plugins, in_use=in_use, serial=serial
-        )
+            return our_config(secret, file.key, in_use=in_use)
+        return FoundConfig.parse(secret.data[file.key], podspec.describe(file.secret), {}, in_use=in_use)

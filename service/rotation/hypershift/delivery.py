@@ -9,7 +9,7 @@ from service.rotation import config
 from service.rotation.actions import Action, WriteSecret
 from service.rotation.adoption import FoundConfig
 from service.rotation.blockers import Blocker, Reason
-from service.rotation.delivery import Refusal
+from service.rotation.delivery import Refusal, copies
 from service.rotation.delivery.rollout import Rollout
 from service.rotation.gate import Verdict
 from service.rotation.hypershift import names, recovery, rendering, running
@@ -32,10 +32,11 @@ class HostedRollout(Rollout):
         pods: Sequence[Pod],
         secrets: Mapping[str, Secret],
         ring: Keyring | None,
+        clearing: copies.Clearing = copies.NOTHING,
     ) -> None:
         """`secrets` has the mirror too. `describe` completes it."""
         self.layout = rendering.layout_of(workload.spec.template.spec, container)
-        super().__init__(workload, container, pods, secrets)
+        super().__init__(workload, container, pods, secrets, clearing)
         self._ring, self._mirror = ring, secrets.get(CONFIG_SECRET)
         self._inherited, self._settled = self._hypershifts(self.configs), ring.settled if ring else ""
         if self._mirror and (data := self._mirror.data.get(CONFIG_KEY)):
@@ -43,7 +44,9 @@ class HostedRollout(Rollout):
             if not any(found.hash == mirrored.hash for found in self.configs):
                 self.configs = [*self.configs, mirrored]
         specs = (workload.spec.template.spec, *(pod.spec for pod in pods if not pod.status.exited))
-        self.sidecars = [source for spec in specs for source in running.sources_in(spec.containers).values()]
+        self.sidecars = [
+            source for spec in specs for source in running.sources_in(running.containers_of(spec)).values()
+        ]
 
     def has_unnamed_keys(self, plane: HostedControlPlane) -> bool:
         """An AES key's fingerprint covers the name of the Secret that it came from, which no config tells."""
@@ -70,7 +73,7 @@ class HostedRollout(Rollout):
         return (
             self._settled in ("", revision.name)
             and self._inherited == config.parse(revision.config)
-            and running.served_keys(self.workload.spec.template.spec.containers)
+            and running.served_keys(running.containers_of(self.workload.spec.template.spec))
             == running.served_keys(revision.plugin().sidecars)
         )
 

@@ -7,9 +7,15 @@ from msgspec.structs import replace
 
 from service.api.hypershift import AWS, AZURE, IBM, AwsKey, AzureKey, IbmKey, KeyStatus
 from service.api.meta import Json
+from service.api.workloads import PodSpec
 from service.rotation import podspec
 from service.rotation.hypershift import sidecars
 from service.rotation.hypershift.sources import Access, Source
+
+
+def containers_of(spec: PodSpec) -> list[Json]:
+    """HyperShift's sidecars are ordinary containers, as ours once were. Native ones are init containers."""
+    return [*spec.init_containers, *spec.containers]
 
 
 def sources_in(containers: Sequence[Json]) -> dict[str, Source]:
