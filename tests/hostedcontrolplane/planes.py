@@ -164,7 +164,8 @@ class Hosted:
         return (await self.guest.workload())["metadata"]["generation"]
 
     async def containers(self):
-        return (await self.guest.workload())["spec"]["template"]["spec"]["containers"]
+        spec = (await self.guest.workload())["spec"]["template"]["spec"]
+        return [*spec["containers"], *spec.get("initContainers", ())]
 
     async def mirror(self):
         secret = await self.client.get(SECRETS, self.namespace, CONFIG_SECRET)

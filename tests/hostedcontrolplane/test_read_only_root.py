@@ -31,8 +31,11 @@ def test_the_template_gets_them_and_keeps_hypershifts_tmp():
 
     patch = template.rollout_patch(workload, apiserver, layout, rendering.render(ring_of(key(aws("1")))), "x")
     pod = patch["spec"]["template"]["spec"]
-    assert {each["name"]: each.get("securityContext") for each in pod["containers"]} == {
-        "kube-apiserver": None,
+    assert [(each["name"], each.get("securityContext")) for each in pod["containers"]] == [
+        ("kube-apiserver", None)
+    ]
+    assert {each["restartPolicy"] for each in pod["initContainers"]} == {"Always"}
+    assert {each["name"]: each.get("securityContext") for each in pod["initContainers"]} == {
         "aws-kms-active": {"readOnlyRootFilesystem": True},
         "aws-kms-token-minter": {"readOnlyRootFilesystem": True},
     }

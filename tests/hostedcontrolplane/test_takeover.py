@@ -19,7 +19,7 @@ from tests.hostedcontrolplane.planes import (
     chain,
     key,
 )
-from tests.rotation_e2e.steps import until_a_pod_answers
+from tests.rotation_e2e.steps import containers, until_a_pod_answers
 from tests.support import eventually, upstream
 
 ONE, TWO, THREE = (key(azure(version), THEIR_IMAGES) for version in "123")
@@ -102,7 +102,7 @@ async def test_a_backup_key_is_swept_out_before_a_target_takes_its_socket(make_h
     assert chain(status) == [(TWO.fingerprint, THREE.fingerprint, "Completed")]
     await hosted.assert_all_under(THREE)
     sets = await hosted.client.list(REPLICA_SETS, hosted.namespace)
-    assert max(len(each["spec"]["template"]["spec"]["containers"]) for each in sets) == 3
+    assert max(len(containers(each)) for each in sets) == 3
 
 
 @pytest.mark.long

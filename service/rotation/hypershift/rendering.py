@@ -36,7 +36,6 @@ def layout_of(spec: PodSpec, apiserver: Json) -> Layout:
         "/etc/kubernetes/secret-encryption",
         claimed,
         HASH_ANNOTATION,
-        native_sidecars=False,
         finish=sidecars.with_read_only_root,
     )
 
