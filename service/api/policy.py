@@ -148,6 +148,7 @@ class PolicyStatus(Model, frozen=True):
     revoked_keys: tuple[Json, ...] = ()
     datastore: DatastoreStatus | None = None
     last_verified_time: str | None = None
+    checked_state: str | None = None
     progress: Progress | None = None
     blockers: tuple[BlockerStatus, ...] = ()
     vanished_pods: tuple[Vanished, ...] = ()

@@ -41,8 +41,8 @@ def command(
     """Let a held rotation go on. NAME is a policy's, or hostedcontrolplane/NAME.
 
     It approves all that `planekeeper status NAME` shows as waiting for approval: a phase in holdBefore, or a
-    pod that vanished. Approve a vanished pod only once you know that its process is dead. With -l or -A, it
-    approves only phases.
+    blocker that only a person can judge, such as a pod that vanished. Read its message first. With -l or -A,
+    it approves only phases.
     """
     waits = wait or bool(timeout)
     if waits and target and target.resource != ENCRYPTION_POLICIES:
@@ -89,7 +89,7 @@ async def _approve_many(
         for blocker in policy.status.blockers:
             if blocker.approval and blocker.reason == Reason.AWAITING_APPROVAL:
                 holds.setdefault(policy.key, []).append(blocker)
-            elif blocker.approval not in {"", *approvals(policy)}:  # someone has to look at that very node
+            elif blocker.approval not in {"", *approvals(policy)}:  # someone has to look at that very case
                 warn(f"approve {policy.key} by name: {blocker.message}")
                 code = Exit.HELD
     if not holds:
@@ -118,7 +118,9 @@ async def _pending(reader: Reader, target: Target) -> tuple[Object, dict[str, st
         return policy, {b.approval: f"{b.approval} ({b.reason}: {b.message})" for b in waiting}
     # A HostedControlPlane's status has no room for blockers, and it has no holds.
     ring = (await keyring_of(reader, target)).ring
-    return await target.read(reader, Object), {
+    vanished = {
         pod.uid: f"that {pod.name}, which vanished from node {pod.node}, no longer runs"
         for pod in (ring.vanished if ring else ())
     }
+    doubts = {token: f"{token} ({message})" for token, message in (ring.doubts if ring else {}).items()}
+    return await target.read(reader, Object), vanished | doubts

@@ -85,7 +85,7 @@ def _address(name: str, default: str, text: str) -> flags.Decorator:
 @_count("--max-concurrent-rotations", 20, "Rotations under way at once.")
 @_count("--sweep-concurrency", 64, "Upper bound on the sweep requests at once, per guest.")
 @_count("--sweep-total-concurrency", 128, "Sweep requests at once, over all guests.")
-@_duration("--verify-interval", "10m", "How often an idle guest is checked.")
+@_duration("--verify-interval", "10m", "How often a guest is checked.")
 @_duration("--key-id-poll-interval", "5m", "How often an idle KMS guest is asked for its key_id.")
 @flag("--azure-kms-image", default="", metavar="IMAGE", help="Azure KMS plugin for hosted control planes.")
 @flag("--aws-kms-image", default="", metavar="IMAGE", help="AWS KMS plugin for hosted control planes.")

@@ -111,8 +111,11 @@ async def try_key(guest: Guest, trial: TryKey) -> Proof:
         try:
             async with connect(guest.credentials, guest.options) as client:
                 pods = {pod.name: client.at(guest.url_of(pod)) for pod in trial.pods}
+                if not trial.resource:
+                    return await _try_across(_Canary(SECRETS, SECRET[0], f"{SECRET[1]}-"), pods, trial)
                 async with _served(list(pods.values()), trial.resource) as canary:
-                    return await (_try_alone if len(pods) == 1 else _try_across)(canary, pods, trial)
+                    by_sample = trial.compares or len(pods) == 1
+                    return await (_try_sample if by_sample else _try_across)(canary, pods, trial)
         except KubeError as error:
             return Proof(Blocker(Reason.CANARY_FAILED, f"The new key could not be tried: {str(error)[:500]}"))
     return Proof(Blocker(Reason.CANARY_FAILED, f"The trial of the new key took over {_TRIAL_SECONDS:g} s"))
@@ -132,16 +135,20 @@ async def _try_across(canary: "_Canary", pods: dict[str, Client], trial: TryKey)
     return Proof()
 
 
-async def _try_alone(canary: "_Canary", pods: dict[str, Client], trial: TryKey) -> Proof:
-    ((name, pod),) = pods.items()
+async def _try_sample(canary: "_Canary", pods: dict[str, Client], trial: TryKey) -> Proof:
     canary.left = True
     if trial.read:
-        with suppress(NotFound):
-            failure = await canary.read(pod, name, trial.read)
-            if not (failure and trial.leave_on_failure):
+        try:
+            failures = [await canary.read(pod, name, trial.read) for name, pod in pods.items()]
+        except NotFound:
+            if trial.compares:  # only the next config has the plugin that is to write it
+                return Proof(sampled=True)
+        else:
+            failure = next(filter(None, failures), None)
+            if trial.compares or not (failure and trial.leave_on_failure):
                 return Proof(failure)
     with suppress(Conflict):  # we left it, and could not note that
-        await canary.send(pod, "POST", None, trial.leave)
+        await canary.send(next(iter(pods.values())), "POST", None, trial.leave)
     return Proof(sampled=True)
 
 
@@ -167,6 +174,8 @@ async def _remove(server: Client, crd: str) -> None:
 @dataclass(slots=True)
 class _Canary:
     resource: Resource
+    namespace: str | None = None
+    prefix: str = "canary-"
     left: bool = False  # an object stays behind
     writing: bool = False  # one may, if this is cut short
 
@@ -178,7 +187,9 @@ class _Canary:
         }
         content = msgspec.json.encode(body) if new else None
         await pod.send(
-            Request(method, self.resource.path(None, name), body=content, timeout=TIMEOUT, quote=True)
+            Request(
+                method, self.resource.path(self.namespace, name), body=content, timeout=TIMEOUT, quote=True
+            )
         )
 
     async def create(self, pod: Client) -> str:
@@ -186,7 +197,7 @@ class _Canary:
         for number in range(_NAMES_TRIED):
             self.writing = True
             try:
-                await self.send(pod, "POST", None, name := f"canary-{number}")
+                await self.send(pod, "POST", None, name := f"{self.prefix}{number}")
             except Conflict:
                 try:
                     await self.send(pod, "DELETE", name)

@@ -21,5 +21,7 @@ async def covered(guest: Client, wanted: Sequence[str]) -> Discovered:
 
     found = await discover(guest, wants_group, core_only=groups <= {""})
     return Discovered(
-        [r for r in found.resources if is_wanted(str(r))], list(filter(is_wanted, found.unserved))
+        [r for r in found.resources if is_wanted(str(r))],
+        list(filter(is_wanted, found.unserved)),
+        found.custom,
     )

@@ -14,8 +14,10 @@ from service.kube.client import Client, decode
 from service.kube.errors import KubeError, TransportError
 from service.kube.resources import LEASES, Resource
 from service.rotation.canary import Mark, Marking
+from service.rotation.ownership import Claim
 
 NAMESPACE, NAME, ANNOTATION = "kube-system", "planekeeper-mark", "planekeeper.io/mark"
+OWNER, CLAIMS = "planekeeper.io/owner", "planekeeper.io/claims"
 _EVERY, _EVERY_SECONDS = 50, 0.25  # between two marks, at least: each costs the guest as much as an object
 # A restore stops every apiserver for longer than this. What was rewritten before a silence may have been
 # undone in it, so no mark may vouch for that afterwards.
@@ -23,16 +25,29 @@ _SILENCE_SECONDS = 2.5
 _RETRY_SECONDS = 0.5
 
 
-async def read(server: Client) -> tuple[Mark, str | None]:
-    """With its resourceVersion. An empty one if there is none, or none that makes sense."""
+async def read(server: Client) -> tuple[Mark, Claim]:
+    """An empty one if there is none, or none that makes sense."""
     lease = await server.find(LEASES, NAMESPACE, NAME, Object)
     if lease is None:
-        return Mark(), None
+        return Mark(), Claim()
     try:
         mark = msgspec.json.decode(lease.metadata.annotations.get(ANNOTATION, ""), type=Mark)
     except msgspec.DecodeError:
         mark = Mark()
-    return mark, lease.metadata.resource_version
+    owner, count = (lease.metadata.annotations.get(name, "") for name in (OWNER, CLAIMS))
+    version = lease.metadata.resource_version
+    return mark, Claim(owner[:200], int(count[:15]) if count.isdecimal() else 0, version)
+
+
+async def claim(server: Client, wanted: Claim) -> None:
+    await _send(server, {"annotations": {OWNER: wanted.owner, CLAIMS: str(wanted.count)}}, wanted.version)
+
+
+async def _send(server: Client, metadata: Json, version: str | None) -> Json:
+    if version:
+        return await server.patch(LEASES, NAMESPACE, NAME, {"metadata": metadata}, if_version=version)
+    body = {"metadata": {"name": NAME, "labels": MANAGED_BY, **metadata}}
+    return await server.create(LEASES, NAMESPACE, body)
 
 
 class Marker:
@@ -64,7 +79,8 @@ class Marker:
         if self._marking is None:
             yield Mark()
             return
-        found, self._version = await read(server)
+        found, claimed = await read(server)
+        self._version = claimed.version
         self._heard_at, self._frozen, self._unwritten = anyio.current_time(), False, 0
         self._pending.clear()
         begun = found
@@ -148,18 +164,10 @@ class Marker:
         written, self._written_at = None, anyio.current_time()
         while written is None:
             try:
-                written = await self._send(server, metadata)
+                written = await _send(server, metadata, self._version)
             except TransportError:
                 # One broken connection should not cost a pass. A long try might span a restore.
                 if anyio.current_time() - self._written_at > _RETRY_SECONDS:
                     raise
                 await anyio.sleep(_RETRY_SECONDS / 5)
         self._version = decode(msgspec.json.encode(written), Object, "the mark").metadata.resource_version
-
-    async def _send(self, server: Client, metadata: Json) -> Json:
-        if self._version:
-            return await server.patch(
-                LEASES, NAMESPACE, NAME, {"metadata": metadata}, if_version=self._version
-            )
-        body = {"metadata": {"name": NAME, "labels": MANAGED_BY, **metadata}}
-        return await server.create(LEASES, NAMESPACE, body)

@@ -6,19 +6,20 @@ from dataclasses import replace
 
 import anyio
 
-from service.api.meta import Model, Named, Object
-from service.guest import canary, mark
+from service.api.meta import Model, Object
+from service.guest import canary, identity, mark
 from service.guest.access import TIMEOUT, Guest, invalid_kubeconfig
 from service.guest.coverage import covered
-from service.kube.client import METADATA, METADATA_LIST, Client, Page, connect, decode
+from service.kube.client import Client, connect, decode
 from service.kube.errors import ApiError, CredentialsError, KubeError, ReplyTooLarge
 from service.kube.lines import LineSplitter
-from service.kube.resources import LEASES, SECRETS
+from service.kube.resources import LEASES
 from service.kube.transport import Request
 from service.rotation import attestation, patterns, versions
 from service.rotation.actions import AskPods
-from service.rotation.attestation import Attestation
+from service.rotation.attestation import Attestation, Counters
 from service.rotation.ghosts import IdentityLease
+from service.rotation.ownership import Whereabouts
 from service.rotation.snapshot import Answers
 
 _READ_TIMEOUT = 3.0
@@ -28,6 +29,7 @@ _MAX_METRICS_LINE = 64 << 10
 _MAX_METRICS_LINES = 500_000
 _MAX_SERIES = 2000
 _MAX_SERIES_BYTES = 1 << 20
+_MAX_BUILT_IN = 500
 _MAX_LEASES = 1000
 _MAX_LEASES_BYTES = 2 << 20
 
@@ -80,15 +82,20 @@ async def _ask(server: Client, pods: dict[str, Client], asked: AskPods) -> Answe
             tasks.start_soon(ask_pod, name)
         if asked.gate:
             answers = replace(answers, leases=await identity_leases(server), leases_at=anyio.current_time())
+        found = Whereabouts(tied=True if pods else None)
         with suppress(KubeError), anyio.move_on_after(TIMEOUT):
             if asked.mark:
-                answers = replace(answers, mark=(await mark.read(server))[0])
+                last, claim = await mark.read(server)
+                answers, found = replace(answers, mark=last), replace(found, claim=claim)
+            if asked.whereabouts:
+                found = replace(found, guest=await identity.guest_uid(server) or "")
+        answers = replace(answers, whereabouts=found)
         server_is_free.set()
         with suppress(KubeError), anyio.move_on_after(TIMEOUT):
             if asked.version:
                 answers = replace(answers, version=await _version(server, _READ_TIMEOUT))
             if asked.resources:
-                answers = replace(answers, unserved=await _unserved(server, asked.resources))
+                answers = await _with_resources(answers, server, asked.resources)
     return answers
 
 
@@ -104,10 +111,12 @@ async def attest(
             if asked.write:
                 async with turn:
                     wrote = await canary.write_a_secret(pod)
-            # Before the metrics, which are broken off and take the connection with them.
-            may_be_unreadable = asked.thorough and await unreadable(pod)
-            lines = await _metrics(pod, attestation.is_wanted, attestation.KEY_ID_STATUS)
+            counters = Counters() if asked.thorough else None
+            last = attestation.TRANSFORMED if counters else attestation.KEY_ID_STATUS
+            lines = await _metrics(pod, attestation.is_wanted, last, counters)
             answer = attestation.parse(lines, after_a_write=wrote)
+            if counters:
+                answer = replace(answer, reads=counters.reads, failed_reads=counters.failures)
             if not answer.config_hash:
                 answer = replace(answer, version=await _version(pod, TIMEOUT))
             if asked.serial and answer.too_old:
@@ -117,11 +126,7 @@ async def attest(
                 after = await _metrics(pod, attestation.is_serial, attestation.TRANSFORMED)
                 answer = replace(answer, serial=attestation.serial_used(before, after))
             # After the key_id was read: the check that reports one fails unless the pod could take it up.
-            unhealthy = await _kms_failures(pod) if asked.kms_health else {}
-            # Again, as a failure must not be laid to a config that the pod has loaded since.
-            return replace(
-                answer, unhealthy=unhealthy, unreadable=await unreadable(pod) if may_be_unreadable else ""
-            )
+            return replace(answer, unhealthy=await _kms_failures(pod) if asked.kms_health else {})
         except (KubeError, attestation.UnreadableMetrics) as error:
             return str(error)
     return f"no answer within {seconds:g} s"
@@ -144,31 +149,17 @@ async def _kms_failures(pod: Client) -> dict[str, str]:
     return {}
 
 
-async def _unserved(server: Client, wanted: Sequence[str]) -> list[str]:
+async def _with_resources(answers: Answers, server: Client, wanted: Sequence[str]) -> Answers:
     found = await covered(server, wanted)
     served = {
         coverer
         for name in (*map(str, found.resources), *found.unserved)
         for coverer in patterns.coverers(name)
     }
-    return [pattern for pattern in wanted if pattern not in served]
-
-
-async def unreadable(pod: Client) -> str:
-    """Why the pod cannot decrypt the guest's first Secret. Empty if it can, or if that cannot be told."""
-
-    async def get(path: str, accept: str, **query: str) -> bytes:
-        request = Request("GET", path, query, accept=accept, timeout=_READ_TIMEOUT)
-        return await pod.transport.send(pod.server, request)
-
-    try:
-        page = decode(await get(SECRETS.path(), METADATA_LIST, limit="1"), Page, "secrets")
-        for item in (page.items or ())[:1]:  # the list may have come from its cache; this does not
-            await get(SECRETS.path(*decode(item, Named, "secrets").key), METADATA)
-    except KubeError as error:
-        if isinstance(error, ApiError) and error.undecryptable:
-            return error.cause
-    return ""
+    built_in = [name for name in map(str, found.resources) if name not in found.custom]
+    if len(built_in) > _MAX_BUILT_IN:
+        raise ReplyTooLarge("discovery names more built-in resources than the limit")
+    return replace(answers, unserved=[name for name in wanted if name not in served], served=built_in)
 
 
 async def _version(server: Client, timeout: float) -> versions.Version | None:
@@ -201,7 +192,9 @@ async def _leases(server: Client) -> list[IdentityLease]:
     return leases
 
 
-async def _metrics(pod: Client, is_wanted: Callable[[bytes], bool], last: str) -> list[bytes]:
+async def _metrics(
+    pod: Client, is_wanted: Callable[[bytes], bool], last: str, counters: Counters | None = None
+) -> list[bytes]:
     splitter, wanted, size, lines = LineSplitter(_MAX_METRICS_LINE), list[bytes](), 0, 0
     async with pod.transport.open(pod.server, Request("GET", "/metrics", accept="text/plain")) as response:
         async for chunk in response.content.iter_any():
@@ -211,6 +204,8 @@ async def _metrics(pod: Client, is_wanted: Callable[[bytes], bool], last: str) -
                     break
                 if is_wanted(line):
                     wanted.append(line)
+                elif counters:
+                    counters.add(line)
             size, lines = size + len(chunk), lines + chunk.count(b"\n")
             # Lines cost CPU, and the wanted ones most of all, on the event loop that all guests share.
             if (

@@ -1,8 +1,8 @@
 """The sweep: rewrites every stored object of the encrypted resources, for as long as that takes."""
 
 import re
-from collections.abc import AsyncIterator, Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import AsyncIterator, Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from functools import partial
 
 import anyio
@@ -46,6 +46,7 @@ class SweepPlan:
     timeout: float = TIMEOUT  # for each object
     marking: Marking | None = None
     check: Check | None = None
+    required: Mapping[str, Blocker] = field(default_factory=dict)  # by resource, for when it is not served
 
 
 class Sweep:
@@ -92,7 +93,7 @@ class Sweep:
             blockers.append(Blocker(Reason.SWEEP_BLOCKED, f"{more} more objects cannot be rewritten"))
         in_etcd = self._census.blockers if self._census else []
         shown = [*list(self._gaps.values())[:_SHOWN_FAILURES], *blockers, *in_etcd]
-        return [Blocker(each.reason, each.message[:_SHOWN_LENGTH]) for each in shown]
+        return [replace(each, message=each.message[:_SHOWN_LENGTH]) for each in shown]
 
     async def run(self) -> None:
         """Returns only when every object has been rewritten."""
@@ -153,6 +154,8 @@ class Sweep:
         for name in found.unserved if found else ():
             message = f"CRD {name} serves no version, so its stored objects cannot be rewritten"
             gaps[name] = Blocker(Reason.SWEEP_BLOCKED, message)
+        served = set(map(str, found.resources if found else ()))
+        gaps |= {name: blocker for name, blocker in self.plan.required.items() if name not in served}
         async with self._marker.keeping(server) as begun:
             if gaps:
                 self._marker.freeze()

@@ -51,6 +51,7 @@ class _ApiService(Named, frozen=True):
 class Discovered:
     resources: list[Resource]  # each can be listed and patched
     unserved: list[str]  # CRDs that may have stored objects, and no version to reach them through
+    custom: frozenset[str] = frozenset()  # every CRD
 
 
 async def discover(client: Client, wants_group: Callable[[str], bool], *, core_only: bool) -> Discovered:
@@ -79,4 +80,4 @@ async def discover(client: Client, wants_group: Callable[[str], bool], *, core_o
     # What discovery leaves out is never swept, so an answer that cannot be whole must not pass.
     if wants_group("") and str(SECRETS) not in found:
         raise UnexpectedReply("discovery does not name secrets, which every apiserver has")
-    return Discovered(list(found.values()), [name for name in crds if name not in found])
+    return Discovered(list(found.values()), [name for name in crds if name not in found], frozenset(crds))

@@ -33,9 +33,14 @@ class Fenced(KubeError):
     """The write was not sent, because this process may no longer be the leader."""
 
 
+class _Cause(Model, frozen=True):
+    message: str = ""
+
+
 class Details(Model, frozen=True):
     name: str = ""
     kind: str = ""
+    causes: tuple[_Cause, ...] = ()
 
 
 class Status(Model, frozen=True):
@@ -78,7 +83,10 @@ class Throttled(ApiError):
 _QUOTED = 4000
 _BY_CODE = {404: NotFound, 409: Conflict, 410: Expired, 429: Throttled}
 
-_UNDECRYPTABLE = rf'unable to transform key "[\w/.:@-]{{1,600}}"|{NO_KEY}|failed to decrypt DEK'
+_UNDECRYPTABLE = (
+    rf'unable to transform key "[\w/.:@-]{{1,600}}"|{NO_KEY}|failed to decrypt DEK'
+    r"|corrupt object, Code: [0-9]+, Key: [\w/.:@-]{1,600}|not transformable"
+)
 # A webhook or a validator may quote the object that it refuses. Where that could be Secret data,
 # only these phrases are taken from the server's message.
 _HARMLESS = re.compile(
@@ -106,9 +114,13 @@ def api_error(
     if quote:
         cause = " ".join((status.message or body[:_QUOTED].decode(errors="replace")).split())[:_QUOTED]
     elif discreet:
-        cause = ": ".join(list(dict.fromkeys(_HARMLESS.findall(status.message)))[:4])
+        # With AllowUnsafeMalformedObjectDeletion, only the causes name the objects that a list cannot read.
+        said = " ".join([status.message, *(each.message for each in status.details.causes[:1])])
+        cause = ": ".join(list(dict.fromkeys(_HARMLESS.findall(said)))[:4])
     else:
         _, strict, fields = status.message.rpartition("strict decoding error: ")  # after the whole object
         cause = " ".join((strict + fields).split())[:500]
     delay = min(float(retry_after), 30) if re.fullmatch(r"[0-9]{1,9}", retry_after) else 1
-    return _BY_CODE.get(code, ApiError)(request, code, cause, status.details, delay)
+    return _BY_CODE.get(code, ApiError)(
+        request, code, cause, Details(status.details.name, status.details.kind), delay
+    )

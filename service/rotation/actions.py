@@ -9,9 +9,11 @@ from enum import Enum, auto
 
 from service.api.meta import Json
 from service.api.workloads import Pod
+from service.rotation.blockers import Blocker
 from service.rotation.canary import Marking
 from service.rotation.datastore import Check
 from service.rotation.keyring import Keyring
+from service.rotation.ownership import Claim
 
 
 @dataclass(frozen=True, slots=True)
@@ -20,26 +22,36 @@ class AskPods:
 
     pods: Sequence[Pod]
     gate: bool  # also list the guest's identity Leases, and then the pods again
-    thorough: bool  # also have each pod read a Secret
+    thorough: bool  # also get each pod's counts of what it has read
     kms_health: bool = False
-    resources: Sequence[str] = ()  # also find which of these the guest does not serve
+    resources: Sequence[str] = ()  # also find which of these the guest serves
+    whereabouts: bool = False  # also find which guest this is, and our own namespace
     canary: bool = False  # also review the canary's rights, and if it has them all, do the next three
-    mark: bool = False  # read the last sweep's
+    mark: bool = False  # read the last sweep's, and the owner that it names
     serial: bool = False  # find the config of each pod that cannot report its hash
     write: bool = False  # write a Secret through each pod, to see with which key_id
     version: bool = False  # also get the version of the kubeconfig's server
 
 
 @dataclass(frozen=True, slots=True)
+class ReadAll:
+    """Has each pod list every object of these resources. Like `AskPods`, it comes alone."""
+
+    pods: Sequence[Pod]
+    patterns: Sequence[str]
+
+
+@dataclass(frozen=True, slots=True)
 class TryKey:
     """Has each pod decrypt what another process wrote with the new key. Like `AskPods`, it comes alone."""
 
-    resource: str
+    resource: str  # empty for a Secret
     pods: Sequence[Pod]
     # For a lone pod: the sample that its predecessor left, and the one to leave if that is missing.
     read: str | None = None
     leave: str = ""
     leave_on_failure: bool = False  # the plugin has been changed since, perhaps to another key
+    compares: bool = False  # every pod reads the sample, and none is left in place of a missing one
 
 
 @dataclass(frozen=True, slots=True)
@@ -48,6 +60,14 @@ class RemoveTrials:
 
     through: Pod
     keep: str | None
+
+
+@dataclass(frozen=True, slots=True)
+class ClaimGuest:
+    """It fails only if the mark has changed, so that a guest which refuses it stops no repair."""
+
+    through: Pod | None  # None: the kubeconfig's server
+    claim: Claim
 
 
 @dataclass(frozen=True, slots=True)
@@ -74,7 +94,7 @@ class StoreKeyring:
 class WriteSecret:
     name: str
     data: Mapping[str, bytes] = field(repr=False)
-    if_version: str | None = None  # None: create it, with `metadata`
+    if_version: str | None = None  # None: create it
     metadata: Json = field(default_factory=dict)
     immutable: bool = False
 
@@ -112,6 +132,7 @@ class StartSweep:
     delay: float = 0  # to outlast the writes that began under the last config
     marking: Marking | None = None  # None without the canary
     check: Check | None = None  # None without a datastore
+    required: Mapping[str, Blocker] = field(default_factory=dict)  # by resource, for when it is not served
 
 
 @dataclass(frozen=True, slots=True)
@@ -135,9 +156,9 @@ class CancelSweep:
 
 
 Write = StoreKeyring | WriteSecret | DeleteSecret | PatchWorkload | DeletePod
-Question = AskPods | TryKey
+Question = AskPods | ReadAll | TryKey
 Background = StartSweep | StartErasure | CancelSweep
-Action = TakeSlot | RemoveTrials | Confirm | Write | AnnotatePods | CreateJob | Background
+Action = TakeSlot | ClaimGuest | RemoveTrials | Confirm | Write | AnnotatePods | CreateJob | Background
 
 
 class Cause(Enum):

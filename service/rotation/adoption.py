@@ -60,6 +60,7 @@ class Server:
     config: str | None  # the `short` hash of what it runs: empty for no config, None if that is not known
     working: bool = True  # it has been Ready, and has not failed to read what is stored
     lost: Blocker | None = None  # what to say if its config is nowhere to be found
+    ready: bool = True  # so each of its KMS plugins is healthy
 
 
 @dataclass(frozen=True, slots=True)
@@ -146,6 +147,7 @@ def adopt(ring: Keyring, found: Findings, now: datetime) -> Keyring:
         # The export was made just before the promotion, which has very likely happened since.
         ring = ring.promoted().entering(Phase.WRITE_PROMOTE, now)
     ring = replace(ring, imported=None)
+    ring = _reading_what_is_written(ring, found, now)
     foreign = [each for each in found.configs if each.hash not in ring.issued]
     named = dict.fromkeys([*ring.resources, *(pattern for each in foreign for pattern in each.providers)])
     writes = {pattern: _write_key(ring, pattern, found, restored=restored) for pattern in named}
@@ -154,6 +156,7 @@ def adopt(ring: Keyring, found: Findings, now: datetime) -> Keyring:
         return ring
 
     keys = [key for each in found.configs for keys in each.providers.values() for key in keys]
+    dormant = _dormant(ring, found)
     before = ring = ring.unretired(now).with_keys(keys, now)
     resources = {}
     for pattern, write in writes.items():
@@ -165,15 +168,50 @@ def adopt(ring: Keyring, found: Findings, now: datetime) -> Keyring:
         if write != entry.write:
             entry = entry.writing(write) if ring.issued else Entry(write)
         sources = found.configs if moved else foreign
-        resources[pattern] = entry.reading(*(key for each in sources for key in each.keys_of(pattern)))
+        ids = dict.fromkeys(key for each in sources for key in each.keys_of(pattern))
+        entry = entry.reading(*(key for key in ids if key not in dormant))
+        retired = (key for key in ids if key not in (entry.write, *entry.earlier))
+        resources[pattern] = replace(entry, earlier=(*entry.earlier, *retired))
     issued = tuple(dict.fromkeys([*ring.issued, *(each.hash for each in foreign)]))
-    ring = replace(ring, resources=resources, sweep_owed=True, issued=issued)
+    ring = replace(ring, resources=resources, sweep_owed=True, issued=issued, adding=())
     collisions.refuse_new_aescbc_namesakes(before, ring)
     if not moved:
         return ring
     writers = (ring.entry(pattern).write for pattern in ("secrets", *resources))
     active = ring.keys[next((key for key in writers if key != PLAINTEXT.id), PLAINTEXT.id)].base
     return replace(ring.interrupted(now).with_keys([active], now), active=active.id)
+
+
+def _dormant(ring: Keyring, found: Findings) -> set[str]:
+    """The KMS keys that stand only in old configs which no Ready pod runs.
+
+    Their plugins may be dead, and would then keep every pod unready.
+    """
+    latest = max(ring.serial, *(each.serial for each in found.configs), 0)
+    running = found.run_by([server for server in found.servers if server.ready])
+    dormant, needed = set[str](), {key.id for keys in ring.providers().values() for key in keys}
+    for each in found.configs:
+        old = each not in running and (
+            0 < each.serial < latest or (each.serial <= ring.serial and ring.issued)
+        )
+        for key in (key for keys in each.providers.values() for key in keys if key.kms):
+            retired = not each.in_use or key.id in ring.keys or ring.is_revoked(key)
+            (dormant if old and retired else needed).add(key.id)
+    return dormant - needed
+
+
+def _reading_what_is_written(ring: Keyring, found: Findings, now: datetime) -> Keyring:
+    """A pod may become Ready on an old config after that was adopted without its KMS keys."""
+    running = found.run_by([server for server in found.servers if server.ready])
+    resources = {
+        pattern: entry.reading(
+            *(key for key in entry.retired if any(each.keys_of(pattern)[0] == key for each in running))
+        )
+        for pattern, entry in ring.resources.items()
+    }
+    if resources == ring.resources:
+        return ring
+    return replace(ring, resources=resources, sweep_owed=True).unretired(now)
 
 
 def _write_key(ring: Keyring, pattern: str, found: Findings, *, restored: bool) -> str:

@@ -1,8 +1,10 @@
 """What an apiserver's own metrics say that it has loaded."""
 
 import re
+from collections import Counter
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from prometheus_client.parser import text_string_to_metric_families
 from prometheus_client.samples import Sample
@@ -13,16 +15,55 @@ CONFIG_INFO = "apiserver_encryption_config_controller_last_config_info"
 RELOADED = "apiserver_encryption_config_controller_automatic_reload_last_timestamp_seconds"
 KEY_ID_USED = "apiserver_envelope_encryption_key_id_hash_last_timestamp_seconds"
 KEY_ID_STATUS = "apiserver_envelope_encryption_key_id_hash_status_last_timestamp_seconds"
+KEY_ID_TOTAL = "apiserver_envelope_encryption_key_id_hash_total"
 TRANSFORMED = "apiserver_storage_transformation_operations_total"
 
 _WANTED = tuple(f"{name}{{".encode() for name in (CONFIG_INFO, RELOADED, KEY_ID_USED, KEY_ID_STATUS))
 _HASH = re.compile(r"sha256:[0-9a-f]{64}")
 _SERIAL = re.compile(r"serial-[0-9]{1,15}-[0-9a-f]{8}:")
 _MESSAGE_LENGTH = 400
+_COUNTERS = (f"{TRANSFORMED}{{".encode(), f"{KEY_ID_TOTAL}{{".encode())
+_LABEL = re.compile(r'(\w+)="((?:[^"\\]|\\.)*)"')
+_KMS_PREFIX = re.compile(r"k8s:enc:kms:v[12]:")
+_MAX_READS = 20_000
 
 
 class UnreadableMetrics(Exception):
     pass
+
+
+class Read(NamedTuple):
+    key: str  # its name, which is empty for plaintext
+    resource: str = ""
+    key_id: str = ""
+
+
+class Counters:
+    """Adds up what a process has read from etcd. There may be thousands of lines, so none is kept."""
+
+    def __init__(self) -> None:
+        self.reads = Counter[Read]()
+        self.failures = 0
+
+    def add(self, line: bytes) -> None:
+        if not (line.startswith(_COUNTERS) and b'"from_storage"' in line):
+            return
+        series, _, value = line.decode(errors="replace").strip().rpartition(" ")
+        labels = {name: re.sub(r"\\(.)", r"\1", text[:300]) for name, text in _LABEL.findall(series[:2000])}
+        try:
+            count = int(float(value)) % 10**15
+        except (ValueError, OverflowError):
+            raise UnreadableMetrics("its metrics are malformed") from None
+        prefix, resource = labels.get("transformer_prefix", ""), labels.get("resource", "")
+        if "key_id_hash" in labels:
+            self.reads[Read(labels.get("provider_name", ""), key_id=labels["key_id_hash"][:71])] += count
+        elif labels.get("status") != "OK":
+            self.failures += count
+        elif _KMS_PREFIX.match(prefix) or not prefix.startswith("k8s:enc:"):  # a cipher's is counted again
+            name = "" if prefix == "identity" else _KMS_PREFIX.sub("", prefix, 1).removesuffix(":")
+            self.reads[Read(name, resource if resource.islower() else "")] += count
+        if len(self.reads) > _MAX_READS:
+            raise UnreadableMetrics("its metrics are larger than the limit")
 
 
 @dataclass(frozen=True, slots=True)
@@ -33,7 +74,8 @@ class Attestation:
     version: versions.Version | None = None  # asked only of one that reports no config
     reload_failed: bool = False  # its last attempt did
     # The rest is empty unless it was asked for.
-    unreadable: str = ""  # why it cannot read a stored Secret
+    reads: Mapping[Read, int] | None = None  # from etcd, since it started
+    failed_reads: int = 0  # a read that succeeds with a later key counts here too
     unhealthy: Mapping[str, str] = field(default_factory=dict)  # by KMS name, or "" if that is not known
     written_with: Mapping[str, str] | None = None  # by KMS name, the key_id of a write made just now
     serial: str = ""  # of the config that it has loaded, if that names itself

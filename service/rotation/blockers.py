@@ -27,6 +27,7 @@ class Reason(StrEnum):
     DRAINING_WRITES = "DrainingWrites"
     SWEEP_FAILED = "SweepFailed"
     CANARY_FAILED = "CanaryFailed"
+    KEYRING_MOVED = "KeyringMoved"
     PAUSED = "Paused"
     API_ERROR = "APIError"
 
@@ -55,6 +56,7 @@ class Reason(StrEnum):
     ATTESTATION_UNSUPPORTED = "AttestationUnsupported"
     UNSUPPORTED_VERSION = "UnsupportedVersion"
     WRONG_CLUSTER = "WrongCluster"
+    GUEST_CLAIMED = "GuestClaimed"
     DECRYPT_FAILED = "DecryptFailed"
     KMS_UNHEALTHY = "KMSUnhealthy"
     CANARY_UNAVAILABLE = "CanaryUnavailable"

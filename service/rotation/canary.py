@@ -1,7 +1,8 @@
 """The canary: small objects of our own in the guest, with which we test what would otherwise be inferred.
 
-- The *trial* is written with a new KMS key in ReadOnlyDeploy, and read by every other pod. A health check
-  never calls Decrypt, and a pod reads its own writes from its cache, so nothing else shows that it works.
+- The *trial* is written with a new KMS key, and read by every other pod. A health check never calls
+  Decrypt, and a pod reads its own writes from its cache, so nothing else shows that it works. In a
+  *comparison*, one plugin writes it and another has to read it, which shows whether they hold one key.
 - The *serial* is written with a throwaway key that is named after the config. A pod before 1.34 does not
   report its config, but counts its writes by key.
 - The *mark* is written by each sweep. It is stored with the objects, so after any restore it says how far
@@ -9,6 +10,7 @@
 """
 
 import hashlib
+import re
 from dataclasses import dataclass
 from datetime import datetime
 
@@ -18,7 +20,7 @@ from msgspec.structs import replace
 from service.api.meta import Model
 from service.rotation.blockers import Blocker
 from service.rotation.keyring import Keyring, Providers, Trial
-from service.rotation.keys import Key
+from service.rotation.keys import Key, Kms
 from service.rotation.patterns import CANARY_GROUP
 
 TRIAL_SUFFIX = "~canary"  # a KMS name may stand only once, so the trial has an alias
@@ -31,7 +33,7 @@ class Proof:
     """How a trial ended. With neither field set, every pod has decrypted."""
 
     failure: Blocker | None = None
-    sampled: bool = False  # a lone pod has left an object, which it must restart or reload to read
+    sampled: bool = False  # the object can be read only with the next config
 
 
 class Mark(Model, frozen=True):
@@ -83,15 +85,25 @@ def needs_trial(ring: Keyring) -> bool:
     return kms is not None and kms.api_version == "v2"
 
 
+def is_ours(key_name: str) -> bool:
+    return key_name.endswith(TRIAL_SUFFIX) or bool(re.fullmatch(r"serial-[0-9]+-[0-9a-f]{8}", key_name))
+
+
 def with_trial(ring: Keyring) -> Keyring:
     """A resource with an object that cannot be decrypted can never be listed again, so each has a new one."""
     started = ring.rotation.started_time if ring.rotation else ring.phase_since
     return replace(ring, trial=Trial(f"trial-{digest(ring.target, started)[:10]}"))
 
 
-def with_sample(ring: Keyring) -> Keyring:
+def with_another_trial(ring: Keyring, against: str = "", settings: Kms | None = None) -> Keyring:
+    name = f"trial-{digest(ring.target, ring.phase_since, ring.serial, against, settings)[:10]}"
+    return replace(ring, trial=Trial(name, against=against, settings=settings))
+
+
+def with_sample(ring: Keyring, key_id: str = "") -> Keyring:
     assert ring.trial
-    return replace(ring, trial=Trial(ring.trial.resource, ring.trial.samples + 1, settings(ring)))
+    trial = replace(ring.trial, samples=ring.trial.samples + 1, sampled_with=settings(ring), key_id=key_id)
+    return replace(ring, trial=trial)
 
 
 def with_samples(ring: Keyring, count: int) -> Keyring:
@@ -112,10 +124,17 @@ def settings(ring: Keyring) -> str:
 
 def trial_section(ring: Keyring, providers: Providers) -> Providers:
     """With no other provider, so that an object in it can only have been written with the key."""
-    keys = (key for keys in providers.values() for key in keys if key.base.id == ring.target)
-    if not (ring.trial and (key := next(keys, None))):
+    if (trial := ring.trial) is None:
         return {}
-    return {f"{ring.trial.resource}.{CANARY_GROUP}": (replace(key, name=key.base.name + TRIAL_SUFFIX),)}
+    keys = {key.base.id: key for keys in reversed(providers.values()) for key in reversed(keys)}
+    reader = keys.get(trial.against if trial.settings else ring.target or ring.active)
+    writer = keys.get(trial.against) if trial.against else reader
+    if not (reader and writer):
+        return {}
+    kms = (trial.settings or reader.kms) if trial.reading else writer.kms
+    return {
+        f"{trial.resource}.{CANARY_GROUP}": (replace(reader, name=reader.base.name + TRIAL_SUFFIX, kms=kms),)
+    }
 
 
 def serial_name(ring: Keyring) -> str:

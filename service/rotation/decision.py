@@ -77,7 +77,7 @@ def _concluded(
         memory = replace(memory, announced=Announced.of(status.ring))
     if (waiting_for := hash((snapshot.request.generation, *status.blockers))) != memory.waiting_for:
         memory = replace(memory, waiting_for=waiting_for, waiting_since=now.clock)
-    return Decision(memory, actions, status, pacing.next_run(status, memory, snapshot.request, now))
+    return Decision(memory, actions, status, pacing.next_run(status, memory, now))
 
 
 class Draft:
@@ -107,8 +107,7 @@ class Draft:
 
     def cannot_verify(self, why: Blocker) -> None:
         """A check that passed before says nothing of a guest that we have lost hold of."""
-        if not self.memory.verification or self.memory.verification.passed is not False:
-            self.remember(verification=Verification(None, why.reason, why.message, self.now.wall))
+        self.remember(verification=Verification(None, why.reason, why.message, self.now.wall))
         self.remember(next_check=self.now.clock)
 
     def interrupt_sweep(self, why: str = "") -> None:
@@ -150,9 +149,12 @@ class Draft:
             status = replace(status, due=due, next_start=opens if opens > earliest else start)
         if intent and status.waits_for(Reason.OUTSIDE_WINDOW):
             status = replace(status, next_start=intent.at_open_hours(self.now.wall))
+        verification = self.memory.verification
+        if unreadable := self.memory.unreadable:
+            verification = Verification(False, unreadable.reason, unreadable.message, self.now.wall)
         status = replace(
             status,
-            verification=self.memory.verification,
+            verification=verification,
             restarted=self.memory.voided,
             vanished=departures(self.snapshot, self.memory.leaseless, self.now.clock).untraceable,
             terminating=tuple(p.metadata.uid for p in (replicas.pods if replicas else ()) if p.terminating),

@@ -14,6 +14,7 @@ from service.rotation.intent import Intent
 from service.rotation.keyring import Keyring, Phase
 from service.rotation.machine import Observed, Step, decide
 from service.rotation.revision import Renderer, Revision
+from service.rotation.witness import Witnessed
 
 _MAX_TURNS = 100
 
@@ -79,7 +80,8 @@ def forecast(
                 stages.append(Stage(action, step.ring, step.revision))
         intent = replace(intent, approvals=intent.approvals | tokens)
         verdict = Verdict(open=True, config_hash=step.revision.config_hash, key_ids=key_ids)
-        proof = Proof(sampled=lone and not (step.ring.trial and step.ring.trial.samples))
+        trial = step.ring.trial
+        proof = Proof(sampled=bool(trial and (lone or trial.against) and not trial.reading))
         ring = msgspec.structs.replace(step.ring, mark="")  # there is no guest to hold it against
         step = decide(intent, ring, replace(_after(step, seen), verdict=verdict, proof=proof), render)
     raise Blocked(Reason.INVALID_SPEC, f"The rotation would not end within {_MAX_TURNS} steps")
@@ -95,9 +97,11 @@ def _after(step: Step, seen: Observed) -> Observed:
         mark=None,
         new_mark="",
         lacks_key=False,
+        witnessed=Witnessed(step.ring.witnessed or {}),
+        plugins=replace(seen.plugins, refused="", key_ids={}, same_key_id=True),
         target_version=step.ring.replaces,
         swept=step.sweep,
-        thorough=True,
+        reads_all=True,
     )
 
 

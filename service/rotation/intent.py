@@ -87,6 +87,9 @@ class Intent:
     def job_name(self, hook: Hook, ring: Keyring | None) -> str:
         return hook.job_name(ring, self.owner, self.wish)
 
+    def waits_before(self, phase: Phase) -> bool:
+        return phase in self.hold_before or any(hook.before is phase for hook in self.hooks)
+
     def at_open_hours(self, moment: datetime) -> datetime:
         return self.window.open_from(moment) if isinstance(self.window, Window) else moment
 

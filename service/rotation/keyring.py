@@ -12,7 +12,7 @@ from service import documents
 from service.api.meta import Model
 from service.api.policy import Vanished
 from service.rotation import patterns
-from service.rotation.keys import KEY_LENGTHS, PLAINTEXT, Key, KeyRef
+from service.rotation.keys import KEY_LENGTHS, PLAINTEXT, Key, KeyRef, Kms
 
 FORMAT_VERSION = 4
 HISTORY_LIMIT = 5
@@ -69,6 +69,10 @@ class Entry(Model, frozen=True):
         others = [key for key in self.earlier if key in self.read] + ([self.target] if self.target else [])
         return tuple(dict.fromkeys([self.write, *sorted(others, key=lambda key: key == PLAINTEXT.id)]))
 
+    @property
+    def retired(self) -> list[str]:
+        return [key for key in dict.fromkeys(self.earlier) if key not in self.configured]
+
     def reading(self, *keys: str) -> "Entry":
         """With these among the keys that may have written."""
         new = [key for key in dict.fromkeys(keys) if key != self.write]
@@ -98,11 +102,29 @@ class Imported(Model, frozen=True):
 
 
 class Trial(Model, frozen=True):
-    """The test of a KMS key in ReadOnlyDeploy: see `canary`."""
+    """The test of a KMS key: see `canary`."""
 
     resource: str
     samples: int = 0  # how many a lone replica has left for its successor
     sampled_with: str = ""  # a digest of the plugin's settings at the last one
+    key_id: str = ""  # that the last one was written with
+    # In a comparison, the key that writes each sample. The next config has the target read it, or else
+    # this same key with other settings.
+    against: str = ""
+    settings: Kms | None = None
+
+    @property
+    def reading(self) -> bool:
+        return bool(self.samples % 2 if self.against else self.samples)
+
+
+class TakenBack(Model, frozen=True):
+    """KMS plugins that a pod would not load, and that are therefore out of the config again."""
+
+    keys: tuple[str, ...]
+    message: str
+    asked_for: str  # a digest of the spec and the pod template, a change of which is worth another try
+    serial: int  # of the config that was refused
 
 
 class Revoked(Model, frozen=True):
@@ -158,6 +180,13 @@ class Keyring(Model, frozen=True, kw_only=True):
     etcd: EtcdRecord | None = None
     guest: str = ""  # the uid of its kube-system namespace, which a restore of etcd keeps
     home: Home | None = None  # None until the controller has looked, as after an import
+    doubts: dict[str, str] = {}  # of its ownership, by approval token, for an owner whose status has no room
+    witnessed: dict[str, dict[str, int]] | None = None  # at the end of the last sweep: see `witness`
+    served: tuple[str, ...] = ()  # the built-in resources that the guest has been seen to serve
+    tried: dict[str, str] = {}  # by KMS name, the hash of a key_id that has decrypted since the last sweep
+    same_key: bool | None = None  # the target and the active key, if they have one key_id
+    adding: tuple[str, ...] = ()  # in Reload, the KMS keys that no config had when the gate last opened
+    taken_back: TakenBack | None = None
 
     def is_revoked(self, key: Key) -> bool:
         return any(each.material == key.material for each in self.revoked)
@@ -221,15 +250,15 @@ class Keyring(Model, frozen=True, kw_only=True):
         if not self.rotation:
             return self
         closed = replace(self.rotation, state=state, completion_time=now)
-        return replace(self, target=None, history=(closed, *self.history[1:]))
+        return replace(self, target=None, same_key=None, history=(closed, *self.history[1:]))
 
     def completed(self, key_ids: dict[str, str], now: datetime) -> "Keyring":
-        """After a sweep under these key_ids. To a KMS the key_id is the key, whatever we call it."""
+        """After a sweep under these key_ids. A new name for the same key does not make it any younger."""
         if self.target is None:
             return self
         ring = replace(self.closing(COMPLETED, now), active=self.target, rotated_at=now, renewed_at=None)
         ids, old_ids = set(key_ids.values()), set(self.key_ids.values())
-        if not (ids <= old_ids if ids and old_ids else self.target == self.active):
+        if not (self.target == self.active or self.same_key) or (old_ids and not ids <= old_ids):
             return ring
         same_key = replace(self.keys[self.target], created=self.keys[self.active].created)
         return replace(ring, renewed_at=self.key_since, keys=self.keys | {self.target: same_key})
@@ -329,7 +358,7 @@ def _check(ring: Keyring) -> None:
             raise UnreadableKeyring("one of its keys has been altered")
         if key.kms and not key.kms.plugin.is_named():
             raise UnreadableKeyring("one of its sidecars, volumes or mounts has no name")
-    used = {PLAINTEXT.id, ring.active, ring.target}
+    used = {PLAINTEXT.id, ring.active, ring.target, (ring.trial and ring.trial.against) or None}
     for entry in (*ring.resources.values(), *(ring.imported.resources.values() if ring.imported else ())):
         used |= {entry.write, entry.target, *entry.earlier}
         if not {*entry.read, *entry.leaving} <= set(entry.earlier):
@@ -343,7 +372,7 @@ def _check(ring: Keyring) -> None:
         ring.key_since,
         *(rotation.started_time for rotation in ring.history),
     )
-    if ring.trial and not (ring.target and re.fullmatch(r"trial-[0-9a-f]{10}", ring.trial.resource)):
-        raise UnreadableKeyring("its trial has no target, or no valid name")
+    if ring.trial and not re.fullmatch(r"trial-[0-9a-f]{10}", ring.trial.resource):
+        raise UnreadableKeyring("its trial has no valid name")
     if (rotating and not (ring.target and ring.rotation)) or not all(date.tzinfo for date in dates):
         raise UnreadableKeyring("its phase, target and history do not agree")

@@ -80,6 +80,10 @@ class Key(Model, frozen=True):
         name, mark, number = self.name.rpartition(_ALIAS_MARK)
         return replace(self, name=name) if self.kms and mark and number.isdecimal() else self
 
+    def is_called(self, name: str) -> bool:
+        """By its own name, or an alias."""
+        return replace(self, name=name).base.name == self.base.name
+
     def alias(self, number: int) -> "Key":
         """The same KMS key under another name. Number 1 is its own name."""
         return self if number == 1 else replace(self, name=f"{self.name}{_ALIAS_MARK}{number}")

@@ -17,7 +17,20 @@ from msgspec.structs import replace
 
 from service.api.meta import Json
 from service.api.policy import Vanished
-from service.rotation import adoption, canary, collisions, datastore, retention, revocation, targets, waits
+from service.rotation import (
+    adoption,
+    canary,
+    collisions,
+    coverage,
+    datastore,
+    plugins,
+    retention,
+    revocation,
+    takeback,
+    targets,
+    trials,
+    waits,
+)
 from service.rotation.adoption import FoundConfig, Server
 from service.rotation.blockers import Blocked, Blocker, Reason
 from service.rotation.canary import Mark, Proof
@@ -26,7 +39,10 @@ from service.rotation.gate import Verdict
 from service.rotation.intent import Intent
 from service.rotation.keyring import HISTORY_LIMIT, Keyring, Phase, Rotation, new_keyring
 from service.rotation.keys import PLAINTEXT, Entropy, Generated, Key
+from service.rotation.ownership import Standing
+from service.rotation.plugins import Plugins
 from service.rotation.revision import Renderer, Revision
+from service.rotation.witness import Witnessed
 
 
 @dataclass(frozen=True, slots=True)
@@ -49,7 +65,11 @@ class Observed:
     mark: Mark | None = None  # the one in the guest, if it was read
     lacks_key: bool = False  # the delivered config cannot read something that is stored
     unserved: Sequence[str] | None = ()  # of the wanted resources; None if that is not known
-    thorough: bool = False  # each pod was asked to read a Secret, and the mark was asked for
+    served: Sequence[str] = ()  # built-in resources
+    reads_all: bool = False  # the pods were asked, and there is nothing that they cannot read
+    witnessed: Witnessed | None = None  # None if they were not asked for their counts
+    standing: Standing | None = None  # None if the guest was not asked
+    plugins: Plugins = field(default_factory=Plugins)
     census: Census | None = None  # the one that the sweep ended with
     erasure_left: str | None = None  # what an erasure that has ended could not remove
     vet: Callable[[Revision], object] = lambda revision: None  # raises `Blocked` if it cannot be delivered
@@ -66,6 +86,7 @@ class Step:
     awaits_gate: bool = False
     blockers: tuple[Blocker, ...] = ()
     wants_proof: bool = False
+    doubted: bool = False  # whether the guest is ours
     erase: bool = False  # an erasure should be running
     jobs: tuple[Json, ...] = ()  # to create
 
@@ -101,6 +122,9 @@ class _Decision:
         self.sweep = self.used_sweep = self.wants_proof = False
         self._last_serial = max(self.stored.serial, *(config.serial for config in seen.configs), 0)
         self._reissue = False
+        self._in_use: set[str] = set()  # the keys of the configs that the pods run, or would start with
+        self._redirect: Key | None = None  # the wanted key, while its new settings are not in force
+        self._doubts = seen.standing.doubts if seen.standing else []
         self._render = render
         self._stored_content = _content(self.stored)
         self._stored_revision = render(self.stored)
@@ -109,8 +133,11 @@ class _Decision:
         self.ring = waits.with_hooks_done(self.ring, self.intent)
         self._catch_up()
         self._repair()
+        self._take_back()
         if self.ring.phase is Phase.READ_ONLY_DEPLOY and self._target_is_unwanted():
             self.ring = self.ring.interrupted(self.now)
+        if self.ring.phase is Phase.MIGRATING and self._escapes():
+            self.ring = replace(self.ring.interrupted(self.now), active=self.ring.target or self.ring.active)
         if self.ring.phase is Phase.IDLE:
             self._start()
 
@@ -118,7 +145,8 @@ class _Decision:
         is_open = self.seen.verdict.open and self.seen.carries(revision)
         opened = is_open and not self._has_settled_on(revision)
         if opened:
-            self.ring = replace(self.ring, settled=revision.name, issued=(self.seen.verdict.config_hash,))
+            issued: tuple[str, ...] = (self.seen.verdict.config_hash,)
+            self.ring = replace(self.ring, settled=revision.name, issued=issued, adding=())
         if is_open and self._may_advance():
             self._ON_OPEN_GATE[self.ring.phase](self)
             revision = self._revision()
@@ -126,12 +154,18 @@ class _Decision:
         deliver = not self.seen.carries(revision)
         if deliver:
             issued = tuple(dict.fromkeys([*self.ring.issued, revision.config_hash]))
-            self.ring = replace(self.ring, issued=issued, replaces=self.seen.target_version)
+            adding = takeback.adding(self.ring, self._in_use) if self.seen.target_version else ()
+            self.ring = replace(self.ring, issued=issued, replaces=self.seen.target_version, adding=adding)
         erase = self._erase()
         self.ring = self._numbered()
-        at_rest = self.ring.phase is Phase.IDLE and not revocation.forgettable(self.ring)
+        idle = self.ring.phase is Phase.IDLE
+        at_rest = idle and not (revocation.forgettable(self.ring) or self._redirect or self._tries_again())
         awaits_gate = deliver or not (at_rest and self._has_settled_on(revision))
-        self.blockers += self.waits.blockers
+        # A keyring that has only moved may stay where it is until there is work for it.
+        waits_for_owner = not (at_rest and not self.ring.sweep_owed) or any(
+            d.reason.stalls for d in self._doubts
+        )
+        self.blockers += [*(self._doubts if waits_for_owner else ()), *self.waits.blockers]
         if deliver:
             self.blockers.append(
                 Blocker(Reason.ROLLOUT_IN_PROGRESS, f"Revision {revision.name} is on its way")
@@ -149,6 +183,7 @@ class _Decision:
             awaits_gate,
             blockers,
             self.wants_proof,
+            self._is_doubted(),
             erase,
             tuple(self.waits.jobs),
         )
@@ -165,9 +200,13 @@ class _Decision:
     def _has_settled_on(self, revision: Revision) -> bool:
         return self.ring.settled == revision.name and len(self.ring.issued) == 1
 
+    def _is_doubted(self) -> bool:
+        """Work that is running outlasts a read that failed."""
+        return bool(self._doubts and self.seen.standing and not self.seen.standing.unread)
+
     def _may_advance(self) -> bool:
         intent = self.intent
-        if intent.refusal and intent.refusal.reason is Reason.CANARY_UNAVAILABLE:
+        if self._doubts or (intent.refusal and intent.refusal.reason is Reason.CANARY_UNAVAILABLE):
             return False
         return intent.key is not None or bool(
             intent.refusal and self.ring.phase is not Phase.READ_ONLY_DEPLOY
@@ -199,12 +238,19 @@ class _Decision:
         if not (self.first_contact or carried):
             ring = self._distrusting_the_past(ring, found)
         ring = revocation.noted(adoption.adopt(ring, found, self.now), self.intent.revoked_keys, self.now)
+        ring = coverage.noted(ring, seen.served, self.intent.approvals, first_contact=self.first_contact)
+        self._in_use = {
+            id_ for each in found.configs if each.in_use for p in each.providers for id_ in each.keys_of(p)
+        }
+        if (standing := seen.standing) and not standing.unread:
+            doubts = {each.approval: each.message for each in standing.doubts if each.approval}
+            ring = replace(ring, guest=standing.guest, home=standing.home, doubts=doubts)
+        if ring.witnessed is None and ring.phase is Phase.IDLE and seen.witnessed and seen.verdict.open:
+            ring = replace(ring, witnessed=seen.witnessed.counts)
         self.ring = replace(ring, names_serial=True) if seen.needs_serial else ring
-        doubted = canary.is_restored(ring, seen.mark) or datastore.wants_a_census(ring, self.intent.datastore)
-        if ring.phase is Phase.IDLE and doubted:
-            self.ring = replace(self.ring, sweep_owed=True)
+        read = seen.witnessed.since(ring) if seen.witnessed else ()
         with self._unless_refused():
-            self.ring = retention.put_back(self.ring, seen.mark, self.now, lacks_key=seen.lacks_key)
+            self.ring = retention.put_back(self.ring, seen.mark, read, self.now, lacks_key=seen.lacks_key)
 
     def _distrusting_the_past(self, ring: Keyring, found: adoption.Findings) -> Keyring:
         """The stored revision was reverted or never delivered, so an earlier gate or sweep proves nothing."""
@@ -224,7 +270,10 @@ class _Decision:
         intent = self.intent
         if isinstance(intent.key, Key) and intent.key.name:
             with self._unless_refused():
-                self.ring = targets.mended(self.ring, intent.key, first_contact=self.first_contact)
+                self._mend(intent.key)
+        on_trial = self.ring.trial and self.ring.trial.settings
+        if on_trial and on_trial != (self._redirect and self._redirect.kms):
+            self.ring = replace(self.ring, trial=None)
         if intent.key is not None or intent.refusal:
             with self._unless_refused():
                 self.ring = retention.retained(self.ring, intent, self.now)
@@ -236,6 +285,54 @@ class _Decision:
             self.blockers.append(Blocker(Reason.KEY_NOT_FOUND, f"keepKeys names {name}, which {why}"))
         settings = (intent.window, intent.datastore and intent.datastore.access)
         self.blockers += [each for each in settings if isinstance(each, Blocker)]
+
+    def _mend(self, wish: Key) -> None:
+        """Settings that may reach another key are first tried beside the old ones, while those work."""
+        ring = self.ring
+        held = None if self.first_contact else plugins.redirected(ring, wish)
+        token = f"Settings-{canary.digest(held and held.kms, wish.kms)[:8]}"
+        if held and token not in self.intent.approvals and held.name not in self.seen.plugins.dead:
+            self._redirect = wish
+            if obstacle := self._obstacle_to(canary.with_another_trial(ring, held.id, wish.kms)):
+                message = (
+                    f"The new settings of {held.ref} may reach another key, and cannot be tried beside the "
+                    f"old ones: {obstacle.message}. If it is the same key, approve; if not, change kms.name"
+                )
+                self.blockers.append(Blocker(obstacle.reason, message, token))
+            return
+        self.ring = targets.mended(ring, wish, first_contact=self.first_contact)
+        if ring.phase is Phase.READ_ONLY_DEPLOY and self.ring.keys != ring.keys:  # it may be another key now
+            self.ring = replace(self.ring, same_key=None)
+            if ring.trial and ring.trial.against:
+                self.ring = canary.with_another_trial(self.ring)
+
+    def _obstacle_to(self, on_trial: Keyring) -> Blocker | None:
+        try:
+            self.seen.vet(self._render(canary.with_sample(on_trial)))
+        except Blocked as refusal:
+            return refusal.blocker
+        if not self.seen.canary:
+            return Blocker(Reason.CANARY_UNAVAILABLE, "that needs the canary and attestation")
+        stuck = self.seen.plugins.stuck
+        return Blocker(Reason.POD_NOT_READY, f"{stuck} is not ready") if stuck else None
+
+    def _take_back(self) -> None:
+        seen = self.seen
+        if self._tries_again() and seen.verdict.open and seen.carries(self._stored_revision):
+            self.ring = replace(self.ring, taken_back=None)
+        self.ring = takeback.applied(self.ring, self.intent, seen.plugins, self.now)
+        if self.ring.taken_back:
+            self.blockers.append(takeback.blocker(self.ring.taken_back))
+
+    def _tries_again(self) -> bool:
+        return takeback.is_worth_another_try(self.ring, self.intent, self.seen.plugins)
+
+    def _escapes(self) -> bool:
+        """From a key whose new key_id has yet to pass its trial, and perhaps never will."""
+        ring, wish = self.ring, self.intent.key
+        if wish is None or not self._has_untried_key_id():
+            return False
+        return targets.wanted_key(ring, wish, self.entropy).id != (ring.target or ring.active)
 
     def _refuse_a_revoked_wish(self) -> None:
         if isinstance(wish := self.intent.key, Key):
@@ -260,17 +357,23 @@ class _Decision:
     # Leaving Idle.
 
     def _start(self) -> None:
-        intent = self.intent
-        if intent.key is not None:
+        intent, seen = self.intent, self.seen
+        stale = seen.verdict.open and seen.witnessed and seen.witnessed.since(self.ring)
+        restored = canary.is_restored(self.ring, seen.mark)
+        if stale or restored or datastore.wants_a_census(self.ring, intent.datastore):
+            self.ring = replace(self.ring, sweep_owed=True)
+        if intent.key is None and not intent.refusal:
+            return
+        if intent.key is not None and not (self._redirect or takeback.holds_back(self.ring, intent.key)):
             with self._unless_refused():
                 self._start_rotation(intent.key)
-        elif not intent.refusal:
-            return
         ring = self.ring
         if ring.phase is not Phase.IDLE or not (ring.sweep_owed or retention.has_excess(ring, intent)):
             return
+        if self._escapes():
+            return
         owed = ring.sweep_owed or any(ring.is_revoked(key) for key in ring.previous_keys())
-        if (owed and not self._takes_over) or self._may_begin(None):
+        if (owed and not (self._takes_over or self._doubts)) or self._may_begin(None):
             self._migrate()
 
     def _start_rotation(self, wish: Key | Generated) -> None:
@@ -290,7 +393,7 @@ class _Decision:
         elif changes:
             if self._may_begin(None):
                 self._migrate()
-        elif new_key_id or (due and self._may_begin(Phase.MIGRATING)):
+        elif (new_key_id and not self._doubts) or (due and self._may_begin(Phase.MIGRATING)):
             self.ring = replace(self._recorded(key), trigger=intent.trigger)
             self._migrate()
 
@@ -308,7 +411,9 @@ class _Decision:
         )
         # Both are told, so that an approval can be given ahead of the window.
         occasion = f"{self.stored.serial}/{intent.wish}"
-        held = phase is Phase.READ_ONLY_DEPLOY and wait.for_approval(phase, occasion)
+        held = wait.for_owner(self._doubts) or (
+            phase is Phase.READ_ONLY_DEPLOY and wait.for_approval(phase, occasion)
+        )
         closed = not hurried and wait.for_window()
         has_room = self.seen.may_start or self.stored.phase is Phase.READ_ONLY_DEPLOY
         waiting = (
@@ -354,20 +459,27 @@ class _Decision:
     # The gate is open on this phase's config.
 
     def _promote(self) -> None:
-        ring, proof = self.ring, self.seen.proof
-        tries = self.seen.canary and canary.needs_trial(ring)
-        if tries and ring.trial and proof is None:
-            self.wants_proof = True
-        elif tries and ring.trial and proof and proof.sampled:
-            self.ring = canary.with_sample(ring)
-        elif blocker := (proof and proof.failure) or revocation.same_kms_key(ring, self.seen.verdict.key_ids):
-            self.blockers.append(blocker)
-        elif self._is_held(Phase.WRITE_PROMOTE):
-            return
-        elif tries and not ring.trial:
+        key_ids = self.seen.verdict.key_ids
+        tries = self.seen.canary and canary.needs_trial(self.ring)
+        if tries and self.ring.trial:
+            if not self._passes(trials.of_target(self.ring, self.seen.proof, self.seen.plugins)):
+                return
+        elif not tries and (shared := plugins.shared_key_id(self.ring, key_ids)):
+            self.ring = replace(self.ring, same_key=plugins.is_telling(shared))
+        ring = self.ring
+        if tries and not ring.trial:
             self.ring = canary.with_trial(ring)  # the rotation began without the canary
-        else:
-            self.ring = self.ring.promoted().entering(Phase.WRITE_PROMOTE, self.now)
+        elif blocker := revocation.same_kms_key(ring, plugins.target_key_id(ring, key_ids)):
+            self.blockers.append(blocker)
+        elif ring.trial and ring.trial.against and self.intent.waits_before(Phase.WRITE_PROMOTE):
+            self.ring = canary.with_another_trial(ring)  # which is made again once the wait is over
+        elif not self._is_held(Phase.WRITE_PROMOTE):
+            self.ring = plugins.as_tried(ring, key_ids).promoted().entering(Phase.WRITE_PROMOTE, self.now)
+
+    def _passes(self, trial: trials.Outcome) -> bool:
+        self.ring, self.wants_proof = trial.ring, trial.wants_proof
+        self.blockers += [trial.blocker] if trial.blocker else []
+        return trial.passed
 
     def _begin_sweep(self) -> None:
         if not self._is_held(Phase.MIGRATING):
@@ -381,19 +493,36 @@ class _Decision:
         held = excess and (swept or not self.ring.sweep_owed) and self._is_held(Phase.RETIRING)
         if held and not self.ring.sweep_owed:
             return  # its end brings a new sweep, as this one will be old by then
+        if self._has_untried_key_id():
+            self._try_key_id()
+            return
         if not swept:
             self.sweep = True
             return
         self.used_sweep = True
-        key_ids, census = dict(self.seen.verdict.key_ids), self.seen.census
+        key_ids, census, witnessed = dict(self.seen.verdict.key_ids), self.seen.census, self.seen.witnessed
         ring = self.ring.completed(key_ids, self.now)
         ring = replace(ring, sweep_owed=False, swept_at=self.now, key_ids=key_ids, mark=self.seen.new_mark)
-        ring = replace(ring, etcd=census.record(self.now) if census else None)
+        ring = replace(ring, etcd=census.record(self.now) if census else None, tried={})
+        ring = replace(ring, witnessed=witnessed.counts if witnessed else None)
         if excess and not held:
             ring = retention.without_excess(ring, self.intent).entering(Phase.RETIRING, self.now)
         self.ring = ring
         if not excess:
             self._rest()
+
+    def _has_untried_key_id(self) -> bool:
+        return bool(self.ring.trial) or (
+            self.seen.canary and plugins.untried(self.ring, self.seen.verdict.key_ids)
+        )
+
+    def _try_key_id(self) -> None:
+        ring, seen = self.ring, self.seen
+        restarts = not (ring.trial or seen.plugins.across or seen.target_version)
+        if not seen.canary:
+            self.ring = replace(ring, trial=None)
+        elif not (restarts and self.waits.for_window()):
+            self._passes(trials.of_key_id(ring, seen.proof, seen.plugins))
 
     def _is_swept(self) -> bool:
         """With a datastore, only if the census was of the keys that would leave now."""
@@ -405,10 +534,17 @@ class _Decision:
         self.ring = retention.archived(self.ring).entering(Phase.IDLE, self.now)
         self._start()  # so that Ready is never reported while another key waits its turn
 
+    def _tidy(self) -> None:
+        wish, seen = self._redirect, self.seen
+        tries = wish and not any(each.approval for each in self.blockers)
+        if wish and tries and self._passes(trials.of_settings(self.ring, wish, seen.proof, seen.plugins)):
+            self._redirect = None
+        self._forget()
+
     def _forget(self) -> None:
         """A sweep has shown that nothing needs these keys. A restore since would have undone that."""
         ring, seen = self.ring, self.seen
-        unchecked = not seen.thorough or (seen.canary and ring.mark and seen.mark is None)
+        unchecked = not seen.reads_all or (seen.canary and ring.mark and seen.mark is None)
         if not (ring.sweep_owed or seen.lacks_key or unchecked):
             self.ring = revocation.forgotten(ring)
 
@@ -418,7 +554,7 @@ class _Decision:
 
     def _erase(self) -> bool:
         """Returns whether an erasure should be running."""
-        if self.ring.phase is not Phase.IDLE:
+        if self.ring.phase is not Phase.IDLE or self._is_doubted():
             return False
         store = self.intent.datastore
         self.ring = datastore.with_erasure_noted(self.ring, store, self.seen.erasure_left, self.now)
@@ -431,5 +567,5 @@ class _Decision:
         Phase.WRITE_PROMOTE: _begin_sweep,
         Phase.MIGRATING: _finish_sweep,
         Phase.RETIRING: _rest,
-        Phase.IDLE: _forget,
+        Phase.IDLE: _tidy,
     }

@@ -7,7 +7,7 @@ from service.rotation.blockers import Blocker
 from service.rotation.canary import Proof
 from service.rotation.ghosts import Orphan
 from service.rotation.status import Announced, Verification
-from service.rotation.sweeps import Servers, Sweep
+from service.rotation.sweeps import Sweep
 
 MAX_REPAIRS = 3
 REVERT_WINDOW_SECONDS = 600
@@ -49,6 +49,7 @@ class Tried:
     occasion: Hashable
     proof: Proof
     at: float
+    key_ids: tuple[str, ...]
 
 
 @dataclass(frozen=True, slots=True)
@@ -60,14 +61,17 @@ class Memory:
     tried: Tried | None = None
     sweep: Sweep | None = None
     voided: str = ""  # why the last sweep does not count, until one does
-    next_check: float | None = None  # of the idle guest
-    checked: tuple[int, Servers] | None = None  # the owner's generation and the pods, at the last one
-    refused: bool = False  # the guest's last answers ruled out what is wanted
+    next_check: float | None = None
+    checked: str = ""  # the state that the last one was about
+    must_ask: bool = (
+        False  # the guest's last answers stood in the way, and only it can say that they no longer do
+    )
+    read_all: frozenset[tuple[str, int]] = frozenset()  # processes, with their failed reads at the time
     unreadable: Blocker | None = None  # as the last check found
 
     # These decide only what is said, and how soon we look again.
     verification: Verification | None = field(default=None, compare=False)
-    unready: tuple[frozenset[str], float] = field(default=(frozenset(), 0), compare=False)  # uids, and since
+    unready: tuple[tuple[str, float], ...] = field(default=(), compare=False)  # pods' uids, and since when
     announced: Announced | None = field(default=None, compare=False)
     waiting_for: int = field(default=0, compare=False)
     waiting_since: float = field(default=0, compare=False)

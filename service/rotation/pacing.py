@@ -7,12 +7,12 @@ from enum import Enum, auto
 from service.rotation.blockers import Reason
 from service.rotation.keyring import Phase
 from service.rotation.memory import Memory
-from service.rotation.snapshot import Now, Request
+from service.rotation.snapshot import Now
 from service.rotation.status import Status
 
 PROGRESS_SECONDS = 2.0
 RETRIAL_SECONDS = 15  # after a trial that failed
-RECHECK_SECONDS = 30  # after a check of an idle guest that did not pass
+RECHECK_SECONDS = 30  # after a check that did not pass
 START_UP_SECONDS = 30  # an apiserver that is unready for longer is asked why
 _MIN_POLL, _MAX_POLL = 3.0, 30.0
 _MIN_SERIAL_POLL = 10.0  # to find its config that way, a pod has to render all its metrics three times
@@ -37,7 +37,7 @@ class Slot(Enum):
     RELEASE = auto()
 
 
-def next_run(status: Status, memory: Memory, request: Request, now: Now) -> Requeue:
+def next_run(status: Status, memory: Memory, now: Now) -> Requeue:
     """Watches wake us for what changes in the management cluster. What changes in a guest must be polled."""
     if status.waits_for(Reason.API_ERROR):
         return RETRY
@@ -50,14 +50,12 @@ def next_run(status: Status, memory: Memory, request: Request, now: Now) -> Requ
     if not (status.settled or parked):
         least = _MIN_SERIAL_POLL if status.ring and status.ring.names_serial else _MIN_POLL
         return Requeue(min(max((now.clock - memory.waiting_since) / 30, least), _MAX_POLL))
-    delays: list[float] = []
-    if memory.unready[0] and not request.paused:
+    delays = [(memory.next_check or 0) - now.clock]
+    if memory.unready:
         delays.append(START_UP_SECONDS)
-    if not request.paused:
-        delays.append((memory.next_check or 0) - now.clock)
     if status.next_start and status.next_start > now.wall:
         delays.append((status.next_start - now.wall).total_seconds())
-    return Requeue(max(min(delays), 1) if delays else None)
+    return Requeue(max(min(delays), 1))
 
 
 def slot(status: Status, now: datetime) -> Slot:
@@ -67,6 +65,8 @@ def slot(status: Status, now: datetime) -> Slot:
         return Slot.WAIT
     if ring is None and status.waits_for(Reason.API_ERROR):
         return Slot.KEEP
-    parked = status.stall or status.waits_for(Reason.AWAITING_APPROVAL, Reason.PAUSED, Reason.SCALED_TO_ZERO)
+    parked = status.stall or status.waits_for(
+        Reason.AWAITING_APPROVAL, Reason.PAUSED, Reason.SCALED_TO_ZERO, Reason.KEYRING_MOVED
+    )
     under_way = ring and ring.phase is not Phase.IDLE and now - ring.phase_since < _SLOT_TIME
     return Slot.HOLD if under_way and not parked else Slot.RELEASE

@@ -9,12 +9,28 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from service.api.meta import FIELD_MANAGER
-from service.rotation import canary, datastore, gate, machine, pacing, revocation, sweeps, verification
+from service.api.workloads import Pod
+from service.rotation import (
+    canary,
+    coverage,
+    datastore,
+    gate,
+    health,
+    machine,
+    pacing,
+    plugins,
+    revocation,
+    sweeps,
+    verification,
+    witness,
+)
 from service.rotation.actions import (
     Action,
     AskPods,
+    ClaimGuest,
     CreateJob,
     Question,
+    ReadAll,
     RemoveTrials,
     StartErasure,
     StartSweep,
@@ -35,13 +51,14 @@ from service.rotation.memory import Memory, Tried
 from service.rotation.replicas import Replicas
 from service.rotation.revision import Revision
 from service.rotation.snapshot import Answers, ErasureReport, Now, Snapshot
-from service.rotation.status import Notice, Status
+from service.rotation.status import NOT_CHECKED, Notice, Status, Verification
 from service.rotation.sweeps import Sweep
 from service.rotation.view import View
 from service.rotation.waits import Deferred
 
 WRITE_DRAIN_SECONDS = 60  # an apiserver's default --request-timeout
 _REJECTION_SECONDS = 30
+_LATE_SECONDS = 60
 
 
 def reconcile(
@@ -69,9 +86,27 @@ class _Rotation(Draft):
         self.replicas, self.delivery = replicas, delivery
         self.intent = intent.unhindered() if self.request.previewing else intent
         self.answers = snapshot.answers or Answers()
-        if self.memory.next_check is None:  # spread out, so that a whole fleet is not asked at once
-            share = (int.from_bytes(entropy(2)) + 1) / 65536
-            self.remember(next_check=now.clock + share * self._interval())
+        self.checked = False  # in this very reconcile
+        since = dict(self.memory.unready)
+        unready = (
+            p.metadata.uid for p in replicas.pods if not (p.ready or p.terminating or p.status.finished)
+        )
+        self.remember(unready=tuple((uid, since.get(uid, now.clock)) for uid in unready))
+        if self.memory.next_check is None:
+            self._take_up()
+
+    def _take_up(self) -> None:
+        """Checks are spread out, so that a fleet is not asked at once. One that found fault goes first."""
+        last = self.request.verification
+        faulted = (last and not last.passed and last.reason != NOT_CHECKED) or (
+            self.ring and self.ring.doubts
+        )
+        share = 0 if faulted else (int.from_bytes(self.entropy(2)) + 1) / 65536
+        self.remember(
+            next_check=self.now.clock + share * self._interval(),
+            checked=self._state(self.ring) if self.ring and self.ring.phase is Phase.IDLE else "",
+            verification=last,
+        )
 
     def decide(self) -> Decision | Question:
         try:
@@ -79,10 +114,16 @@ class _Rotation(Draft):
                 self.snapshot, self.replicas, self.delivery, self.memory, self.now.clock
             )
             self.remember(orphans=view.orphans, leaseless=view.leaseless)
+            self.answers = view.answers
             self._judge_sweep()
             if view.stored and not self.request.paused:
                 self._count_reverts(view.stored)
-            return self._advance() if self.snapshot.answers else self._without_answers()
+            if not self.snapshot.answers:
+                return self._without_answers()
+            if self.snapshot.readings is None and (suspects := self._suspects()):
+                return ReadAll(suspects, self._patterns())
+            self._check()
+            return self._paused(self._step()) if self.request.paused else self._advance()
         except Deferred as deferred:
             return self._defer(deferred)
         except Blocked as blocked:
@@ -110,52 +151,70 @@ class _Rotation(Draft):
     # Whether the guest has to be asked, and what.
 
     def _without_answers(self) -> Decision | AskPods:
-        draft, evidence = self._step(), self.view.evidence
-        if self.request.paused:
-            self.end_sweep()
-            self.end_erasure()
-            waiting = [each for each in gate.check_departures(evidence) if each.reason is Reason.POD_VANISHED]
-            if waiting or not draft.settled:
-                waiting.insert(0, Blocker(Reason.PAUSED, "The rotation is paused"))
-            return self._report(
-                self.ring, not waiting, [*waiting, *(b for b in draft.blockers if b.reason.stalls)]
-            )
-        acts = draft.ring != self.ring or draft.deliver or draft.jobs or draft.erase != bool(self.erasure)
-        if acts or self.request.previewing or self._check_is_due():
+        draft, evidence, memory = self._step(), self.view.evidence, self.memory
+        # An unready pod may know why.
+        if self._check_is_due() or self._long_unready() or memory.must_ask:
             return self._ask(thorough=True, decrypts=bool(draft.ring.decrypting()))
-        # An unready pod may know why. What only the guest could tell us, only it can take back.
-        if (
-            self._is_long_unready()
-            or self.memory.refused
-            or (self.memory.unreadable and not self._is_at_rest())
-        ):
-            return self._ask(thorough=True)
-        if self.sweep and self.sweep.whole_at is None and not self._has_unproven_pods():
+        if self.request.paused:
+            return self._paused(draft)
+        acts = draft.ring != self.ring or draft.deliver or draft.jobs or draft.erase != bool(self.erasure)
+        if acts or self.request.previewing:
+            return self._ask(thorough=True, decrypts=bool(draft.ring.decrypting()))
+        # A sweep that is stuck would not notice by itself that the KMS has moved on again.
+        running = (
+            self.sweep
+            and self.sweep.whole_at is None
+            and not (self.sweep.census and self.sweep.census.stranded)
+        )
+        if running and not self._has_unproven_pods():
             return self._report(self.ring, False, [*draft.blockers, *gate.judge_objects(evidence)])
         if draft.awaits_gate:
-            return self._ask(thorough=self._has_unproven_pods() or draft.ring.phase is Phase.IDLE)
+            # From the sweep on, what the pods have read bears on what happens when the gate opens.
+            counts = self._is_around_a_sweep() and not gate.judge_objects(evidence)
+            return self._ask(thorough=counts or self._has_unproven_pods() or draft.ring.phase is Phase.IDLE)
         return self._report(self.ring, draft.settled, draft.blockers)
+
+    def _paused(self, draft: Step) -> Decision:
+        self.end_sweep()
+        self.end_erasure()
+        self.remember(must_ask=bool(self.snapshot.answers and self._is_at_rest() and not draft.settled))
+        waiting = [b for b in gate.check_departures(self.view.evidence) if b.reason is Reason.POD_VANISHED]
+        if waiting or not draft.settled:
+            waiting.insert(0, Blocker(Reason.PAUSED, "The rotation is paused"))
+        return self._report(
+            self.ring, not waiting, [*waiting, *(b for b in draft.blockers if b.reason.stalls)]
+        )
 
     def _ask(self, *, thorough: bool, decrypts: bool = False) -> AskPods:
         ring, request, evidence = self.ring, self.request, self.view.evidence
         may_open, container = not gate.judge_objects(evidence), self.replicas.container["name"]
         running = [pod for pod in evidence.active if pod.status.pod_ip and pod.runs(container)]
         uses_canary = request.canary != "Disabled"
-        writes = uses_canary and not request.previewing and ring is not None
-        around_a_sweep = ring is not None and ring.phase not in (Phase.READ_ONLY_DEPLOY, Phase.WRITE_PROMOTE)
+        writes = uses_canary and not (request.previewing or request.paused) and ring is not None
+        # An API group is switched on or off by a restart.
+        discovers = (
+            ring and thorough and may_open and (self.memory.checked != self._state(ring) or not ring.served)
+        )
         return AskPods(
             running if request.attest and (may_open or thorough) else [],
             gate=may_open,
             thorough=thorough,
             version=thorough and not request.attest,
-            kms_health=bool(evidence.expected.kms_names)
-            and (may_open or self._is_long_unready() or self._is_at_rest()),
-            resources=(self.intent.resources or ()) if decrypts else (),
+            kms_health=bool(ring and plugins.configured(ring))
+            and bool(may_open or self._long_unready() or self._is_at_rest()),
+            resources=[
+                *((self.intent.resources or ()) if decrypts else ()),
+                *(coverage.switchable(ring) if ring and discovers else ()),
+            ],
+            whereabouts=may_open or thorough,
             canary=uses_canary,
-            mark=uses_canary and thorough and bool(ring and ring.mark),
+            mark=uses_canary,
             serial=writes and bool(ring and ring.names_serial) and self.delivery.mode is Mode.RELOAD,
-            write=writes and may_open and around_a_sweep and bool(evidence.expected.secrets_kms),
+            write=writes and may_open and self._is_around_a_sweep() and bool(evidence.expected.secrets_kms),
         )
+
+    def _is_around_a_sweep(self) -> bool:
+        return self.ring is not None and self.ring.phase not in (Phase.READ_ONLY_DEPLOY, Phase.WRITE_PROMOTE)
 
     def _is_at_rest(self) -> bool:
         ring, stored = self.ring, self.view.stored
@@ -165,21 +224,21 @@ class _Rotation(Draft):
 
     def _check_is_due(self) -> bool:
         """A restore of etcd restarts every apiserver, so new ones are checked as soon as they are Ready."""
-        changed = self.memory.checked not in (None, self._checking())
+        changed = self.memory.checked != self._state(self.ring) and not gate.judge_objects(self.view.evidence)
         due = self.now.clock >= (self.memory.next_check or 0)
-        return self._is_at_rest() and (due or (changed and not gate.judge_objects(self.view.evidence)))
+        return self.ring is not None and (due or (changed and self._is_at_rest()))
 
-    def _checking(self) -> tuple[int, sweeps.Servers]:
-        return self.request.generation, sweeps.servers(self.replicas)
+    def _state(self, ring: Keyring | None) -> str:
+        """What a check is about."""
+        pods = sorted((witness.process(p), p.ready) for p in self.replicas.pods if not p.status.finished)
+        keys = ring and (ring.serial, ring.phase, ring.swept_at, ring.settled)
+        return canary.digest(self.request.generation, pods, self.delivery.config_hash, keys)
 
-    def _is_long_unready(self) -> bool:
-        active, container = self.view.evidence.active, self.replicas.container["name"]
-        unready = frozenset(
-            p.metadata.uid for p in active if p.runs(container) and not (p.ready or p.terminating)
-        )
-        if unready != self.memory.unready[0]:
-            self.remember(unready=(unready, self.now.clock))
-        return bool(unready) and self.now.clock - self.memory.unready[1] >= pacing.START_UP_SECONDS
+    def _long_unready(self) -> list[Pod]:
+        uids = {
+            uid for uid, since in self.memory.unready if self.now.clock - since >= pacing.START_UP_SECONDS
+        }
+        return [pod for pod in self.replicas.pods if pod.metadata.uid in uids]
 
     def _interval(self) -> float:
         intervals = self.snapshot.intervals
@@ -187,8 +246,54 @@ class _Rotation(Draft):
 
     # With the guest's answers.
 
+    def _suspects(self) -> list[Pod]:
+        """The pods that may be unable to read something. One with no config counts nothing."""
+        ring, view = self.ring, self.view
+        stale = ring and self._is_at_rest() and view.witnessed.since(ring)
+        return [
+            pod
+            for pod, answer in view.counted
+            if stale
+            or self.memory.unreadable
+            or pod in self._long_unready()
+            or (
+                (answer.failed_reads or not answer.reads)
+                and (witness.process(pod), answer.failed_reads) not in self.memory.read_all
+            )
+        ]
+
+    def _patterns(self) -> list[str]:
+        configured = (pattern for each in self.delivery.configs for pattern in each.providers)
+        return list(dict.fromkeys(self.ring.resources if self.ring else configured)) or ["secrets"]
+
+    def _check(self) -> None:
+        view, ring = self.view, self.ring
+        if not self.answers.thorough:
+            return
+        passed = {name for name, reading in view.readings.items() if reading == witness.Reading()}
+        counts = {pod.name: (witness.process(pod), answer.failed_reads) for pod, answer in view.counted}
+        read_all = (each for name, each in counts.items() if name in passed or each in self.memory.read_all)
+        self.remember(read_all=frozenset(read_all))
+        if view.unreadable or view.reads_all or not view.carried:
+            self.remember(unreadable=view.unreadable)
+        if ring is None:
+            return
+        state, self.checked = self._state(ring), True
+        result = Verification(
+            *verification.verify(ring, view, at_rest=self._is_at_rest()), self.now.wall, state
+        )
+        if result.passed is False or result.reason in verification.SILENT:
+            self.notices.append(Notice(result.reason, result.message, warning=True))
+        well = view.verdict.open and result.passed is not False and not view.unread
+        wait = self._interval() if well else min(self._interval(), pacing.RECHECK_SECONDS)
+        checked = state if self._is_at_rest() else ""
+        self.remember(verification=result, next_check=self.now.clock + wait, checked=checked)
+
     def _advance(self) -> Decision | TryKey:
-        self.remember(refused=self.view.allowed(self.intent) != self.intent)
+        doubts = self.view.standing.doubts
+        self.remember(
+            must_ask=self.view.allowed(self.intent) != self.intent or any(d.reason.stalls for d in doubts)
+        )
         if self.ring is None:
             self.notices += self.view.first_contact(self.request)
         if refusal := self.delivery.refusal(self.view.verdict, self.ring):
@@ -205,10 +310,11 @@ class _Rotation(Draft):
             message = f"{self.memory.reverts.by} keeps reverting {target.name}; make it {remedy}"
             deliver, blockers = False, [Blocker(Reason.REPEATEDLY_REVERTED, message)]
             self.cannot_verify(blockers[0])
-        checked = self._verify(step)
-        self._remove_trials(step, checked=checked)
+        if step.deliver and step.ring.sweep_owed and self.view.lacks_key:
+            self.remember(unreadable=None)  # a key that is being put back may help
+        self._remove_trials(step)
         self.actions += [*self._writes(step, deliver=deliver), *map(CreateJob, step.jobs)]
-        if step.used_sweep or step.ring.phase is not Phase.MIGRATING:
+        if step.used_sweep or step.doubted or step.ring.phase is not Phase.MIGRATING:
             self.end_sweep()  # last, so that a write that fails does not cost a whole sweep
         elif step.deliver:
             self.void_sweep(sweeps.CHANGES["target"])
@@ -226,12 +332,16 @@ class _Rotation(Draft):
         """The keyring comes before the delivery, so that no config ever has a key that is not stored."""
         delivery, stored = self.delivery, self.ring
         actions: list[Action] = []
+        if claim := self.view.standing.claim:
+            asked = (pod for pod in self.view.evidence.active if pod.name in self.view.evidence.answers)
+            actions.append(ClaimGuest(max(asked, key=lambda pod: pod.ready, default=None), claim))
         held = self.view.stored.plugins if self.view.stored else {}
         if deliver and any(held.get(name) != plugin for name, plugin in step.revision.plugins.items()):
             # Once stored, a sidecar that the apiserver refuses would stand in the way of every repair.
             actions += delivery.rehearse(step.revision)
-        if step.opened:
-            # Before the keyring forgets the old configs. Left behind, they would be adopted again.
+        forgets = bool(stored and len(revocation.held(step.ring)) < len(revocation.held(stored)))
+        if settles := step.opened or (forgets and self.view.verdict.open and self.view.carried):
+            # Before the keyring forgets the old configs or a key. Left behind, they would be adopted again.
             actions += delivery.settle()
         if step.ring != stored:
             if stored and not self.view.carried:
@@ -240,7 +350,7 @@ class _Rotation(Draft):
                 actions.append(delivery.confirm())
             actions.append(StoreKeyring(step.ring, self.snapshot.ring_version))
         if deliver:
-            actions += delivery.deliver(step.revision, step.ring.serial, settled=step.opened)
+            actions += delivery.deliver(step.revision, step.ring.serial, settled=settles)
             self.remember(reverts=replace(self.memory.reverts, delivered=step.revision.name))
         elif not step.deliver:
             actions += delivery.nudge(self.now.wall)
@@ -248,64 +358,44 @@ class _Rotation(Draft):
             self.actions.insert(0, TakeSlot())
         return actions
 
-    def _verify(self, step: Step) -> bool:
-        """Returns whether this was a check of an idle guest."""
-        # A check may have fallen due while the guest was being asked for less.
-        view, ring, due = self.view, self.ring, self._check_is_due() and self.answers.thorough
-        if due or (self.answers.thorough and not self._is_at_rest()):
-            # A key that is being put back may help.
-            self.remember(unreadable=None if step.deliver else view.unreadable)
-        if not (ring and due):
-            if not self._is_at_rest():
-                self.remember(next_check=self.now.clock)
-            return False
-        result = verification.verify(
-            ring,
-            view.evidence,
-            view.verdict,
-            self.answers.mark,
-            self.memory.unreadable,
-            view.no_canary,
-            self.now.wall,
-        )
-        if result.passed is False:
-            self.notices.append(Notice(result.reason, result.message, warning=True))
-        wait = (
-            self._interval()
-            if view.verdict.open and result.passed is not False
-            else min(self._interval(), pacing.RECHECK_SECONDS)
-        )
-        next_check = self.now.clock + (wait if step.ring.phase is Phase.IDLE else 0)
-        self.remember(verification=result, next_check=next_check, checked=self._checking())
-        return True
-
     # The trial of a KMS key.
 
     def _trial(self, ring: Keyring) -> TryKey:
-        assert ring.trial
-        samples, repaired = ring.trial.samples, ring.trial.sampled_with != canary.settings(ring)
-        read = f"sample-{samples}" if samples else None
-        return TryKey(ring.trial.resource, self.view.evidence.active, read, f"sample-{samples + 1}", repaired)
+        trial, pods = ring.trial, self.view.evidence.active
+        if trial is None:
+            return TryKey("", pods)
+        # A sample says nothing of a key_id that has come since.
+        current = trial.against or trial.key_id in (
+            "",
+            plugins.target_key_id(ring, self.view.verdict.key_ids),
+        )
+        read = f"sample-{trial.samples}" if trial.reading and current else None
+        repaired = trial.sampled_with != canary.settings(ring)
+        return TryKey(
+            trial.resource, pods, read, f"sample-{trial.samples + 1}", repaired, bool(trial.against)
+        )
 
     def _proof(self) -> Proof | None:
         occasion = (self.delivery.config_hash, sweeps.servers(self.replicas), self.request.approvals)
+        key_ids = tuple(self.view.verdict.key_ids.values())
         if (proof := self.snapshot.proof) is not None:
-            self.remember(tried=None if proof.sampled else Tried(occasion, proof, self.now.clock))
+            self.remember(tried=None if proof.sampled else Tried(occasion, proof, self.now.clock, key_ids))
             return proof
         last = self.memory.tried
-        if last is None or last.occasion != occasion:
+        if last is None or last.occasion != occasion or key_ids not in ((), last.key_ids):
             self.remember(tried=None)
             return None
         return (
             None if last.proof.failure and self.now.clock - last.at >= pacing.RETRIAL_SECONDS else last.proof
         )
 
-    def _remove_trials(self, step: Step, *, checked: bool) -> None:
-        """At a promotion, while its object can still be deleted. Later, what a back-out or a restore left."""
+    def _remove_trials(self, step: Step) -> None:
+        """At its end, while its object can still be deleted. Later, what a back-out or a restore left."""
         ring, pods = step.ring, [pod for pod in self.view.evidence.active if pod.ready]
-        promoted = bool(self.ring and self.ring.trial) and ring.phase is Phase.WRITE_PROMOTE
-        may_be_left = (step.opened or checked) and any(each.to.provider == "kms" for each in ring.history)
-        if pods and self.view.can_try and (promoted or may_be_left):
+        passed = bool(self.ring and self.ring.trial) and not ring.trial and self.view.verdict.open
+        tidies = step.opened or (self.checked and self._is_at_rest())
+        may_be_left = tidies and any(key.kms for key in ring.keys.values())
+        if pods and self.view.can_try and not step.doubted and (passed or may_be_left):
             self.actions.append(RemoveTrials(pods[0], ring.trial.resource if ring.trial else None))
 
     # The sweep.
@@ -349,13 +439,15 @@ class _Rotation(Draft):
         drain = WRITE_DRAIN_SECONDS if self.delivery.mode is Mode.RELOAD else 0
         delay = max(0, drain - round(self.now.clock - sweep.began))
         check = datastore.Check.of(ring, self.intent)
-        self.actions.append(StartSweep(through, ring.swept_patterns(), delay, marking, check))
+        check = check and check.under(self.view.verdict.key_ids)
+        required = {} if check else coverage.required(ring)  # a census sees what is really there
+        self.actions.append(StartSweep(through, ring.swept_patterns(), delay, marking, check, required))
         self.remember(sweep=sweep.running(self.replicas, self._access(ring), marking))
 
     def _access(self, ring: Keyring | None) -> bytes | None:
         """All that a run of the sweep is given at its start, and would keep for ever."""
         access, check = self.snapshot.access, ring and datastore.Check.of(ring, self.intent)
-        return access + check.digest if access and check else access
+        return access and access + (check.digest if check else repr(ring and ring.served).encode())
 
     # The erasure.
 
@@ -367,7 +459,7 @@ class _Rotation(Draft):
     def _start_erasure(self, ring: Keyring) -> None:
         self.erasure = ErasureReport(self._erasure_token(ring))
         if check := datastore.Check.of(ring, self.intent):
-            self.actions.append(StartErasure(check, self.erasure.token))
+            self.actions.append(StartErasure(check.under(ring.key_ids), self.erasure.token))
 
     # The state machine.
 
@@ -397,7 +489,11 @@ class _Rotation(Draft):
             mark=self.answers.mark,
             lacks_key=view.lacks_key or bool(sweep and sweep.lacks_key),
             unserved=self.answers.unserved if self.snapshot.answers else (),
-            thorough=self.answers.thorough,
+            served=self.answers.served,
+            reads_all=view.reads_all if self.request.attest else self.answers.thorough,
+            witnessed=view.witnessed if self.answers.thorough and self.request.attest else None,
+            standing=view.standing if self.snapshot.answers else None,
+            plugins=health.of_plugins(view, self._long_unready()),
             census=sweep.census if sweep else None,
             erasure_left=self.erasure.left if self.erasure else None,
             vet=self._vet,
@@ -413,6 +509,18 @@ class _Rotation(Draft):
         ):
             raise Blocked(last.blocker.reason, last.blocker.message)
 
+    def _withdraw(self, ring: Keyring | None) -> None:
+        """A verdict lasts while what it was about is unchanged, and no longer than a check may be late."""
+        last = self.memory.verification
+        if not (last and last.state) or (self.checked and not last.passed):
+            return
+        old = (
+            last.passed and (self.now.wall - last.time).total_seconds() > 2 * self._interval() + _LATE_SECONDS
+        )
+        if old or last.state != self._state(ring):
+            message = "The guest is checked once it is idle, and its pods are ready"
+            self.remember(verification=Verification(None, NOT_CHECKED, message, self.now.wall))
+
     def _report(self, ring: Keyring | None, settled: bool, blockers: Sequence[Blocker]) -> Decision:
         sweep, unreadable = self.sweep, self.memory.unreadable
         found = [*([unreadable] if unreadable else []), *(sweep.blockers if sweep else ()), *blockers]
@@ -424,6 +532,7 @@ class _Rotation(Draft):
         ):
             message = f"revokedKeys names {name}, which the keyring does not hold; check its spelling"
             self.notices.append(Notice("UnknownRevokedKey", message, warning=True))
+        self._withdraw(ring)
         found = list(dict.fromkeys(found))
         found.sort(key=lambda each: not each.reason.stalls)  # what needs a person comes first
         return self.conclude(

@@ -1,6 +1,7 @@
 """Which earlier keys stay in the config, and which stay in the keyring."""
 
 import itertools
+from collections.abc import Collection
 from datetime import datetime
 
 from msgspec.structs import replace
@@ -21,18 +22,25 @@ def retained(ring: Keyring, intent: Intent, now: datetime) -> Keyring:
     return replace(ring.with_keys(backups, now), resources=resources)
 
 
-def put_back(ring: Keyring, mark: Mark | None, now: datetime, *, lacks_key: bool) -> Keyring:
-    """Brings back the retired keys that a restored etcd may need, until a sweep has moved its objects."""
+def put_back(
+    ring: Keyring, mark: Mark | None, read: Collection[str], now: datetime, *, lacks_key: bool
+) -> Keyring:
+    """Brings back the retired keys that objects may need, until a sweep has moved those.
+
+    `read` names the KMS keys that a pod has read with since the last sweep.
+    """
     named = set(mark.keys) if mark and is_restored(ring, mark) else set()
     resources = {}
     for pattern, entry in ring.resources.items():
-        retired = [
-            k for k in entry.earlier if k not in entry.configured and not ring.is_revoked(ring.keys[k])
-        ]
         # The backup may be from the rotation after its mark.
         likely = named | {newer for newer, older in itertools.pairwise(entry.earlier) if older in named}
-        # A KMS key that is dead would keep every pod unready, so it takes the mark's word to bring one back.
-        needed = [key for key in retired if key in likely or (lacks_key and not ring.keys[key].kms)]
+        needed = []
+        for key in (ring.keys[id_] for id_ in entry.retired):
+            if key.kms:  # a dead plugin would keep every pod unready, so something has to point to it
+                wanted = lacks_key and (key.id in (*likely, *entry.leaving) or key.name in read)
+            else:
+                wanted = lacks_key or (key.id in likely and not ring.is_revoked(key))
+            needed += [key.id] if wanted else []
         resources[pattern] = entry.reading(*needed)
     return (
         ring
@@ -66,7 +74,7 @@ def archived(ring: Keyring) -> Keyring:
     """Once no pod has the dropped keys: keeps the last ten, and forgets what nothing names any more."""
     resources = {}
     for pattern, entry in ring.resources.items():
-        retired = [key for key in dict.fromkeys(entry.earlier) if key not in entry.configured]
+        retired = entry.retired
         # An adopted key ranks last however lately it wrote, so what has just left stays for one more round.
         kept = [key for key in entry.earlier if key in entry.leaving or key not in retired[ARCHIVE_LIMIT:]]
         # Plaintext repeats, to count rotations; past the highest limit the count no longer matters.

@@ -55,7 +55,8 @@ def for_rollout(ring: Keyring, *, reloads: bool = False) -> Revision:
     providers = ring.providers()
     plugins: dict[str, Plugin] = {}
     sockets: dict[str, tuple[Json, ...]] = {}
-    for key in (key for keys in providers.values() for key in keys):
+    beside = canary.trial_section(ring, providers) if ring.trial and ring.trial.settings else {}
+    for key in (key for keys in (providers | beside).values() for key in keys):
         if key.kms and key.kms.plugin != Plugin():
             plugins[key.name] = key.kms.plugin
         if (

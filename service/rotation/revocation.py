@@ -3,11 +3,12 @@
 The keyring notes a revocation at once and for good, so a policy that is reverted does not call it off.
 """
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection
 from datetime import datetime
 
 from msgspec.structs import replace
 
+from service.rotation import plugins
 from service.rotation.blockers import Blocked, Blocker, Reason
 from service.rotation.keyring import Entry, Keyring, Revoked
 from service.rotation.keys import PLAINTEXT, Key
@@ -56,16 +57,21 @@ def refuse(ring: Keyring, key: Key, names: Collection[str]) -> None:
     )
 
 
-def same_kms_key(ring: Keyring, key_ids: Mapping[str, str]) -> Blocker | None:
-    """To a KMS the key_id is the key, so a new name for it would revoke nothing."""
-    target = ring.keys[ring.target or ring.active]
+def same_kms_key(ring: Keyring, key_id: str) -> Blocker | None:
+    """A new name for a revoked key would revoke nothing. `key_id` is the target's."""
     for each in ring.revoked:
-        if key_ids.get(target.name) in {each.key_id, key_ids.get(each.ref.name)} - {"", None}:
-            message = (
-                f"KMS plugin {target.name} reports the key_id of the revoked {each.ref}; give it another key"
-            )
+        compared = ring.same_key if each.id == ring.active else None
+        if compared or (compared is None and each.key_id == key_id and plugins.is_telling(key_id)):
+            name = ring.keys[ring.target or ring.active].name
+            message = f"KMS plugin {name} has the key_id of the revoked {each.ref}; give it another key"
             return Blocker(Reason.KEY_REVOKED, message)
     return None
+
+
+def told_apart(ring: Keyring, key_id: str) -> Keyring:
+    """Two keys have turned out to share this key_id, so no revoked key can be known by it."""
+    revoked = (replace(each, key_id="") if each.key_id == key_id else each for each in ring.revoked)
+    return replace(ring, revoked=tuple(revoked))
 
 
 def forgettable(ring: Keyring) -> set[str]:

@@ -16,8 +16,11 @@ from service.rotation.ghosts import IdentityLease
 from service.rotation.intent import Intent
 from service.rotation.keyring import Keyring
 from service.rotation.keys import KeyRef
+from service.rotation.ownership import Whereabouts
 from service.rotation.replicas import Replicas
+from service.rotation.status import Verification
 from service.rotation.versions import Version
+from service.rotation.witness import Reading
 
 
 class Now(NamedTuple):
@@ -45,6 +48,7 @@ class Request:
     # From its status, which outlives a restart and a lost keyring, and is written while it is paused.
     vanished: tuple[Vanished, ...] = ()
     active_key: KeyRef | None = None
+    verification: Verification | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -78,6 +82,8 @@ class Answers:
     pods_after: Sequence[Pod] | None = None
     version: Version | None = None
     unserved: Sequence[str] | None = None
+    served: Sequence[str] = ()  # the built-in ones
+    whereabouts: Whereabouts = field(default_factory=Whereabouts)
     rights_missing: Sequence[str] = ()  # of the canary's
     mark: Mark | None = None  # None if it was not read; an empty one if there is none
     refusal: Blocker | None = None  # the kubeconfig turned out to be unusable
@@ -98,5 +104,6 @@ class Snapshot:
     intent: Intent | None = None
     may_start: bool = True
     answers: Answers | None = None
+    readings: Mapping[str, Reading] | None = None  # by pod, the answer to `ReadAll`
     proof: Proof | None = None  # the answer to `TryKey`
     problem: Blocker | None = None

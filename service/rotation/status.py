@@ -15,6 +15,7 @@ _UNDER_WAY = {
     Phase.WRITE_PROMOTE: "WritePromotionInProgress",
     Phase.MIGRATING: "ReEncryptionInProgress",
 }
+NOT_CHECKED = "NotChecked"
 _WAITING = "ReEncryptionWaitingForKASConvergence"
 
 
@@ -30,12 +31,13 @@ class Notice:
 
 @dataclass(frozen=True, slots=True)
 class Verification:
-    """A check of an idle guest."""
+    """A check of a guest."""
 
     passed: bool | None  # None: it could not be told
     reason: str
     message: str
     time: datetime
+    state: str = ""  # a digest of the spec, the pods and the config that it was about
 
     @property
     def condition(self) -> Condition:

@@ -84,7 +84,9 @@ class Sweep:
         if not self.servers <= servers(replicas):  # every restore of etcd restarts them
             return "an apiserver left or restarted"
         if access not in (None, self.access):  # a run keeps its credentials, and would retry them for ever
-            return "the guest's kubeconfig, its datastore or the keys that are to leave changed"
+            return (
+                "the guest's kubeconfig, its datastore, its resources or the keys that are to leave changed"
+            )
         return None
 
     def running(self, replicas: Replicas, access: bytes | None, marking: Marking | None) -> "Sweep":

@@ -33,9 +33,8 @@ class Layout:
     mount_path: str = "/etc/planekeeper/encryption"
     claimed: Injected = Injected()  # noqa: RUF009  # ours even if someone else put them there
     hash_annotation: str = ""  # a further annotation, to carry the config's hash
-    # These two shape a template as it is written. They are no part of a revision, so that pods get a change
-    # to them with their next one, and an upgrade restarts nothing.
-    native_sidecars: bool = True
+    # This shapes a template as it is written. It is no part of a revision, so that pods get a change to it
+    # with their next one, and an upgrade restarts nothing.
     finish: Callable[[Plugin], Plugin] = lambda plugin: plugin
 
     def annotations(self, revision: Revision) -> dict[str, str]:
@@ -83,9 +82,7 @@ def rollout_patch(
     volume = {"name": layout.volume, "secret": {"secretName": secret}}
     mount = {"name": layout.volume, "mountPath": layout.mount_path, "readOnly": True}
     theirs = {each["name"] for each in spec.containers} - set(ours.containers)
-    sidecars = [
-        _placed(each, layout.native_sidecars and each["name"] not in theirs) for each in plugin.sidecars
-    ]
+    sidecars = [_placed(each, each["name"] not in theirs) for each in plugin.sidecars]
     native = [sidecar for sidecar in sidecars if sidecar.get("restartPolicy") == "Always"]
     plain = [sidecar for sidecar in sidecars if sidecar not in native]
 

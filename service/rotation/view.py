@@ -1,11 +1,10 @@
 """What a snapshot and the guest's answers say of the apiservers, before anything is decided."""
 
-import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
-from service.api.meta import NO_KEY
-from service.rotation import canary, gate, ghosts, hosts, verification, versions
+from service.api.workloads import Pod
+from service.rotation import canary, gate, ghosts, hosts, ownership, versions, witness
 from service.rotation.adoption import Server
 from service.rotation.attestation import Attestation
 from service.rotation.blockers import Blocked, Blocker, Reason
@@ -13,15 +12,21 @@ from service.rotation.delivery import Delivery
 from service.rotation.gate import Evidence, Expectation, Mode, Verdict
 from service.rotation.ghosts import Departures, Orphan
 from service.rotation.intent import Intent
-from service.rotation.keyring import Keyring, Phase
+from service.rotation.keyring import Keyring
 from service.rotation.keys import Key
 from service.rotation.memory import Memory
+from service.rotation.ownership import Standing
 from service.rotation.replicas import Replicas
 from service.rotation.revision import Revision, short
 from service.rotation.snapshot import Answers, Request, Snapshot
 from service.rotation.status import Notice
+from service.rotation.witness import Reading, Witnessed
 
 _SHOWN_RIGHTS = 14
+_NO_KEY_HELPS = (
+    "No retired key helps by itself: import an export from the time of the backup, or name a retired KMS "
+    "key in keepKeys. A revoked key that has been forgotten needs `keyring import --allow-revoked`"
+)
 
 
 def departures(snapshot: Snapshot, leaseless: str, clock: float) -> Departures:
@@ -47,6 +52,7 @@ class View:
     servers: Sequence[Server]
     orphans: tuple[Orphan, ...]
     leaseless: str
+    standing: Standing
 
     @classmethod
     def of(
@@ -73,9 +79,32 @@ class View:
             )
             evidence = replace(evidence, leases=leases, departures=departures(snapshot, leaseless, clock))
         verdict = gate.judge(evidence) if snapshot.answers else Verdict()
-        servers = list(_servers(replicas, delivery, evidence, verdict, ring))
+        servers = list(_servers(snapshot, replicas, delivery, evidence, verdict))
+        request = snapshot.request
+        standing = ownership.judge(
+            ring,
+            answers.whereabouts,
+            replicas.workload,
+            verdict,
+            request.approvals,
+            uses_canary=request.canary != "Disabled" and not answers.rights_missing,
+        )
+        if standing.unread and verdict.open:
+            verdict = replace(verdict, open=False, blockers=tuple(standing.doubts), key_ids={})
+        if any(doubt.reason.stalls for doubt in standing.doubts):
+            answers = replace(answers, mark=None, served=())  # they are not of our making
         return cls(
-            snapshot, answers, delivery, stored, carried, evidence, verdict, servers, orphans, leaseless
+            snapshot,
+            answers,
+            delivery,
+            stored,
+            carried,
+            evidence,
+            verdict,
+            servers,
+            orphans,
+            leaseless,
+            standing,
         )
 
     # Who is on which config.
@@ -98,19 +127,53 @@ class View:
         unnamed = self.verdict.too_old if self.delivery.mode is Mode.RELOAD and not self.no_canary else ()
         return [s.name for s in self.servers if s.config not in (None, delivered) or s.name in unnamed]
 
+    # What the pods have read.
+
+    @property
+    def readings(self) -> Mapping[str, Reading]:
+        return self.snapshot.readings or {}
+
+    @property
+    def counted(self) -> list[tuple[Pod, Attestation]]:
+        """The pods that gave their counts."""
+        answers = ((pod, self.evidence.answers.get(pod.name)) for pod in self.evidence.active)
+        return [(pod, answer) for pod, answer in answers if answer and answer.reads is not None]
+
+    @property
+    def witnessed(self) -> Witnessed:
+        answers = {witness.process(pod): answer for pod, answer in self.counted}
+        return Witnessed.of(self.snapshot.ring, answers) if self.snapshot.ring else Witnessed()
+
+    @property
+    def _telling(self) -> dict[str, Reading]:
+        """A pod on another config that cannot read is only in need of a repair."""
+        pods = (pod.name for pod, _ in self.counted if self.carried and pod.name not in self.wrong)
+        return {pod: self.readings.get(pod, Reading()) for pod in pods}
+
     @property
     def unreadable(self) -> Blocker | None:
-        """A pod on another config that cannot read is only in need of a repair."""
-        for pod, answer in self.evidence.answers.items():
-            if answer.unreadable and self.carried and pod not in self.wrong:
-                return verification.unreadable(
-                    pod, answer.unreadable, lacks_key=bool(re.search(NO_KEY, answer.unreadable))
-                )
+        for pod, reading in self._telling.items():
+            if reading.unreadable:
+                remedy = _NO_KEY_HELPS if reading.lacks_key else "Mend the KMS plugin, or its rights"
+                message = f"{pod} cannot read what is stored ({reading.unreadable}). {remedy}"
+                return Blocker(Reason.UNREADABLE_DATA, message)
         return None
 
     @property
     def lacks_key(self) -> bool:
-        return bool(self.unreadable and re.search(NO_KEY, self.unreadable.message))
+        return any(reading.lacks_key for reading in self._telling.values())
+
+    @property
+    def unread(self) -> list[Blocker]:
+        return [
+            Blocker(Reason.GUEST_UNREACHABLE, f"{pod} may be unable to read what is stored: {it.unknown}")
+            for pod, it in self._telling.items()
+            if it.unknown
+        ]
+
+    @property
+    def reads_all(self) -> bool:
+        return bool(self._telling) and all(each == Reading() for each in self._telling.values())
 
     # What the guest can do.
 
@@ -160,7 +223,7 @@ class View:
         ours, remedy = any(each.serial for each in configs), "import an export that holds it"
         if active and active.name and active.name not in keys and not ours:
             raise Blocked(Reason.KEYRING_LOST, f"The keyring is gone, and no config holds {active}; {remedy}")
-        for pod, answer in self.evidence.answers.items():
+        for pod, answer in self.readings.items():
             if answer.unreadable and not keys:
                 raise Blocked(
                     Reason.KEYRING_LOST,
@@ -183,12 +246,10 @@ class View:
             )
             message = f"Nothing shows {uses_kms or ''}that etcd has not been restored, as {self.no_canary}"
             yield Notice("Unproven", message, warning=True)
-        stored, key_ids = self.snapshot.ring, self.verdict.key_ids
-        if stored and stored.phase is Phase.READ_ONLY_DEPLOY and stored.target not in (None, stored.active):
-            old, new = (stored.keys[id_].name for id_ in (stored.active, stored.target or ""))
-            if new in key_ids and key_ids[new] == key_ids.get(old):
-                message = f"KMS plugin {new} reports the key_id of {old}, so this is no new key"
-                yield Notice("KeyIDUnchanged", message, warning=True)
+        if ring.same_key and ring.target:
+            old, new = (ring.keys[id_].name for id_ in (ring.active, ring.target))
+            message = f"KMS plugin {new} holds the key of {old}, so this is no new key"
+            yield Notice("KeyIDUnchanged", message, warning=True)
 
 
 def _expectation(request: Request, ring: Keyring | None, delivery: Delivery) -> Expectation:
@@ -219,8 +280,9 @@ def _by_serial(
 
 
 def _servers(
-    replicas: Replicas, delivery: Delivery, evidence: Evidence, verdict: Verdict, ring: Keyring | None
+    snapshot: Snapshot, replicas: Replicas, delivery: Delivery, evidence: Evidence, verdict: Verdict
 ) -> Iterator[Server]:
+    ring, readings = snapshot.ring, snapshot.readings or {}
     latest = max((ring.serial if ring else 0, *(each.serial for each in delivery.configs)))
     for pod in replicas.pods:
         if pod.status.exited or not pod.has_started(replicas.container["name"]):
@@ -230,4 +292,5 @@ def _servers(
             config = short(verdict.loaded[pod.name])
         elif answer.serial and int(answer.serial.split("-")[1]) > latest:
             config = answer.serial  # from a keyring that is gone, so its keys are not known
-        yield Server(pod.name, config, (pod.ready or pod.terminating) and not answer.unreadable, lost)
+        working = (pod.ready or pod.terminating) and not readings.get(pod.name, Reading()).unreadable
+        yield Server(pod.name, config, working, lost, pod.ready)

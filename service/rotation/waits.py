@@ -37,6 +37,10 @@ class Waits:
             return False
         return self._on(Blocker(Reason.AWAITING_APPROVAL, f"{phase} waits for `planekeeper approve`", token))
 
+    def for_owner(self, doubts: list[Blocker]) -> bool:
+        self.blockers += doubts
+        return bool(doubts)
+
     def for_window(self) -> bool:
         window = self.intent.window
         if window is None:

@@ -10,8 +10,10 @@ from service import documents
 from service.api.policy import EncryptionPolicy
 from service.kube.resources import ENCRYPTION_POLICIES
 from service.reconcilers.encryption.report import Reporter
+from service.reconcilers.encryptionpolicy.status import last_check
 from service.rotation.blockers import Blocker, Reason
 from service.rotation.keyring import Owner, Phase, new_keyring
+from service.rotation.snapshot import Request
 from service.rotation.status import Notice, Status, Verification
 from tests.cli.conftest import dead_port  # noqa: F401
 from tests.support import canary, eventually
@@ -29,7 +31,9 @@ def unknown(reason, ring=IDLE, blockers=()):
 
 def subject(*conditions, paused=False):
     policy = documents.convert(policy_body() | {"status": {"conditions": conditions}}, EncryptionPolicy)
-    return SimpleNamespace(object=policy, request=SimpleNamespace(paused=paused))
+    return SimpleNamespace(
+        object=policy, request=Request(paused=paused, verification=last_check(policy.status))
+    )
 
 
 def metric_after(statuses, subject):

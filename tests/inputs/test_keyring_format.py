@@ -25,14 +25,14 @@ def test_every_fixture_is_listed():
 def test_a_released_keyring_opens_whole_and_gives_the_same_revision(name):
     content = (FOLDER / f"{name}.json").read_bytes()
     ring = keyring.decode(content)
-    assert json.loads(keyring.encode(ring)) == json.loads(content)
+    assert json.loads(keyring.encode(ring)) == json.loads(content) | {"version": keyring.FORMAT_VERSION}
     assert for_rollout(ring).name == REVISIONS[name]
 
 
 @pytest.mark.parametrize(
     ("change", "cause"),
     [
-        (lambda ring: ring.update(version=4, keys=[]), "format version 4"),
+        (lambda ring: ring.update(version=5, keys=[]), "format version 5"),
         (lambda ring: ring["keys"].pop(ring["active"]), "does not hold"),
         (lambda ring: ring["keys"][ring["active"]].update(name="renamed"), "altered"),
         (lambda ring: ring.update(phase="WritePromote"), "do not agree"),

@@ -12,10 +12,12 @@ import msgspec
 from service.api import meta, workloads
 from service.api.policy import EncryptionPolicy
 from service.rotation import ghosts
-from service.rotation.attestation import Attestation
+from service.rotation.attestation import Attestation, Read
 from service.rotation.blockers import Blocker, Reason
 from service.rotation.canary import Proof
+from service.rotation.ownership import Claim, Whereabouts
 from service.rotation.snapshot import Answers, SweepReport
+from service.rotation.witness import Reading
 from tests.model.controller import RENEWING
 from tests.model.state import NAME, PENDING, READY, RELOADED, TERMINATING, UNREADY, Template
 
@@ -132,8 +134,27 @@ def reply(bounds, state, request, *, without=None):
         case ("ask", asked):
             key = _answers(bounds, state, asked, without)
             return key, lambda: Answers(
-                {name: _attestation(*it) for name, *it in key[0]}, key[1], mark=key[2]
+                {name: _attestation(*it) for name, *it in key[0]}, key[1], mark=key[2], whereabouts=key[3]
             )
+        case ("read", asked):
+            running = {str(pod.uid): pod for pod in state.servers} if without != "list" else {}
+            key = tuple((pod.name, _reading(state, running.get(pod.metadata.uid))) for pod in asked.pods)
+            return key, lambda: dict(key)
+
+
+def _reading(state, pod):
+    if pod is None:
+        return Reading(unknown="no answer")
+    return Reading() if state.needed <= pod.loaded.keys else Reading("no matching key found", lacks_key=True)
+
+
+def _counts(state, pod):
+    """Its watch cache has read all that is stored now. What it read before only adds to each count."""
+    reads = set()
+    for key, _, key_id in (each.partition("#") for each in state.stored):
+        if key in pod.loaded.keys:
+            reads |= {Read(pod.loaded.names[key]), Read(pod.loaded.names[key], key_id=key_id)}
+    return frozenset(reads), int(not state.needed <= pod.loaded.keys)
 
 
 def is_blocked(state):
@@ -148,13 +169,13 @@ def _answers(bounds, state, asked, without):
     attestations = []
     for each in asked.pods:
         pod = running.get(each.metadata.uid) if without != "attestation" else None
-        broken = bool(pod and asked.thorough and state.established not in pod.loaded.keys)
+        counts = _counts(state, pod) if pod and asked.thorough else None
         kms = pod and (
             pod.reported,
             pod.key_id if asked.write else None,
             asked.kms_health and pod.key_id != pod.reported,
         )
-        attestations.append((each.name, pod and pod.loaded, kms, bounds.attestation, broken, asked.serial))
+        attestations.append((each.name, pod and pod.loaded, kms, bounds.attestation, counts, asked.serial))
     leases = "no answer"
     if asked.gate and without != "leases" and any(pod.state == READY for pod in state.pods):
         live = {pod.name for pod in state.servers if pod.leased} if state.access >= 0 else ()
@@ -164,10 +185,16 @@ def _answers(bounds, state, asked, without):
             for names, time in ((live, RENEWING), (dead, "stopped"))
             for name in sorted(names if bounds.leases else ())
         )
-    return tuple(attestations), leases, state.mark if asked.mark and (asked.pods or asked.version) else None
+    reached = without != "mark" and bool(state.servers) and (asked.pods or asked.version or asked.gate)
+    if not reached:
+        return tuple(attestations), leases, None, Whereabouts()
+    ours = asked.pods or state.access >= 0
+    claim = (state.claim if ours else Claim()) if asked.mark else None
+    found = Whereabouts(guest="guest" if ours else "another", claim=claim, tied=True if asked.pods else None)
+    return tuple(attestations), leases, state.mark if asked.mark else None, found
 
 
-def _attestation(loaded, kms, version, broken, asked_for_serial):
+def _attestation(loaded, kms, version, counts, asked_for_serial):
     if loaded is None:
         return "no answer"
     reported, written, unhealthy = kms
@@ -175,7 +202,8 @@ def _attestation(loaded, kms, version, broken, asked_for_serial):
         loaded.hash if version == "1.34" else "",
         key_ids=dict.fromkeys(loaded.kms, str(reported)),
         version=(1, 33) if version == "1.33" else None,
-        unreadable="no matching key found" * broken,
+        reads=counts and dict.fromkeys(counts[0], 1),
+        failed_reads=counts[1] if counts else 0,
         unhealthy=dict.fromkeys(loaded.kms if unhealthy else (), "Encrypt fails"),
         written_with=None if written is None else dict.fromkeys(loaded.kms, str(written)),
         serial=loaded.serial if asked_for_serial and version == "1.33" else "",
@@ -189,7 +217,7 @@ def tried(state, trial):
     if None in processes:
         return state, Proof(Blocker(Reason.CANARY_FAILED, "no answer"))
     proof = Proof(None if state.decrypts else Blocker(Reason.DECRYPT_FAILED, "denied"))
-    if len(processes) > 1:
+    if len(processes) > 1 and not trial.compares:
         return state, proof
     if state.sample and state.sample[0] == trial.read:
         return state, Proof() if state.sample[1] == processes[0] else proof

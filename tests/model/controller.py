@@ -16,11 +16,12 @@ from service.reconcilers.encryption.shell import run_once
 from service.reconcilers.encryptionpolicy.status import project
 from service.reconcilers.encryptionpolicy.subject import subject_of
 from service.rotation.actions import AnnotatePods
+from service.rotation.keyring import Home
 from service.rotation.snapshot import Intervals, Now
 from tests.model.state import LONG_AGO, Interned
 
 NOW = Now(datetime(2026, 1, 1, tzinfo=UTC), 0.0)
-_SALT_BYTES = 8
+_SALT_BYTES, _SPREAD_BYTES = 8, 2
 FAILED = "failed"
 RENEWING = "renewing"  # the renewTime of a live apiserver's Lease
 
@@ -51,6 +52,8 @@ class _Cluster(Cluster):
 
     def entropy(self, size):
         """A sweep's salt must differ after each pod that voided one, though no Secret has changed."""
+        if size == _SPREAD_BYTES:
+            return bytes([255] * size)
         return hashlib.shake_128(self.seed + self.pods_seen * (size == _SALT_BYTES)).digest(size)
 
     async def sweep(self):
@@ -68,6 +71,12 @@ class _Cluster(Cluster):
 
     async def _ask_guest(self, guest, asked):
         return await _request("ask", asked)
+
+    async def locate(self, found, replicas):
+        return dataclasses.replace(found, home=Home("model", "uid"))
+
+    async def read_all(self, asked):
+        return await _request("read", asked)
 
     async def try_key(self, trial):
         return await _request("try", trial)
@@ -104,7 +113,7 @@ class Node:
     def _resume(self):
         if self._parent is None:
             policy, memory = self._reply
-            coroutine = run_once(subject_of(policy), _Cluster(), memory, Intervals())
+            coroutine = run_once(subject_of(policy), _Cluster(), memory, Intervals(1, 1))
             return coroutine, coroutine.send(None)
         # A coroutine cannot be copied, so the second branch from a place runs from the start again.
         coroutine, self._parent._coroutine = self._parent._coroutine or self._parent._resume()[0], None

@@ -1,4 +1,4 @@
-"""The seven invariants of docs/protocol.md, over the model's states and the controller's writes.
+"""The invariants of docs/protocol.md, over the model's states and the controller's writes.
 
 A server on a config that someone else put in place may lack keys through no fault of ours. It is owed a
 repair, which the search checks at the end of each run, and no promise meanwhile.
@@ -39,6 +39,9 @@ def on_delivery(state, config, run):
     )
     dropped = (before.keys if before else frozenset()) - config.keys
     _require(not dropped & state.needed, "1, readable", f"{config} drops a key that an object needs")
+    # Invariant 6: a retired KMS key does not return because someone else's config names it.
+    retired = {id_ for entry in ring.resources.values() for id_ in entry.retired if ring.keys[id_].kms}
+    dropped -= retired if before in state.foreign else set()
     _require(
         run.swept or not dropped & state.ever_wrote,
         "3, whole sweep",

@@ -62,7 +62,7 @@ _KEEPING = "generated, keeping one"
 GATE_RULES = [
     without_rule("check_termination", under(attestation="1.33"), "Invariant 2"),
     without_rule("check_pods", under("orphan a pod", attestation="1.33"), "Invariant 2"),
-    without_rule("check_counters", under("revert", start=_KEEPING, wanted=_KEEPING)),
+    without_rule("check_counters", under("revert", start=_KEEPING, wanted=_KEEPING, attestation="Disabled")),
     without_rule("check_update_strategy", under(kind="StatefulSet", on_delete=True), "stuck"),
     without_rule("check_departures", under("force-delete a pod", kind="StatefulSet"), "Invariant 2"),
     without_rule("check_attestations", under(reload=True), "Invariant 2"),
@@ -80,7 +80,9 @@ _WHY_VOID, _WHY_INTERRUPTED = sweeps.Sweep.why_void, sweeps.Sweep.why_interrupte
 SWEEP_PARTS = [
     without_part("target", under("revert and undo", reload=True)),
     without_part("gaps", under("run a reverted pod in a gap of the watch", reload=True, leases=False)),
-    without_part("key_ids", under("change the key_id", reload=True, start="generated", wanted="kms")),
+    without_part(
+        "key_ids", under("change the key_id", reload=True, replicas=2, start="generated", wanted="kms")
+    ),
     Mutant(
         "a sweep outlasts a pod that came and went",
         under(_STRAY, reload=True, leases=False),
@@ -146,7 +148,7 @@ CANARY = [
     ),
     Mutant(
         "a restore goes unnoticed",
-        under("restore etcd", reload=True, wanted=_KEEPING),
+        under("restore etcd", attestation="Disabled", wanted=_KEEPING),
         "Invariant 7",
         [edit(canary.is_restored, "return bool(", "return False and bool(")],
     ),

@@ -13,6 +13,7 @@ from typing import NamedTuple
 from service.rotation import config, keyring, patterns
 from service.rotation.canary import Mark
 from service.rotation.keys import PLAINTEXT
+from service.rotation.ownership import Claim
 
 NAME, KEYRING, RELOADED = "kube-apiserver", "planekeeper-keyring-", "encryption-config"
 PENDING, UNREADY, READY, TERMINATING, GHOST = "pending", "unready", "ready", "terminating", "ghost"
@@ -64,6 +65,7 @@ class Config(Interned):
         self.providers = config.parse(content) if content else {}
         keys = patterns.lookup(self.providers, "secrets", (PLAINTEXT,))
         self.write, self.keys, self._keys = keys[0].id, frozenset(key.id for key in keys), keys
+        self.names = {key.id: key.name for key in keys}
         self.kms = [key.name for keys in self.providers.values() for key in keys if key.kms]
         self.writes_kms = bool(keys[0].kms)
         self.serial = found[0].decode() if (found := re.search(rb"serial-\d+-\w+", content or b"")) else ""
@@ -195,6 +197,7 @@ class State(NamedTuple):
     decrypts: bool = True
     sample: tuple | None = None  # the canary that a lone pod has left, and the process that has it cached
     mark: Mark = Mark()
+    claim: Claim = Claim()
     behind: frozenset = frozenset()  # `stored`, for the objects that the mark says are done
     gaps: int = 0  # in the watch on pods
     access: int = 0  # which kubeconfig is valid; a negative one names another cluster

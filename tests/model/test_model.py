@@ -1,4 +1,4 @@
-"""The seven invariants hold in every state, and each safeguard is needed for that."""
+"""The invariants hold in every state, and each safeguard is needed for that."""
 
 import dataclasses
 import gc

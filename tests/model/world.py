@@ -212,9 +212,14 @@ class World:
             proof = Proof(Blocker(Reason.CANARY_FAILED, "no answer"))
             yield state, run._replace(node=node.after(proof, lambda: proof))
         elif kind == "ask":
-            for without in ["attestation"] * bool(arguments[0].pods) + ["leases"] * arguments[0].gate:
+            for without in ["attestation"] * bool(arguments[0].pods) + ["leases", "mark"] * arguments[0].gate:
                 reply = api.reply(self.bounds, state, node.request, without=without)
                 yield state, run._replace(node=node.after(*reply), blind=True)
+        elif kind == "read":
+            yield (
+                state,
+                run._replace(node=node.after(*api.reply(self.bounds, state, node.request, without="list"))),
+            )
         elif kind in ("find", "list"):
             yield state, run._replace(node=node.after(FAILED, lambda: FAILED), blind=True)
 
@@ -263,6 +268,8 @@ class World:
                 return kubernetes.terminated(state, pod) if pod and api.pod_version(pod) == expected else None
             case actions.StartSweep(through, patterns, _, marking) if not run.deposed:
                 return self._sweeping(state, {int(pod.metadata.uid) for pod in through}, patterns, marking)
+            case actions.ClaimGuest(_, claim):
+                return state._replace(claim=claim)
             case actions.CancelSweep() if not run.deposed:
                 return state._replace(sweep=None)
             case actions.RemoveTrials(keep=None):

@@ -80,7 +80,11 @@ class Simulation:
         servers = [Server("pod", short(each.hash)) for each in old_pods or configs]
         observed = Observed(self.now, configs, lambda it: it == self.revision, verdict, servers, self._swept)
         return decide(
-            self.intent, self.ring, replace(observed, **{"thorough": True} | seen), for_rollout, self._entropy
+            self.intent,
+            self.ring,
+            replace(observed, **{"reads_all": True} | seen),
+            for_rollout,
+            self._entropy,
         )
 
     def step(self, *, crash_before_delivery=False, **seen):

@@ -11,6 +11,7 @@ from service.rotation.canary import Mark
 from service.rotation.intent import Schedule
 from service.rotation.keyring import Phase
 from service.rotation.keys import PLAINTEXT, Key, Kms
+from service.rotation.plugins import Plugins
 from service.rotation.recovery import rescue_config, restore
 from service.rotation.revision import Revision, for_reload, short
 from tests.rotation.simulation import GENERATED, Simulation, kms, local
@@ -150,16 +151,20 @@ def test_a_config_with_another_key_under_a_name_in_use_is_refused(ours, theirs):
 def test_a_revert_to_the_socket_from_before_a_repair_is_no_collision():
     simulation = through(kms("a"))
     earlier = simulation.revision
-    simulation.want(Key("kms", "a", kms=Kms("unix:///moved"))).settle()
+    simulation.want(Key("kms", "a", kms=Kms("unix:///moved")))
+    simulation.step(plugins=Plugins(dead=frozenset("a")))
+    simulation.settle()
     simulation.revert_to(earlier)
     assert sockets(simulation.decide(gate_open=False).ring) == ["moved"]
 
 
-def test_a_restore_brings_back_the_keys_of_its_mark_and_no_other_kms_key():
+def test_a_kms_key_comes_back_only_if_a_read_fails_and_the_restored_mark_points_to_it():
     simulation = through(kms("dead"), kms("a"), kms("b"), "c", "d")
     simulation.ring = keyring.replace(simulation.ring, mark="last/1")
     step = simulation.decide(gate_open=False, mark=Mark("older", keys=(kms("a").id,)))
-    assert (names(step.ring), step.ring.sweep_owed) == (["d", "b", "a"], True)
+    assert (names(step.ring), step.ring.sweep_owed) == (["d"], True)
+    step = simulation.decide(gate_open=False, mark=Mark("older", keys=(kms("a").id,)), lacks_key=True)
+    assert names(step.ring) == ["d", "c", "b", "a", "plaintext"]
     assert names(simulation.decide(gate_open=False, lacks_key=True).ring) == ["d", "c", "plaintext"]
     assert simulation.decide(mark=Mark("last", 1)).settled
 
@@ -171,6 +176,9 @@ def test_a_sweep_under_an_unchanged_key_or_key_id_is_no_new_key():
     due, born = simulation.intent.schedule.due(simulation.ring), simulation.now
     for key, key_id in (("a", "1"), ("b", "1")):
         simulation.now += timedelta(days=10)
+        simulation.key_ids = {"a": "1", key: key_id}
+        simulation.want(kms(key)).step()
+        simulation.step()
         simulation.key_ids = {key: key_id}
         assert simulation.want(kms(key)).settle().settled
         ring = simulation.ring

@@ -46,7 +46,7 @@ def test_a_generated_key_that_writes_is_replaced_and_forgotten_whatever_the_limi
     assert revoking(simulation, leaked.name).settled
     assert simulation.phases == [*list(Phase)[1:], Phase.IDLE]
     assert (simulation.sweeps, holds(simulation, leaked)) == (1, False)
-    assert json.loads(keyring.encode(simulation.ring))["version"] == 3
+    assert json.loads(keyring.encode(simulation.ring))["version"] == keyring.FORMAT_VERSION
 
 
 @pytest.mark.parametrize("phase", list(Phase)[1:])
@@ -78,7 +78,7 @@ def test_a_retired_key_is_forgotten_after_a_sweep_and_with_no_restart():
     "doubt",
     [
         {"gate_open": False},
-        {"thorough": False},
+        {"reads_all": False},
         {"lacks_key": True},
         {"canary": True, "mark": None},
         {"canary": True, "mark": Mark("older", keys=(A.id,))},
@@ -92,7 +92,7 @@ def test_a_key_is_not_forgotten_while_etcd_may_have_gone_back(doubt):
     step = simulation.decide(**doubt)
     assert A.id in step.ring.keys
     assert not step.settled
-    assert A.id not in step.ring.entry("secrets").configured
+    assert (A.id in step.ring.entry("secrets").configured) == ("lacks_key" in doubt)
     assert A.id not in simulation.decide(canary=True, mark=Mark("last", 2)).ring.keys
 
 

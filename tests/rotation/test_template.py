@@ -70,7 +70,9 @@ def test_an_empty_restart_policy_asks_for_an_ordinary_container():
 
 def test_an_ordinary_sidecar_of_an_earlier_release_stays_until_the_next_revision():
     sidecar = {"name": "kms", "image": "a"}
-    released = patched(workload(APISERVER), revision(sidecar), Layout(native_sidecars=False))
+    released = patched(workload(APISERVER), revision(sidecar))
+    pod = released.spec.template.spec
+    pod.containers.append(pod.init_containers.pop())
     assert carries(released, revision(sidecar))
     pod = patched(released, revision(sidecar, config=b"next")).spec.template.spec
     assert (len(pod.containers), len(pod.init_containers)) == (1, 1)

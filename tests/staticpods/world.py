@@ -1,5 +1,6 @@
 """Control-plane nodes in memory, on a virtual clock, under the shipped shell, gate and agent."""
 
+import dataclasses
 import hashlib
 import itertools
 import random
@@ -21,11 +22,14 @@ from service.rotation import actions, config, keyring
 from service.rotation.attestation import Attestation
 from service.rotation.ghosts import IdentityLease, Watched
 from service.rotation.hosts import ORDER_SECRET, REPORTS_SECRET, Order, Report
+from service.rotation.keyring import Home
 from service.rotation.keys import PLAINTEXT, Key
 from service.rotation.kubeadm import HOST_PATH
 from service.rotation.memory import Memory
+from service.rotation.ownership import Whereabouts
 from service.rotation.snapshot import Answers, Intervals, Now, SweepReport
 from service.rotation.staticpods import MIRROR, NAMESPACE, Process
+from service.rotation.witness import Reading
 
 NAME, FOLDER = "kube-apiserver", "/etc/kubernetes/encryption"
 KEYRING = keyring_name("StaticPod", NAME)
@@ -272,7 +276,18 @@ class World(Cluster):
         leased = [node for node in self.nodes if node.renewed and self.has_leases]
         leases = [IdentityLease(node.name, node.name, renew_time=str(node.renewed)) for node in leased]
         answers = {pod.name: attestation(self._at(pod.status.pod_ip)) for pod in asked.pods}
-        return Answers(answers, leases if asked.gate else "not asked", leases_at=self.clock)
+        if asked.thorough:
+            answers = {pod: dataclasses.replace(answer, reads={}) for pod, answer in answers.items()}
+        found = Whereabouts(Home("kube-system"), "guest", tied=True)
+        return Answers(
+            answers, leases if asked.gate else "not asked", leases_at=self.clock, whereabouts=found
+        )
+
+    async def locate(self, found, replicas):
+        return found
+
+    async def read_all(self, asked):
+        return {pod.name: Reading() for pod in asked.pods}
 
     async def perform(self, action, spec):
         def is_at(name, version):

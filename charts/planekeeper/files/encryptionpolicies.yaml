@@ -506,6 +506,9 @@ spec:
                 description: When a check of the idle guest last passed.
                 type: string
                 format: date-time
+              checkedState:
+                description: A digest of the spec, the pods and the config that the condition Verified is about.
+                type: string
               progress:
                 description: The sweep under way.
                 type: object

@@ -1,6 +1,9 @@
 {{/* The rules for namespaced resources, in the ClusterRole or in each watched namespace's Role. */}}
 {{- define "planekeeper.namespacedRules" -}}
 - {apiGroups: [""], resources: [events], verbs: [create, patch]}
+{{- if or (has "encryptionpolicy" .Values.controllers) (has "hostedcontrolplane" .Values.controllers) }}
+- {apiGroups: [""], resources: [namespaces], verbs: [get]}
+{{- end }}
 {{- if has "encryptionpolicy" .Values.controllers }}
 - {apiGroups: [planekeeper.io], resources: [encryptionpolicies], verbs: [get, list, watch]}
 - {apiGroups: [planekeeper.io], resources: [encryptionpolicies/status], verbs: [patch]}

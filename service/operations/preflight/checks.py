@@ -24,7 +24,6 @@ from service.reconcilers.encryption.shell import decide
 from service.reconcilers.encryptionpolicy.subject import subject_of
 from service.rotation import kubeadm, podspec, versions
 from service.rotation.actions import PatchWorkload
-from service.rotation.attestation import Attestation
 from service.rotation.blockers import Blocked, Blocker, Reason
 from service.rotation.decision import Decision
 from service.rotation.delivery import Delivery
@@ -168,9 +167,7 @@ def _describe(plan: Plan, snapshot: Snapshot, replicas: Replicas, delivery: Deli
         f"{name} as {StoredKey(keys[0].provider, keys[0].name).label}" for name, keys in delivered.items()
     ]
     answers = snapshot.answers.attestations if snapshot.answers else {}
-    broken = {
-        pod: it.unreadable for pod, it in answers.items() if isinstance(it, Attestation) and it.unreadable
-    }
+    broken = {pod: it.unreadable for pod, it in (snapshot.readings or {}).items() if it.unreadable}
     if writes:
         plan.note(
             "ok",

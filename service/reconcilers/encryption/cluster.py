@@ -1,7 +1,7 @@
 """The world as one reconcile meets it: the management cluster, the guest, the clock and its own process."""
 
 import os
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from datetime import UTC, datetime
@@ -13,22 +13,27 @@ import structlog
 from service.api.meta import Json, Named, ObjectKey
 from service.api.policy import ApiServer
 from service.api.workloads import Pod, Workload
-from service.guest import canary, questions
-from service.guest.access import Guest
+from service.guest import canary, mark, questions, reading
+from service.guest.access import TIMEOUT, Guest
 from service.guest.etcd import Erasure
 from service.guest.sweep import SweepPlan
 from service.guest.sweeper import Sweeper
+from service.kube.client import connect
 from service.kube.errors import ApiError, Conflict, Details, KubeError, NotFound
 from service.kube.resources import JOBS, PODS, SECRETS, WORKLOADS
+from service.reconcilers.encryption import whereabouts
 from service.reconcilers.encryption.reader import Reader
 from service.reconcilers.encryption.slots import Slots
 from service.reconcilers.encryption.sources import guest_of
 from service.reconcilers.encryption.store import KeyringStore, keyring_name
 from service.rotation import actions
-from service.rotation.actions import Action, AskPods, Cause, Failure, TryKey
+from service.rotation.actions import Action, AskPods, Cause, Failure, ReadAll, TryKey
 from service.rotation.canary import Proof
 from service.rotation.ghosts import Watched
+from service.rotation.ownership import Whereabouts
+from service.rotation.replicas import Replicas
 from service.rotation.snapshot import Answers, ErasureReport, Now, SweepReport
+from service.rotation.witness import Reading
 from service.watchers.pods import PodTracker
 
 log = structlog.get_logger()
@@ -71,6 +76,13 @@ class Cluster:
 
     async def _ask_guest(self, guest: Guest, asked: AskPods) -> Answers:
         return await questions.ask(guest, asked)
+
+    async def locate(self, found: Whereabouts, replicas: Replicas) -> Whereabouts:
+        return await whereabouts.completed(found, self.reader, self.guest, replicas)
+
+    async def read_all(self, asked: ReadAll) -> Mapping[str, Reading]:
+        assert self.guest  # it has answered
+        return await reading.read_all(self.guest, asked)
 
     async def try_key(self, trial: TryKey) -> Proof:
         assert self.guest  # the gate is open
@@ -128,6 +140,18 @@ class ControlledCluster(Cluster):
             case actions.RemoveTrials(pod, keep):
                 assert self.guest  # it has answered
                 await canary.remove_trials(self.guest, pod, keep)
+            case actions.ClaimGuest(through, claim):
+                assert self.guest
+                try:
+                    with anyio.move_on_after(TIMEOUT):
+                        async with connect(self.guest.credentials, self.guest.options) as guest:
+                            await mark.claim(
+                                guest.at(self.guest.url_of(through)) if through else guest, claim
+                            )
+                except Conflict:
+                    raise
+                except KubeError as error:
+                    log.info("guest not claimed", error=str(error))
             case actions.Confirm(kind, name, version):
                 now = await self.reader.find(WORKLOADS.get(kind, SECRETS), name, Named)
                 if (now and now.metadata.resource_version) != version:
@@ -138,8 +162,10 @@ class ControlledCluster(Cluster):
             case actions.WriteSecret(name, data, None, metadata, immutable):
                 body = {"metadata": {"name": name, **metadata}, "data": data}
                 await client.create(SECRETS, namespace, body | ({"immutable": True} if immutable else {}))
-            case actions.WriteSecret(name, data, version):
-                await client.patch(SECRETS, namespace, name, {"data": data}, if_version=version)
+            case actions.WriteSecret(name, data, version, metadata):
+                await client.patch(
+                    SECRETS, namespace, name, {"metadata": metadata, "data": data}, if_version=version
+                )
                 log.info("config written", secret=name)
             case actions.DeleteSecret(name, uid):
                 await client.delete(SECRETS, namespace, name, if_uid=uid)
@@ -160,10 +186,12 @@ class ControlledCluster(Cluster):
                             await client.patch(PODS, namespace, name, patch)
                         except KubeError as error:
                             log.info("pod left to its kubelet's next sync", pod=name, error=str(error))
-            case actions.StartSweep(pods, patterns, delay, marking, check):
+            case actions.StartSweep(pods, patterns, delay, marking, check, required):
                 assert self.guest  # the gate is open
                 servers = [self.guest.url_of(pod) for pod in pods] or [self.guest.credentials.server]
-                plan = SweepPlan(self.guest, servers, patterns, delay, marking=marking, check=check)
+                plan = SweepPlan(
+                    self.guest, servers, patterns, delay, marking=marking, check=check, required=required
+                )
                 self._sweeper.start(self._owner, plan, self._wake)
             case actions.StartErasure(check, token):
                 erasure = Erasure(check, token, client.transport.options.fence)

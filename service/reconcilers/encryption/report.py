@@ -7,13 +7,12 @@ from datetime import UTC, datetime
 from prometheus_client import Histogram
 
 from service.api.meta import ObjectKey
-from service.api.policy import EncryptionPolicy
 from service.kube.resources import Resource
 from service.reconcilers.encryption.shell import Subject
 from service.rotation.blockers import Reason
 from service.rotation.fleet import standing
 from service.rotation.keyring import Phase
-from service.rotation.status import Notice, Status
+from service.rotation.status import NOT_CHECKED, Notice, Status
 from service.runtime.manager import Manager
 from service.runtime.metrics import Family, Sample
 
@@ -118,9 +117,8 @@ def _is_unverifiable(subject: Subject, status: Status, *, before: bool) -> bool:
         return True
     if status.ring and status.ring.phase is not Phase.IDLE:
         return False
-    verified = status.verification.condition if status.verification else None
-    if verified is None and isinstance(subject.object, EncryptionPolicy):
-        verified = subject.object.status.condition("Verified")  # a new leader's first check may be far off
-    if verified is None or verified.reason == standing.NOT_CHECKED:
+    check = status.verification or subject.request.verification  # a new leader's first may be far off
+    verified = check.condition if check else None
+    if verified is None or verified.reason == NOT_CHECKED:
         return before  # or pods that keep restarting would keep the alert from firing
     return standing.is_unverifiable(verified)

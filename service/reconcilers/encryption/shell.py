@@ -13,7 +13,7 @@ from service.reconcilers.encryption.hosts import with_hosts
 from service.reconcilers.encryption.reader import Reader
 from service.reconcilers.encryption.sources import apiserver_container
 from service.reconcilers.encryption.store import KeyringStore, still_claims
-from service.rotation.actions import TryKey
+from service.rotation.actions import ReadAll, TryKey
 from service.rotation.blockers import Blocked, Blocker, Reason
 from service.rotation.decision import Decision, cut_short
 from service.rotation.delivery import Delivery
@@ -60,12 +60,19 @@ async def decide(
         if isinstance(result, TryKey):
             snapshot = replace(snapshot, proof=await cluster.try_key(result))
             continue
+        if isinstance(result, ReadAll):
+            snapshot = replace(snapshot, readings=await cluster.read_all(result))
+            continue
         assert snapshot.replicas
         try:
             answers = await cluster.ask(result, snapshot.replicas.workload)
             if answers.pods_after and subject.host_path:
                 again = await heard(cluster.guest, answers.pods_after, subject.api_server.container)
                 answers = replace(answers, pods_after=again)
+            if result.whereabouts:
+                answers = replace(
+                    answers, whereabouts=await cluster.locate(answers.whereabouts, snapshot.replicas)
+                )
             snapshot = replace(snapshot, answers=replace(answers, thorough=result.thorough))
         except Blocked as blocked:
             snapshot = replace(snapshot, problem=blocked.blocker)

@@ -1,6 +1,6 @@
 """An EncryptionPolicy's status, projected from the keyring and the last reconcile."""
 
-from datetime import datetime
+from datetime import UTC, datetime
 from typing import Any
 
 import msgspec
@@ -9,11 +9,12 @@ from msgspec.structs import replace
 from service.api.meta import Condition, Json, timestamp
 from service.api.policy import BlockerStatus, DatastoreStatus, EncryptionPolicy, PolicyStatus
 from service.rotation import revocation
+from service.rotation.fleet import standing
 from service.rotation.keyring import EtcdRecord, Phase
-from service.rotation.status import Status
+from service.rotation.status import NOT_CHECKED, Status, Verification
 
 _MAX_BLOCKERS = 25
-_NOT_CHECKED = Condition("Verified", "Unknown", "NotChecked", "The guest is checked once it is idle")
+_NOT_CHECKED = Condition("Verified", "Unknown", NOT_CHECKED, "The guest is checked once it is idle")
 
 
 def project(policy: EncryptionPolicy, outcome: Status, now: datetime) -> PolicyStatus:
@@ -26,6 +27,7 @@ def project(policy: EncryptionPolicy, outcome: Status, now: datetime) -> PolicyS
         observed_generation=generation,
         progress=outcome.progress,
         last_verified_time=timestamp(check.time) if check and check.passed else old.last_verified_time,
+        checked_state=(check.state or None) if check else old.checked_state,
         vanished_pods=outcome.vanished,
         blockers=tuple(
             BlockerStatus(
@@ -66,6 +68,16 @@ def project(policy: EncryptionPolicy, outcome: Status, now: datetime) -> PolicyS
         previous_keys=tuple(_json(key.ref) for key in ring.previous_keys()),
         history=tuple(map(_json, ring.history)),
     )
+
+
+def last_check(status: PolicyStatus) -> Verification | None:
+    """So that a verdict outlives a restart, though not what it was about."""
+    if (verified := status.condition("Verified")) is None:
+        return None
+    passed = {"True": True, "False": False}.get(verified.status)
+    time = standing.moment(status.last_verified_time) or datetime.fromtimestamp(0, UTC)
+    state = status.checked_state or ("" if passed is None else "unknown")
+    return Verification(passed, verified.reason, verified.message, time, state)
 
 
 def _datastore(record: EtcdRecord) -> DatastoreStatus:

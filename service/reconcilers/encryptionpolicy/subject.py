@@ -7,6 +7,7 @@ from service.reconcilers.encryption.reader import Reader
 from service.reconcilers.encryption.shell import Subject
 from service.reconcilers.encryption.sources import clearing_of_copies, config_secrets, labelled_configs
 from service.reconcilers.encryptionpolicy.intent import intent_of
+from service.reconcilers.encryptionpolicy.status import last_check
 from service.rotation import patterns
 from service.rotation.blockers import Blocker, Reason
 from service.rotation.delivery import Delivery
@@ -51,6 +52,7 @@ def subject_of(policy: EncryptionPolicy) -> Subject:
         approvals=approvals(policy),
         vanished=status.vanished_pods,
         active_key=active or None,
+        verification=last_check(status),
     )
     edited, host_path = (reload.secret_name or ORDER_SECRET, reload.host_path) if reload else (None, "")
     return Subject(ENCRYPTION_POLICIES, policy, spec.api_server, request, edited, read, host_path)

@@ -6,10 +6,10 @@ from service.api.meta import Condition
 from service.api.policy import BlockerStatus, EncryptionPolicy, approvals
 from service.api.policyset import RawPolicy
 from service.rotation.blockers import Reason
+from service.rotation.status import NOT_CHECKED
 
 Policy = EncryptionPolicy | RawPolicy
 
-NOT_CHECKED = "NotChecked"
 _CHOSEN = ("AttestationDisabled", Reason.SCALED_TO_ZERO, Reason.PAUSED)
 
 

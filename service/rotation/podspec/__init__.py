@@ -28,6 +28,7 @@ from service.rotation.podspec.volumes import (
     SecretFile,
     config_candidates,
     config_file,
+    files_at,
     mount_of,
     mounts_of,
 )
@@ -42,6 +43,7 @@ __all__ = [
     "config_candidates",
     "config_file",
     "describe",
+    "files_at",
     "find_container",
     "flag_value",
     "holders_of",

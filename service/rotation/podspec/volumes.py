@@ -80,6 +80,13 @@ def config_file(
     return next(iter(candidates), None)
 
 
+def files_at(spec: PodSpec, container: Json, path: str) -> list[SecretFile]:
+    """Where a file in the container may come from, in the order of who would win."""
+    mount, inside = mount_of(container, path) or ({"name": ""}, "")
+    sources = _sources(spec, mount["name"])
+    return [SecretFile(holder, key) for holder, source in sources for key in _keys_at(source, inside)][::-1]
+
+
 def mounts_of(spec: PodSpec, container: Json, file: SecretFile) -> list[tuple[Json, str]]:
     """Each mount of a volume that has the file, with the file's path within that volume."""
     return [
