@@ -87,14 +87,15 @@ async def test_a_key_comes_back_when_etcd_is_restored_while_it_is_being_retired(
         await plane.guest.etcd.replace(f"{plane.guest.etcd_prefix}/", backup)
     old.kill(stay_down=True)  # so that only a pod that never becomes Ready can tell
     await plane.policy.phase("Retiring")
-    await plane.policy.set(rotation={})
 
     async def the_key_is_back():
-        assert "key1" in await steps.configured(plane), await plane.policy.status()
+        status = await plane.policy.status()
+        assert "key1" in await steps.configured(plane), (status.get("phase"), steps.reasons(status))
         return True
 
     await eventually(the_key_is_back)
     old.revive()
+    await plane.policy.set(rotation={})
     key = (await plane.policy.ready(timeout=300))["activeKey"]
     await witnessing.ready_and_verified(plane, controller)
     await plane.guest.settled()
@@ -136,17 +137,16 @@ async def test_a_list_that_hangs_or_fails_in_an_unknown_way_verifies_nothing(mak
         await eventually(lambda: any(seen.path == "/metrics" for seen in proxy.requests))
         await witnessing.ready_and_verified(plane, controller)
 
-        async def stays_unverified(lists):
-            await eventually(lambda: lists.hits > 1)  # so the first has been judged
-            await canary.verified(plane.policy, "Unknown", timeout=5)
-            await witnessing.metric_is(controller, None)
-
-        lists = proxy.inject(hang, method="GET", path="^/api/v1/secrets", times=None)
+        proxy.inject(hang, method="GET", path="^/api/v1/secrets", times=None)
         await plant(plane, "secrets", "secret-0", UNDER_A_LOST_KEY)
-        await stays_unverified(lists)
+        await canary.verified(plane.policy, "Unknown")
+        await witnessing.metric_is(controller, None)
 
         proxy.heal()
-        await stays_unverified(proxy.inject(reply(500), method="GET", path="^/api/v1/secrets", times=None))
+        lists = proxy.inject(reply(500), method="GET", path="^/api/v1/secrets", times=None)
+        await eventually(lambda: lists.hits > 2)  # so the first has been judged
+        assert condition(await plane.policy.until(bool), "Verified")["status"] == "Unknown"
+        await witnessing.metric_is(controller, None)
 
         proxy.heal()
         await witnessing.named_as_unreadable(plane, controller, "secret-0")
