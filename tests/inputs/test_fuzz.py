@@ -24,6 +24,7 @@ KEYRING = (Path(__file__).parent / "keyrings" / "v1-read-only-deploy.json").read
 METRICS = (
     f'{attestation.CONFIG_INFO}{{apiserver_id_hash="a",hash="sha256:{"0" * 64}"}} 1\n'
     f'{attestation.KEY_ID_STATUS}{{key_id_hash="b",provider_name="c"}} 1.7e+09\n'
+    f'{attestation.TRANSFORMED}{{status="OK",transformation_type="from_storage",transformer_prefix="a:"}} 3\n'
 ).encode()
 EVENTS = b'{"type":"ADDED","object":{"metadata":{"name":"a"}}}\n{"type":"BOOKMARK","object":{}}\n'
 KUBECONFIG = b"""\
@@ -70,6 +71,10 @@ def read_keyring(data):
 
 
 def read_metrics(data):
+    counters = attestation.Counters()
+    for line in data.splitlines():
+        counters.add(line)
+    assert all(count >= 0 for count in counters.reads.values())
     assert len(attestation.parse(filter(attestation.is_wanted, data.splitlines())).config_hash) in (0, 71)
 
 

@@ -16,7 +16,7 @@ def judge(evidence):
     return gate.Verdict(open=not blockers, blockers=blockers, config_hash=evidence.expected.config_hash)
 
 
-gate.judge = judge
+gate.judge, gate.judge_objects = judge, lambda evidence: list(gate.check_counters(evidence))
 """
 
 
