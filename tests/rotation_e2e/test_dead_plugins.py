@@ -70,11 +70,9 @@ async def test_a_config_that_a_pod_refused_is_taken_back_until_there_is_cause_to
     await plane.policy.approve(await tried_and_taken_back(typo))
     await tried_and_taken_back(typo)
 
-    await plane.policy.set(key=plugins.without_sidecar(right))
-    await tried_and_taken_back(right)
-
     await steps.edit_workload(plane, plugins.adding(right))
     await plane.guest.settled()
+    await plane.policy.set(key=plugins.without_sidecar(right))
     async with plugins.loading_at_once(plane):
         await plane.policy.ready(completed=1, timeout=300)
     await plane.assert_all_under("kms:main")

@@ -1,4 +1,4 @@
-"""With attestation disabled, the guest's identity Leases show that the kubeconfig leads to these pods."""
+"""With attestation disabled, the kubeconfig has to be shown to lead to these pods."""
 
 import pytest
 
@@ -17,7 +17,8 @@ async def test_without_attestation_only_the_pods_own_cluster_opens_the_gate(
     await start_controller()
     # Nothing listens on this port, so the pods' addresses are as good as unreachable.
     await plane.apply({"attestation": "Disabled", "port": free_port(sandbox.address)})
-    assert (await steps.stalled(plane.policy, "WrongCluster"))["phase"] == "ReadOnlyDeploy"
+    await steps.stalled(plane.policy, "WrongCluster")
+    assert await plane.keyring_bytes() is None
     await plane.assert_all_under("identity")
 
     await plane.put_secret("admin-kubeconfig", kubeconfig=plane.guest.kubeconfig.read_bytes())
