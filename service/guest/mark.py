@@ -88,7 +88,9 @@ class Marker:
             begun, self._distrusted = Mark(), False
         elif not self._marking.may_resume(found, datetime.now(UTC)):
             begun, self.restarted = Mark(), self._marking.why_again(found)
-        self._mark = replace(begun, count=found.count % 10**15, keys=self._marking.keys_before)
+        self._mark = replace(
+            begun, count=found.count % 10**15, keys=self._marking.keys_before, served=self._marking.served
+        )
         await self._write(server)
         over = False
 

@@ -7,15 +7,16 @@ from dataclasses import replace
 import anyio
 
 from service.api.meta import Model, Object
-from service.guest import canary, identity, mark
+from service.guest import canary, identity, mark, reading
 from service.guest.access import TIMEOUT, Guest, invalid_kubeconfig
 from service.guest.coverage import covered
 from service.kube.client import Client, connect, decode
+from service.kube.discovery import Discovered
 from service.kube.errors import ApiError, CredentialsError, KubeError, ReplyTooLarge
 from service.kube.lines import LineSplitter
 from service.kube.resources import LEASES
 from service.kube.transport import Request
-from service.rotation import attestation, patterns, versions
+from service.rotation import attestation, coverage, patterns, versions
 from service.rotation.actions import AskPods
 from service.rotation.attestation import Attestation, Counters
 from service.rotation.ghosts import IdentityLease
@@ -29,7 +30,6 @@ _MAX_METRICS_LINE = 64 << 10
 _MAX_METRICS_LINES = 500_000
 _MAX_SERIES = 2000
 _MAX_SERIES_BYTES = 1 << 20
-_MAX_BUILT_IN = 500
 _MAX_LEASES = 1000
 _MAX_LEASES_BYTES = 2 << 20
 
@@ -66,6 +66,12 @@ async def _ask(server: Client, pods: dict[str, Client], asked: AskPods) -> Answe
     )
     if answers.rights_missing:
         asked = replace(asked, mark=False, serial=False, write=False)
+    with suppress(KubeError), anyio.move_on_after(TIMEOUT):
+        if asked.resources:
+            resources = await covered(server, asked.resources)
+            answers = _with_resources(answers, resources, asked.resources)
+            if asked.wake:
+                await reading.wake(server, resources)
     # The canary has one object of each kind, which the pods would delete under each other.
     turn = anyio.Lock()
 
@@ -94,8 +100,6 @@ async def _ask(server: Client, pods: dict[str, Client], asked: AskPods) -> Answe
         with suppress(KubeError), anyio.move_on_after(TIMEOUT):
             if asked.version:
                 answers = replace(answers, version=await _version(server, _READ_TIMEOUT))
-            if asked.resources:
-                answers = await _with_resources(answers, server, asked.resources)
     return answers
 
 
@@ -149,17 +153,17 @@ async def _kms_failures(pod: Client) -> dict[str, str]:
     return {}
 
 
-async def _with_resources(answers: Answers, server: Client, wanted: Sequence[str]) -> Answers:
-    found = await covered(server, wanted)
+def _with_resources(answers: Answers, found: Discovered, wanted: Sequence[str]) -> Answers:
     served = {
         coverer
         for name in (*map(str, found.resources), *found.unserved)
         for coverer in patterns.coverers(name)
     }
-    built_in = [name for name in map(str, found.resources) if name not in found.custom]
-    if len(built_in) > _MAX_BUILT_IN:
+    # CRDs come and go under a wildcard, and take their objects with them.
+    lasting = [name for name in map(str, found.resources) if name in wanted or name not in found.custom]
+    if len(lasting) > coverage.MAX_SERVED:
         raise ReplyTooLarge("discovery names more built-in resources than the limit")
-    return replace(answers, unserved=[name for name in wanted if name not in served], served=built_in)
+    return replace(answers, unserved=[name for name in wanted if name not in served], served=lasting)
 
 
 async def _version(server: Client, timeout: float) -> versions.Version | None:

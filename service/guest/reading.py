@@ -2,15 +2,18 @@
 
 import re
 from collections.abc import Sequence
+from contextlib import suppress
 
 import anyio
 
 from service.api.meta import NO_KEY
 from service.guest.access import Guest
 from service.guest.coverage import covered
-from service.kube.client import Client, connect
+from service.kube.client import METADATA_LIST, Client, connect
+from service.kube.discovery import Discovered
 from service.kube.errors import ApiError, KubeError
 from service.kube.resources import SECRETS, Resource
+from service.kube.transport import Request
 from service.rotation.actions import ReadAll
 from service.rotation.patterns import coverers
 from service.rotation.witness import Reading
@@ -46,6 +49,14 @@ async def through(server: Client, patterns: Sequence[str]) -> Reading:
             return reading
         result = result if result.unknown else reading
     return result
+
+
+async def wake(server: Client, found: Discovered) -> None:
+    """An apiserver reads a custom resource's objects, and so counts them, only from the first request."""
+    for resource in (each for each in found.resources if str(each) in found.custom):
+        with suppress(ApiError):
+            request = Request("GET", resource.path(), {"limit": "1"}, accept=METADATA_LIST)
+            await server.transport.send(server.server, request)
 
 
 async def _list(server: Client, resource: Resource) -> Reading:

@@ -25,6 +25,7 @@ class AskPods:
     thorough: bool  # also get each pod's counts of what it has read
     kms_health: bool = False
     resources: Sequence[str] = ()  # also find which of these the guest serves
+    wake: bool = False  # and ask for the custom ones, of which a pod reads none before that
     whereabouts: bool = False  # also find which guest this is, and our own namespace
     canary: bool = False  # also review the canary's rights, and if it has them all, do the next three
     mark: bool = False  # read the last sweep's, and the owner that it names

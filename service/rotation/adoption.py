@@ -60,7 +60,7 @@ class Server:
     config: str | None  # the `short` hash of what it runs: empty for no config, None if that is not known
     working: bool = True  # it has been Ready, and has not failed to read what is stored
     lost: Blocker | None = None  # what to say if its config is nowhere to be found
-    ready: bool = True  # so each of its KMS plugins is healthy
+    healthy: frozenset[str] | None = None  # the KMS names that work in it; None if it is Ready, and so all do
 
 
 @dataclass(frozen=True, slots=True)
@@ -119,6 +119,17 @@ class Findings:
         return [found for found in self.configs if short(found.hash) in hashes]
 
     @property
+    def alive(self) -> list[FoundConfig]:
+        """Those that a server runs with all their KMS plugins working."""
+        return [
+            each
+            for server in self.servers
+            for each in self.run_by([server])
+            if server.healthy is None
+            or all(key.name in server.healthy for keys in each.providers.values() for key in keys if key.kms)
+        ]
+
+    @property
     def working(self) -> list[Server]:
         return [server for server in self.servers if server.working]
 
@@ -171,7 +182,10 @@ def adopt(ring: Keyring, found: Findings, now: datetime) -> Keyring:
         ids = dict.fromkeys(key for each in sources for key in each.keys_of(pattern))
         entry = entry.reading(*(key for key in ids if key not in dormant))
         retired = (key for key in ids if key not in (entry.write, *entry.earlier))
-        resources[pattern] = replace(entry, earlier=(*entry.earlier, *retired))
+        # A pod that is only starting may yet write with one, and then a failed read brings it back.
+        writers = (key for each in sources if each.in_use and (key := each.keys_of(pattern)[0]) in dormant)
+        leaving = tuple(dict.fromkeys((*entry.leaving, *writers)))
+        resources[pattern] = replace(entry, earlier=(*entry.earlier, *retired), leaving=leaving)
     issued = tuple(dict.fromkeys([*ring.issued, *(each.hash for each in foreign)]))
     ring = replace(ring, resources=resources, sweep_owed=True, issued=issued, adding=())
     collisions.refuse_new_aescbc_namesakes(before, ring)
@@ -183,12 +197,12 @@ def adopt(ring: Keyring, found: Findings, now: datetime) -> Keyring:
 
 
 def _dormant(ring: Keyring, found: Findings) -> set[str]:
-    """The KMS keys that stand only in old configs which no Ready pod runs.
+    """The KMS keys that stand only in old configs in which no pod has them working.
 
     Their plugins may be dead, and would then keep every pod unready.
     """
     latest = max(ring.serial, *(each.serial for each in found.configs), 0)
-    running = found.run_by([server for server in found.servers if server.ready])
+    running = found.alive
     dormant, needed = set[str](), {key.id for keys in ring.providers().values() for key in keys}
     for each in found.configs:
         old = each not in running and (
@@ -201,8 +215,8 @@ def _dormant(ring: Keyring, found: Findings) -> set[str]:
 
 
 def _reading_what_is_written(ring: Keyring, found: Findings, now: datetime) -> Keyring:
-    """A pod may become Ready on an old config after that was adopted without its KMS keys."""
-    running = found.run_by([server for server in found.servers if server.ready])
+    """A pod may come up on an old config after that was adopted without its KMS keys."""
+    running = found.alive
     resources = {
         pattern: entry.reading(
             *(key for key in entry.retired if any(each.keys_of(pattern)[0] == key for each in running))

@@ -41,6 +41,7 @@ class Mark(Model, frozen=True):
     count: int = 0  # goes up with each write
     time: datetime | None = None
     keys: tuple[str, ...] = ()  # the ids of those that objects may be under
+    served: tuple[str, ...] = ()  # as in the keyring, which may be lost
     # Everything up to here has been rewritten.
     resource: str = ""
     after: str = ""
@@ -64,6 +65,7 @@ class Marking:
     if_gone: str = ""
     if_unfinished: str = ""  # and another's is there, which is not `last`
     last: str = ""
+    served: tuple[str, ...] = ()
 
     def may_resume(self, mark: Mark, now: datetime) -> bool:
         """Our own token on a mark may be from a leader before us, whose pods we have not watched since."""

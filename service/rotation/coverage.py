@@ -6,8 +6,11 @@ from msgspec.structs import replace
 
 from service.rotation import canary, patterns, stored
 from service.rotation.blockers import Blocker, Reason
+from service.rotation.canary import Mark
 from service.rotation.keyring import Keyring
 from service.rotation.keys import PLAINTEXT
+
+MAX_SERVED = 500
 
 
 def switchable(ring: Keyring) -> list[str]:
@@ -16,17 +19,27 @@ def switchable(ring: Keyring) -> list[str]:
 
 
 def noted(
-    ring: Keyring, served: Collection[str], approvals: Collection[str], *, first_contact: bool
+    ring: Keyring,
+    served: Collection[str],
+    mark: Mark | None,
+    approvals: Collection[str],
+    *,
+    first_contact: bool,
 ) -> Keyring:
     """A built-in resource that was being encrypted before we came counts as having been served."""
     adopted = (p for p in switchable(ring) if first_contact and _is_built_in(p) and _is_swept(ring, p))
-    kept = (name for name in ring.served if _token(ring, name) not in approvals)
-    return replace(ring, served=tuple(sorted({*kept, *served, *adopted})))
+    marked = (
+        (name for name in mark.served[:MAX_SERVED] if name in ring.resources or _is_built_in(name))
+        if mark
+        else ()
+    )
+    kept = (name for name in (*ring.served, *marked) if _token(ring, name) not in approvals)
+    return replace(ring, served=tuple(sorted({*kept, *filter(patterns.group, served), *adopted})))
 
 
 def required(ring: Keyring) -> dict[str, Blocker]:
     """What a sweep has to go through, and what to say of each if the guest no longer serves it."""
-    remedy = "Switch its API group on, or approve if its objects may be lost"
+    remedy = "Switch its API group on or install its CRD, or approve if its objects may be lost"
     return {
         name: Blocker(
             Reason.SWEEP_BLOCKED,
@@ -34,7 +47,7 @@ def required(ring: Keyring) -> dict[str, Blocker]:
             _token(ring, name),
         )
         for name in ring.served
-        if patterns.group(name) and _is_swept(ring, name)
+        if _is_swept(ring, name)
     }
 
 

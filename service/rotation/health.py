@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from service.api.workloads import Pod
+from service.api.workloads import ContainerStatus, Pod
 from service.rotation import plugins
 from service.rotation.attestation import Attestation
 from service.rotation.canary import TRIAL_SUFFIX
@@ -44,10 +44,15 @@ def _fails(view: View, ring: Keyring, pod: Pod, key: Key, stuck: Sequence[Pod]) 
     on_trial = ring.trial and ring.trial.settings and ring.trial.reading
     if on_trial or not view.carried or pod.metadata.uid not in view.proven:
         return False
-    if answer is None:
-        return pod in stuck
+    if answer is None:  # a native sidecar that fails keeps the apiserver from starting
+        sidecars = {each["name"] for each in key.kms.plugin.sidecars} if key.kms else set()
+        return pod in stuck and any(each.name in sidecars and _is_failing(each) for each in pod.containers)
     reading = view.readings.get(pod.name, Reading())
     return "" in answer.unhealthy or bool(reading.unreadable and not reading.lacks_key)
+
+
+def _is_failing(container: ContainerStatus) -> bool:
+    return not container.ready and (container.state.waiting or {}).get("reason") != "PodInitializing"
 
 
 def _refusal(view: View, pod: Pod, stuck: Sequence[Pod]) -> str:

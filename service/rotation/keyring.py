@@ -182,7 +182,7 @@ class Keyring(Model, frozen=True, kw_only=True):
     home: Home | None = None  # None until the controller has looked, as after an import
     doubts: dict[str, str] = {}  # of its ownership, by approval token, for an owner whose status has no room
     witnessed: dict[str, dict[str, int]] | None = None  # at the end of the last sweep: see `witness`
-    served: tuple[str, ...] = ()  # the built-in resources that the guest has been seen to serve
+    served: tuple[str, ...] = ()  # the built-in or named resources that the guest has been seen to serve
     tried: dict[str, str] = {}  # by KMS name, the hash of a key_id that has decrypted since the last sweep
     same_key: bool | None = None  # the target and the active key, if they have one key_id
     adding: tuple[str, ...] = ()  # in Reload, the KMS keys that no config had when the gate last opened

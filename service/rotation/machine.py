@@ -65,7 +65,7 @@ class Observed:
     mark: Mark | None = None  # the one in the guest, if it was read
     lacks_key: bool = False  # the delivered config cannot read something that is stored
     unserved: Sequence[str] | None = ()  # of the wanted resources; None if that is not known
-    served: Sequence[str] = ()  # built-in resources
+    served: Sequence[str] = ()
     reads_all: bool = False  # the pods were asked, and there is nothing that they cannot read
     witnessed: Witnessed | None = None  # None if they were not asked for their counts
     standing: Standing | None = None  # None if the guest was not asked
@@ -238,7 +238,9 @@ class _Decision:
         if not (self.first_contact or carried):
             ring = self._distrusting_the_past(ring, found)
         ring = revocation.noted(adoption.adopt(ring, found, self.now), self.intent.revoked_keys, self.now)
-        ring = coverage.noted(ring, seen.served, self.intent.approvals, first_contact=self.first_contact)
+        ring = coverage.noted(
+            ring, seen.served, seen.mark, self.intent.approvals, first_contact=self.first_contact
+        )
         self._in_use = {
             id_ for each in found.configs if each.in_use for p in each.providers for id_ in each.keys_of(p)
         }

@@ -191,21 +191,21 @@ class _Rotation(Draft):
         running = [pod for pod in evidence.active if pod.status.pod_ip and pod.runs(container)]
         uses_canary = request.canary != "Disabled"
         writes = uses_canary and not (request.previewing or request.paused) and ring is not None
-        # An API group is switched on or off by a restart.
-        discovers = (
-            ring and thorough and may_open and (self.memory.checked != self._state(ring) or not ring.served)
-        )
+        configs = (each.providers for each in self.delivery.configs)
+        has_kms = any(key.kms for each in configs for keys in each.values() for key in keys)
+        sweeps_next = ring and ring.phase is Phase.MIGRATING and ring.sweep_owed and not self.sweep
+        discovers = thorough and may_open and (sweeps_next or self._check_is_due())
         return AskPods(
             running if request.attest and (may_open or thorough) else [],
             gate=may_open,
             thorough=thorough,
             version=thorough and not request.attest,
-            kms_health=bool(ring and plugins.configured(ring))
-            and bool(may_open or self._long_unready() or self._is_at_rest()),
+            kms_health=has_kms and bool(may_open or thorough),
             resources=[
                 *((self.intent.resources or ()) if decrypts else ()),
                 *(coverage.switchable(ring) if ring and discovers else ()),
             ],
+            wake=bool(discovers) and self._is_at_rest(),
             whereabouts=may_open or thorough,
             canary=uses_canary,
             mark=uses_canary,
@@ -250,6 +250,7 @@ class _Rotation(Draft):
         """The pods that may be unable to read something. One with no config counts nothing."""
         ring, view = self.ring, self.view
         stale = ring and self._is_at_rest() and view.witnessed.since(ring)
+        uncounted = ring and self._is_at_rest() and not witness.sees_all(ring)
         return [
             pod
             for pod, answer in view.counted
@@ -257,7 +258,7 @@ class _Rotation(Draft):
             or self.memory.unreadable
             or pod in self._long_unready()
             or (
-                (answer.failed_reads or not answer.reads)
+                (answer.failed_reads or not answer.reads or uncounted)
                 and (witness.process(pod), answer.failed_reads) not in self.memory.read_all
             )
         ]
@@ -395,7 +396,13 @@ class _Rotation(Draft):
         passed = bool(self.ring and self.ring.trial) and not ring.trial and self.view.verdict.open
         tidies = step.opened or (self.checked and self._is_at_rest())
         may_be_left = tidies and any(key.kms for key in ring.keys.values())
-        if pods and self.view.can_try and not step.doubted and (passed or may_be_left):
+        if (
+            pods
+            and self.view.evidence.answers
+            and self.view.can_try
+            and not step.doubted
+            and (passed or may_be_left)
+        ):
             self.actions.append(RemoveTrials(pods[0], ring.trial.resource if ring.trial else None))
 
     # The sweep.

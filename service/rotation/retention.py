@@ -41,7 +41,7 @@ def put_back(
             else:
                 wanted = lacks_key or (key.id in likely and not ring.is_revoked(key))
             needed += [key.id] if wanted else []
-        resources[pattern] = entry.reading(*needed)
+        resources[pattern] = entry.reading(*needed, *([PLAINTEXT.id] if lacks_key else []))
     return (
         ring
         if resources == ring.resources

@@ -82,7 +82,7 @@ class Answers:
     pods_after: Sequence[Pod] | None = None
     version: Version | None = None
     unserved: Sequence[str] | None = None
-    served: Sequence[str] = ()  # the built-in ones
+    served: Sequence[str] = ()  # but for CRDs under a wildcard
     whereabouts: Whereabouts = field(default_factory=Whereabouts)
     rights_missing: Sequence[str] = ()  # of the canary's
     mark: Mark | None = None  # None if it was not read; an empty one if there is none

@@ -117,6 +117,7 @@ class Sweep:
             if_gone="its mark is gone from etcd, as after a restore" * self.has_marked,
             if_unfinished="the workload or its pods changed while no one was sweeping" * (not self.salt),
             last=ring.mark,
+            served=ring.served,
         )
 
 

@@ -11,6 +11,7 @@ RESTORED_MESSAGE = "The guest's etcd is not as the last sweep left it, as after 
 STALE = "StaleObjects"
 STALE_MESSAGE = "A pod has read objects under a key that does not write; they are swept again"
 _FAILURES = (Reason.KMS_UNHEALTHY, Reason.KEY_ID_MISMATCH, Reason.CONFIG_NOT_LOADED)
+UNSWEPT = (RESTORED, STALE, Reason.UNREADABLE_DATA)
 SILENT = (Reason.ATTESTATION_FAILED, Reason.GUEST_UNREACHABLE)
 
 

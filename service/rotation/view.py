@@ -293,4 +293,5 @@ def _servers(
         elif answer.serial and int(answer.serial.split("-")[1]) > latest:
             config = answer.serial  # from a keyring that is gone, so its keys are not known
         working = (pod.ready or pod.terminating) and not readings.get(pod.name, Reading()).unreadable
-        yield Server(pod.name, config, working, lost, pod.ready)
+        healthy = frozenset(() if answer.unhealthy else answer.key_ids)
+        yield Server(pod.name, config, working, lost, None if pod.ready else healthy)

@@ -46,6 +46,11 @@ class Witnessed:
         }
 
 
+def sees_all(ring: Keyring) -> bool:
+    """A new pod counts no custom resource before its first request, and none that its config leaves out."""
+    return all(not patterns.group(name) and name in ring.swept_patterns() for name in ring.resources)
+
+
 def process(pod: Pod) -> str:
     return f"{pod.metadata.uid}/{pod.restarts}"
 

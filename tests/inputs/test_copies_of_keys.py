@@ -12,7 +12,7 @@ from service.rotation import revocation
 from service.rotation.blockers import Blocked
 from service.rotation.delivery.copies import LAST_APPLIED, NOTHING, Clearing, config_prefix
 from service.rotation.delivery.reload import Leftovers
-from service.rotation.keyring import Entry, Owner, Phase, new_keyring
+from service.rotation.keyring import Entry, Owner, Phase, encode, new_keyring
 from service.rotation.keys import Key
 from service.rotation.replicas import Replicas
 from service.rotation.revision import for_reload, for_rollout
@@ -58,6 +58,10 @@ def test_only_the_file_that_we_wrote_is_emptied_and_one_that_is_mounted_stays_a_
     assert cleared(secret("mirror", {"config.yaml": PLAIN})) == [{"config.yaml": for_reload(RING).config}]
 
 
+def test_two_keyrings_that_have_revoked_one_key_do_not_wait_for_each_other():
+    assert cleared(secret("planekeeper-keyring-deployment-other", {"keyring.json": encode(RING)})) == []
+
+
 def test_an_annotation_goes_from_what_we_wrote_to_and_a_users_copy_is_left_whole():
     assert cleared(secret("order", {}, annotations={LAST_APPLIED: "{}"})) == [{}]
     assert cleared(secret("backup", {"a.yaml": EDITED}, "kubectl", {LAST_APPLIED: "{}"})) == []
@@ -68,6 +72,8 @@ def test_an_annotation_goes_from_what_we_wrote_to_and_a_users_copy_is_left_whole
     [
         (secret("old", {"a": EDITED}), {"theirs": ["old"]}),
         (secret("old", {"a": EDITED}, immutable=True), {}),
+        (secret(config_prefix("Deployment", "renamed") + "1", {"config.yaml": PLAIN}), {}),
+        (secret("planekeeper-keyring-deployment-renamed", {"keyring.json": encode(ring_of(LEAKED, 2))}), {}),
         (secret("old", {"a": for_reload(ring_of(LEAKED, 6)).config}), {}),
         (secret(ROLLED_OUT, {"config.yaml": PLAIN}, immutable=True), {"ours": [ROLLED_OUT]}),
     ],

@@ -38,10 +38,11 @@ def on_delivery(state, config, run):
         f"{config} has an unstored key",
     )
     dropped = (before.keys if before else frozenset()) - config.keys
+    if before in state.foreign:
+        # Invariant 6: a retired KMS key returns for a pod that has it or a failed read, not for a config.
+        retired = {id_ for entry in ring.resources.values() for id_ in entry.retired if ring.keys[id_].kms}
+        dropped -= retired - {server.loaded.write for server in state.servers}
     _require(not dropped & state.needed, "1, readable", f"{config} drops a key that an object needs")
-    # Invariant 6: a retired KMS key does not return because someone else's config names it.
-    retired = {id_ for entry in ring.resources.values() for id_ in entry.retired if ring.keys[id_].kms}
-    dropped -= retired if before in state.foreign else set()
     _require(
         run.swept or not dropped & state.ever_wrote,
         "3, whole sweep",

@@ -6,7 +6,7 @@ from service.rotation import attestation
 from service.rotation.attestation import Attestation, Counters, Read
 from service.rotation.keyring import Phase
 from service.rotation.witness import Witnessed
-from tests.rotation.simulation import kms
+from tests.rotation.simulation import Simulation, kms, local
 from tests.rotation.test_recovery import names, through
 
 
@@ -78,3 +78,9 @@ def test_a_retired_kms_key_comes_back_only_if_it_was_read_since_and_a_read_has_f
     since = witnessed(ring, dead=5, a=6)
     assert names(simulation.decide(witnessed=since).ring) == ["b"]
     assert names(simulation.decide(witnessed=since, lacks_key=True).ring) == ["b", "a", "plaintext"]
+
+
+def test_plaintext_can_be_put_back_by_a_keyring_that_has_never_known_it():
+    simulation = Simulation({"secrets": (local("a"),)}).want(local("a"))
+    simulation.settle()
+    assert names(simulation.decide(lacks_key=True).ring) == ["a", "plaintext"]

@@ -5,7 +5,6 @@ import pytest
 from service.sandbox import MountedConfig
 from tests.rotation_e2e import steps
 from tests.rotation_e2e.steps import RELOAD, THEIR_CONFIG, reasons
-from tests.support import canary
 from tests.support.rotation import GENERATED
 
 pytestmark = pytest.mark.long
@@ -46,8 +45,8 @@ async def test_on_1_32_a_failed_reload_is_named_and_another_key_gets_through(mak
     async with plane.under_traffic():
         nowhere = {"kms": {"name": "absent", "endpoint": "unix:///proc/self/cwd/absent.sock"}}
         await plane.apply(delivery=RELOAD, key=nowhere)
-        status = await canary.says(plane.policy, plane.guest.pods()[0].name, "failed to reload")
-        assert status["phase"] == "ReadOnlyDeploy"
+        await steps.stalled(plane.policy, "KMSUnhealthy", plane.guest.pods()[0].name, "taken back")
+        assert await steps.configured(plane) == ["key1"]
 
         await plane.policy.set(key=GENERATED)
         status = await plane.policy.ready(completed=1, timeout=480)

@@ -10,6 +10,7 @@ import pytest
 from service.kube.resources import PODS, SECRETS
 from service.rotation.revision import serial_in
 from service.sandbox import MountedConfig
+from service.sandbox.scheduler import POOL_LABEL
 from tests.rotation_e2e import steps
 from tests.rotation_e2e.steps import RELOAD, THEIR_CONFIG, THEIR_KEY, apiserver, pod_spec
 from tests.support import eventually
@@ -101,7 +102,11 @@ async def test_after_the_switch_to_rollout_a_revoked_key_leaves_the_secret_that_
     await plane.policy.delete()
     await kubectl_apply(plane, "their-backup", await data_of(plane, "encryption-config"))
     volumes = [{"name": "config", "secret": {"secretName": "encryption-config"}}]
-    spec = {"nodeName": "elsewhere", "containers": [{"name": "other", "image": "other"}], "volumes": volumes}
+    spec = {
+        "nodeSelector": {POOL_LABEL: "none"},
+        "containers": [{"name": "other", "image": "other"}],
+        "volumes": volumes,
+    }
     await plane.client.create(PODS, plane.namespace, {"metadata": {"name": "other"}, "spec": spec})
     await plane.apply(revokedKeys=["key1"])
     await steps.stalled(plane.policy, "KeyStillInUse", "encryption-config")

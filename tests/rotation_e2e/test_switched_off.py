@@ -1,10 +1,14 @@
 """A resource whose API group is switched off is still stored, so it does not count as swept."""
 
+from contextlib import suppress
+
 import pytest
 
-from service.kube.resources import CRON_JOBS
+from service.kube.errors import NotFound
+from service.kube.resources import CRDS, CRON_JOBS, SECRETS
 from tests.rotation_e2e import steps
-from tests.support import canary
+from tests.rotation_e2e.test_resources import custom
+from tests.support import canary, eventually
 
 pytestmark = pytest.mark.long
 
@@ -65,7 +69,36 @@ async def test_a_key_stays_until_a_group_that_was_switched_off_is_back_and_swept
 
 async def test_a_wildcard_waits_for_what_it_once_covered_until_that_is_given_up(make_plane, start_controller):
     plane, token = await blocked_in_a_rotation(make_plane, start_controller, "*.batch")
-    await plane.policy.approve(token)
-    key = (await plane.policy.ready(completed=2))["activeKey"]
+    await plane.client.delete(
+        SECRETS, plane.namespace, plane.keyring_name
+    )  # which must not stand for approval
+    await steps.event(plane, "KeyringLost")
+    status = await plane.policy.until(
+        lambda it: {b.get("approval") for b in it.get("blockers", [])} - {None, token}
+    )
+    await plane.policy.approve(next(each["approval"] for each in status["blockers"] if "approval" in each))
+    key = (await plane.policy.ready())["activeKey"]
     assert await steps.configured(plane, "*.batch") == [key["name"]]
     await plane.assert_all_under(key)
+
+
+async def test_a_key_stays_for_the_objects_that_a_force_removed_crd_has_left(make_plane, start_controller):
+    plane, name = await make_plane(secrets=3), "widgets.example.com"
+    widgets = await custom(plane, "widgets", "example.com")
+    guest, held = plane.guest.client, {"metadata": {"finalizers": ["example.com/never"]}}
+    await guest.patch(widgets.resource, "default", "object-0", held)
+    await start_controller()
+    await plane.apply(resources=["secrets", name], previousKeysLimit=0)
+    old = (await plane.policy.ready(completed=1))["activeKey"]
+
+    async def is_gone():
+        with suppress(NotFound):
+            await guest.patch(CRDS, None, name, {"metadata": {"finalizers": None}})
+        return await guest.find(CRDS, None, name) is None
+
+    await guest.delete(CRDS, None, name)
+    await eventually(is_gone)
+    await plane.policy.set(rotation={"trigger": "again"})
+    await plane.policy.blocked("SweepBlocked", name)
+    assert old["name"] in await steps.configured(plane, name)
+    await plane.assert_all_under(old, "example.com/widgets")

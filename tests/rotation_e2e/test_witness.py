@@ -5,6 +5,7 @@ import pytest
 from service.sandbox import MountedConfig
 from tests.rotation_e2e import steps, witnessing
 from tests.rotation_e2e.steps import RELOAD, THEIR_CONFIG, THEIR_KEY, Objects
+from tests.rotation_e2e.test_resources import custom
 from tests.rotation_e2e.witnessing import UNDER_A_LOST_KEY, path, plant
 from tests.support import canary, eventually
 from tests.support.proxy import hang, reply
@@ -175,3 +176,27 @@ async def test_a_rotation_withdraws_the_verdict_and_still_names_what_cannot_be_r
     await steps.approve(plane, "WritePromote")
     await plane.policy.ready(completed=2)
     await plane.assert_all_under((await witnessing.ready_and_verified(plane, controller))["activeKey"])
+
+
+@pytest.mark.long
+async def test_a_restore_is_noticed_in_resources_that_a_new_pod_does_not_count(make_plane, start_controller):
+    """A custom resource that no client has asked for, and one that the config no longer names."""
+    plane = await make_plane(secrets=3)
+    maps, widgets = await Objects(plane).seed(), await custom(plane, "widgets", "example.com")
+    await start_controller(args=canary.OFTEN)
+    await plane.apply(resources=[*BOTH, "widgets.example.com"], previousKeysLimit=0)
+    await plane.policy.ready(completed=1)
+    earlier = await plane.guest.snapshot()
+    await plane.policy.set(resources=["secrets", "widgets.example.com"], rotation={"trigger": "again"})
+    key = (await plane.policy.ready(completed=2))["activeKey"]
+
+    for objects, folder, under in ((widgets, "example.com/widgets", key), (maps, "configmaps", "identity")):
+        restored = {path: value for path, value in earlier.items() if f"/{folder}/" in path}
+        await plane.guest.restore(await plane.guest.snapshot() | restored)
+
+        async def rewritten(restored=restored, folder=folder):
+            return not restored.items() & (await plane.guest.stored(folder)).items()
+
+        await eventually(rewritten, timeout=240, interval=0.5)
+        await plane.policy.ready()
+        await objects.assert_all_under(under)

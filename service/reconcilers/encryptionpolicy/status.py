@@ -8,7 +8,7 @@ from msgspec.structs import replace
 
 from service.api.meta import Condition, Json, timestamp
 from service.api.policy import BlockerStatus, DatastoreStatus, EncryptionPolicy, PolicyStatus
-from service.rotation import revocation
+from service.rotation import revocation, verification
 from service.rotation.fleet import standing
 from service.rotation.keyring import EtcdRecord, Phase
 from service.rotation.status import NOT_CHECKED, Status, Verification
@@ -43,6 +43,7 @@ def project(policy: EncryptionPolicy, outcome: Status, now: datetime) -> PolicyS
     if not (ring := outcome.ring):
         return status
     swept = bool(ring.swept_at) and not ring.sweep_owed and ring.phase is not Phase.WRITE_PROMOTE
+    swept = swept and verified.reason not in verification.UNSWEPT  # a paused policy's keyring cannot say so
     created = ring.keys[ring.active].created  # one that was adopted has never been rotated to
     rotated = ring.history and ring.swept_at and (created is None or created < ring.key_since)
     etcd, held = ring.etcd, {key.material for key in revocation.held(ring)}

@@ -6,11 +6,12 @@ a Secret's data in an annotation. Nothing records these, so they are searched fo
 
 import base64
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 
 from service.api.meta import FIELD_MANAGER, Json, Secret
 from service.api.workloads import Pod
-from service.rotation import revocation
+from service.rotation import keyring, revocation
 from service.rotation.actions import Action, WriteSecret
 from service.rotation.blockers import Blocked, Reason
 from service.rotation.keyring import Keyring, Phase, workload_slug
@@ -20,6 +21,7 @@ from service.rotation.template import CONFIG_KEY
 
 LAST_APPLIED = "kubectl.kubernetes.io/last-applied-configuration"
 WITHOUT_LAST_APPLIED: Json = {"annotations": {LAST_APPLIED: None}}
+_OURS = ("planekeeper-config-", "planekeeper-keyring-")
 
 
 def config_prefix(kind: str, workload: str) -> str:
@@ -31,6 +33,15 @@ def leaving(ring: Keyring) -> list[bytes]:
     """The keys that are about to be forgotten, as a config spells them."""
     keys = (ring.keys[id_] for id_ in revocation.forgettable(ring))
     return [base64.b64encode(key.secret) for key in keys if key.secret]
+
+
+def _has_revoked(secret: Secret, keys: Sequence[bytes]) -> bool:
+    """Whether it is a keyring that is about to forget them too. The two would wait for each other."""
+    with suppress(keyring.UnreadableKeyring):
+        ring = keyring.decode(next(iter(secret.data.values())))
+        held = (key for key in ring.keys.values() if base64.b64encode(key.secret) in keys)
+        return all(map(ring.is_revoked, held))
+    return False
 
 
 def mounted(replicas: Replicas) -> set[str]:
@@ -58,6 +69,9 @@ class Clearing:
             if name.startswith(config_prefix(workload.kind, workload.name)):
                 if files and name in ours | theirs:  # else the delivery deletes it
                     stuck.append(name)
+            elif name.startswith(_OURS) and files and not _has_revoked(secret, keys):
+                stuck.append(name)  # another workload's, such as this one's under an earlier name
+                continue
             elif all(each.manager != FIELD_MANAGER for each in metadata.managed_fields):
                 continue
             edited = [f for f in files if serial_in(files[f]) or (name, f) == (mirror, CONFIG_KEY)]
