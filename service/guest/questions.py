@@ -124,16 +124,23 @@ async def attest(
             if not answer.config_hash:
                 answer = replace(answer, version=await _version(pod, TIMEOUT))
             if asked.serial and answer.too_old:
-                before = await _metrics(pod, attestation.is_serial, attestation.TRANSFORMED)
-                async with turn:
-                    await canary.write_a_serial(pod)
-                after = await _metrics(pod, attestation.is_serial, attestation.TRANSFORMED)
-                answer = replace(answer, serial=attestation.serial_used(before, after))
+                answer = replace(answer, serial=await _serial(pod, turn, may_fail=bool(answer.failed_reads)))
             # After the key_id was read: the check that reports one fails unless the pod could take it up.
             return replace(answer, unhealthy=await _kms_failures(pod) if asked.kms_health else {})
         except (KubeError, attestation.UnreadableMetrics) as error:
             return str(error)
     return f"no answer within {seconds:g} s"
+
+
+async def _serial(pod: Client, turn: anyio.Lock, *, may_fail: bool) -> str:
+    """A pod that cannot read its CRDs cannot write one, and its counts are needed all the more."""
+    with suppress(*[KubeError] * may_fail), anyio.move_on_after(TIMEOUT if may_fail else None):
+        before = await _metrics(pod, attestation.is_serial, attestation.TRANSFORMED)
+        async with turn:
+            await canary.write_a_serial(pod)
+        after = await _metrics(pod, attestation.is_serial, attestation.TRANSFORMED)
+        return attestation.serial_used(before, after)
+    return ""
 
 
 async def _kms_failures(pod: Client) -> dict[str, str]:

@@ -12,13 +12,14 @@ from service.guest.coverage import covered
 from service.kube.client import METADATA_LIST, Client, connect
 from service.kube.discovery import Discovered
 from service.kube.errors import ApiError, KubeError
-from service.kube.resources import SECRETS, Resource
+from service.kube.resources import CONFIG_MAPS, NAMESPACES, SECRETS, Resource
 from service.kube.transport import Request
 from service.rotation.actions import ReadAll
 from service.rotation.patterns import coverers
 from service.rotation.witness import Reading
 
 SECONDS = 60.0  # an unreadable object can hold a list up for 30
+_WITHOUT_DISCOVERY = (SECRETS, CONFIG_MAPS, NAMESPACES)  # which a pod that cannot start may refuse
 
 
 async def read_all(guest: Guest, asked: ReadAll) -> dict[str, Reading]:
@@ -35,20 +36,16 @@ async def read_all(guest: Guest, asked: ReadAll) -> dict[str, Reading]:
 
 
 async def through(server: Client, patterns: Sequence[str]) -> Reading:
-    # Secrets need no discovery, which a pod that is not ready may refuse.
-    result = await _list(server, SECRETS) if set(patterns) & set(coverers(str(SECRETS))) else Reading()
-    if result.unreadable or set(patterns) <= {str(SECRETS)}:
+    first = [each for each in _WITHOUT_DISCOVERY if set(patterns) & set(coverers(str(each)))]
+    result = await _list(server, first)
+    if result.unreadable or set(patterns) <= set(map(str, first)):
         return result
     try:
         resources = (await covered(server, patterns)).resources
     except KubeError as error:
-        return Reading(unknown=str(error)[:500])
-    for resource in (each for each in resources if str(each) != str(SECRETS)):
-        reading = await _list(server, resource)
-        if reading.unreadable:
-            return reading
-        result = result if result.unknown else reading
-    return result
+        return _failed(error)
+    rest = await _list(server, [each for each in resources if str(each) not in map(str, first)])
+    return rest if rest.unreadable or not result.unknown else result
 
 
 async def wake(server: Client, found: Discovered) -> None:
@@ -59,12 +56,19 @@ async def wake(server: Client, found: Discovered) -> None:
             await server.transport.send(server.server, request)
 
 
-async def _list(server: Client, resource: Resource) -> Reading:
-    try:
-        async for _ in server.pages(resource, metadata_only=True):
-            pass
-    except KubeError as error:
-        if isinstance(error, ApiError) and error.undecryptable:
-            return Reading(error.cause, lacks_key=bool(re.search(NO_KEY, error.cause)))
-        return Reading(unknown=str(error)[:500])
-    return Reading()
+async def _list(server: Client, resources: Sequence[Resource]) -> Reading:
+    result = Reading()
+    for resource in resources:
+        try:
+            async for _ in server.pages(resource, metadata_only=True):
+                pass
+        except KubeError as error:
+            if (result := _failed(error)).unreadable:
+                break
+    return result
+
+
+def _failed(error: KubeError) -> Reading:
+    if isinstance(error, ApiError) and error.undecryptable:
+        return Reading(error.cause, lacks_key=bool(re.search(NO_KEY, error.cause)))
+    return Reading(unknown=str(error)[:500])

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from datetime import timedelta
 from typing import Any
 
 from service.rotation import pacing
@@ -20,8 +21,10 @@ from service.rotation.machine import Observed
 from service.rotation.memory import Memory, Rejection
 from service.rotation.revision import Revision
 from service.rotation.snapshot import ErasureReport, Now, Snapshot, SweepReport
-from service.rotation.status import Announced, Notice, Status, Verification
+from service.rotation.status import NOT_CHECKED, Announced, Notice, Status, Verification
 from service.rotation.view import departures
+
+_LATE_SECONDS = 60  # that a check may take
 
 
 @dataclass(frozen=True, slots=True)
@@ -149,7 +152,10 @@ class Draft:
             status = replace(status, due=due, next_start=opens if opens > earliest else start)
         if intent and status.waits_for(Reason.OUTSIDE_WINDOW):
             status = replace(status, next_start=intent.at_open_hours(self.now.wall))
-        verification = self.memory.verification
+        verification = self.memory.verification or self.request.verification
+        lasts = timedelta(seconds=2 * self.snapshot.intervals.verify + _LATE_SECONDS)
+        if verification and verification.passed and self.now.wall - verification.time > lasts:
+            verification = Verification(None, NOT_CHECKED, "The last check is too long ago", self.now.wall)
         if unreadable := self.memory.unreadable:
             verification = Verification(False, unreadable.reason, unreadable.message, self.now.wall)
         status = replace(

@@ -58,7 +58,6 @@ from service.rotation.waits import Deferred
 
 WRITE_DRAIN_SECONDS = 60  # an apiserver's default --request-timeout
 _REJECTION_SECONDS = 30
-_LATE_SECONDS = 60
 
 
 def reconcile(
@@ -131,6 +130,7 @@ class _Rotation(Draft):
             unasked = not (self.snapshot.answers or self.request.paused)
             if unasked and blocked.blocker.reason in (Reason.CONFIG_UNREADABLE, Reason.UNKNOWN_CONFIG):
                 return self._ask(thorough=True)
+            self._withdraw(self.ring)
             return self.blocked(blocked.blocker)
 
     def _defer(self, deferred: Deferred) -> Decision | AskPods:
@@ -517,14 +517,11 @@ class _Rotation(Draft):
             raise Blocked(last.blocker.reason, last.blocker.message)
 
     def _withdraw(self, ring: Keyring | None) -> None:
-        """A verdict lasts while what it was about is unchanged, and no longer than a check may be late."""
+        """A verdict lasts only while what it was about is unchanged."""
         last = self.memory.verification
         if not (last and last.state) or (self.checked and not last.passed):
             return
-        old = (
-            last.passed and (self.now.wall - last.time).total_seconds() > 2 * self._interval() + _LATE_SECONDS
-        )
-        if old or last.state != self._state(ring):
+        if last.state != self._state(ring):
             message = "The guest is checked once it is idle, and its pods are ready"
             self.remember(verification=Verification(None, NOT_CHECKED, message, self.now.wall))
 

@@ -147,7 +147,9 @@ class View:
     @property
     def _telling(self) -> dict[str, Reading]:
         """A pod on another config that cannot read is only in need of a repair."""
-        pods = (pod.name for pod, _ in self.counted if self.carried and pod.name not in self.wrong)
+        unknown = {pod.name for pod, answer in self.counted if answer.too_old and not answer.serial}
+        wrong = set(self.wrong) - (unknown if self.delivery.mode is Mode.RELOAD else set())
+        pods = (pod.name for pod, _ in self.counted if self.carried and pod.name not in wrong)
         return {pod: self.readings.get(pod, Reading()) for pod in pods}
 
     @property

@@ -200,3 +200,23 @@ async def test_a_restore_is_noticed_in_resources_that_a_new_pod_does_not_count(m
         await eventually(rewritten, timeout=240, interval=0.5)
         await plane.policy.ready()
         await objects.assert_all_under(under)
+
+
+@pytest.mark.long
+async def test_a_pod_that_cannot_even_start_gets_the_key_that_it_lacks(make_plane, start_controller):
+    """Its Secrets read, but everything else in the backup is plaintext."""
+    plane = await make_plane(secrets=3, config=MountedConfig(THEIR_CONFIG))
+    backup = await plane.guest.snapshot()
+    await start_controller()
+    await plane.apply(resources=["*.*"], previousKeysLimit=0, keepKeys=["key1"])
+    key = (await plane.policy.ready(completed=1))["activeKey"]
+    assert "identity" not in await steps.configured(plane, "*.*")
+
+    await plane.guest.restore(backup)
+
+    async def under_the_key():
+        return set(await plane.stored_under("namespaces")) == {f"secretbox:{key['name']}"}
+
+    await eventually(under_the_key, timeout=300, interval=1)
+    await plane.policy.ready()
+    await plane.assert_all_under(key)
