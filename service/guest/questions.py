@@ -61,9 +61,9 @@ async def ask(guest: Guest, asked: AskPods) -> Answers:
 
 async def _ask(server: Client, pods: dict[str, Client], asked: AskPods) -> Answers:
     attestations: dict[str, Attestation | str] = dict.fromkeys(pods, "")
-    answers = Answers(
-        attestations, rights_missing=await canary.missing_rights(server) if asked.canary else ()
-    )
+    # A pod that is not ready holds a review up, and one that cannot read may not live for long.
+    reviews = asked.canary and (not asked.pods or any(pod.ready for pod in asked.pods))
+    answers = Answers(attestations, rights_missing=await canary.missing_rights(server) if reviews else ())
     if answers.rights_missing:
         asked = replace(asked, mark=False, serial=False, write=False)
     with suppress(KubeError), anyio.move_on_after(TIMEOUT):

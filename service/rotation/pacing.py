@@ -14,6 +14,7 @@ PROGRESS_SECONDS = 2.0
 RETRIAL_SECONDS = 15  # after a trial that failed
 RECHECK_SECONDS = 30  # after a check that did not pass
 START_UP_SECONDS = 30  # an apiserver that is unready for longer is asked why
+_UNREADY_POLL = 10.0  # one that cannot read its own objects exits after 30 s
 _MIN_POLL, _MAX_POLL = 3.0, 30.0
 _MIN_SERIAL_POLL = 10.0  # to find its config that way, a pod has to render all its metrics three times
 _AWAITED = (Reason.OUTSIDE_WINDOW, Reason.AWAITING_APPROVAL)  # a timer or a watch tells when these end
@@ -52,7 +53,7 @@ def next_run(status: Status, memory: Memory, now: Now) -> Requeue:
         return Requeue(min(max((now.clock - memory.waiting_since) / 30, least), _MAX_POLL))
     delays = [(memory.next_check or 0) - now.clock]
     if memory.unready:
-        delays.append(START_UP_SECONDS)
+        delays.append(_UNREADY_POLL)
     if status.next_start and status.next_start > now.wall:
         delays.append((status.next_start - now.wall).total_seconds())
     return Requeue(max(min(delays), 1))

@@ -333,9 +333,9 @@ class _Rotation(Draft):
         """The keyring comes before the delivery, so that no config ever has a key that is not stored."""
         delivery, stored = self.delivery, self.ring
         actions: list[Action] = []
-        if claim := self.view.standing.claim:
-            asked = (pod for pod in self.view.evidence.active if pod.name in self.view.evidence.answers)
-            actions.append(ClaimGuest(max(asked, key=lambda pod: pod.ready, default=None), claim))
+        ready = [pod for pod in self.view.evidence.active if pod.ready]
+        if (claim := self.view.standing.claim) and ready:
+            actions.append(ClaimGuest(ready[0] if self.request.attest else None, claim))
         held = self.view.stored.plugins if self.view.stored else {}
         if deliver and any(held.get(name) != plugin for name, plugin in step.revision.plugins.items()):
             # Once stored, a sidecar that the apiserver refuses would stand in the way of every repair.

@@ -95,7 +95,7 @@ class World:
                 (f"a reconcile gives {[each.content for each in after.secrets]} and {after.target}", after),
             ]
         moves += self._people(state, status)
-        if not moves and (later := self.later(state)) != state and not status.settled:
+        if not moves and (later := self.later(state)) != state:
             # Polling may go round for ever, in which case time has changed nothing.
             again, _ = self.finish(later, self.begin(later))
             moves += [("time passes", again)] * (again != state)

@@ -2,9 +2,10 @@
 
 import pytest
 
-from service.kube.resources import SECRETS
+from service.kube.resources import PODS, SECRETS
 from service.sandbox import MountedConfig
 from service.sandbox.network import free_port
+from service.sandbox.scheduler import POOL_LABEL
 from tests.rotation_e2e import steps, witnessing
 from tests.rotation_e2e.steps import THEIR_KEY, reasons
 from tests.support import canary
@@ -146,3 +147,17 @@ async def test_a_guest_whose_etcd_was_wiped_is_another_guest_until_that_is_appro
     await plane.policy.approve((await plane.policy.blocked("WrongCluster"))["approval"])
     assert (await witnessing.ready_and_verified(plane, controller))["activeKey"] == key
     await plane.assert_all_under(key)
+
+
+@pytest.mark.long
+async def test_a_reload_secret_that_another_apiserver_mounts_gets_no_key(make_plane, start_controller):
+    plane = await make_plane(secrets=3, config=MountedConfig(steps.THEIR_CONFIG, reload=True))
+    spec = steps.pod_spec(await plane.guest.workload()) | {"nodeSelector": {POOL_LABEL: "none"}}
+    await plane.client.create(PODS, plane.namespace, {"metadata": {"name": "another"}, "spec": spec})
+    await start_controller()
+    await plane.apply(delivery=steps.RELOAD)
+    await steps.stalled(plane.policy, "WorkloadClaimed", "another", "encryption-config")
+    assert await steps.configured(plane) == ["key1"]
+
+    await plane.client.delete(PODS, plane.namespace, "another")
+    await plane.policy.phase("ReadOnlyDeploy")

@@ -2,7 +2,8 @@
 
 from service.api.meta import Secret
 from service.api.policy import EncryptionPolicy, approvals
-from service.kube.resources import ENCRYPTION_POLICIES
+from service.api.workloads import Pod
+from service.kube.resources import ENCRYPTION_POLICIES, PODS
 from service.reconcilers.encryption.reader import Reader
 from service.reconcilers.encryption.shell import Subject
 from service.reconcilers.encryption.sources import clearing_of_copies, config_secrets, labelled_configs
@@ -10,13 +11,13 @@ from service.reconcilers.encryptionpolicy.intent import intent_of
 from service.reconcilers.encryptionpolicy.status import last_check
 from service.rotation import patterns
 from service.rotation.blockers import Blocker, Reason
-from service.rotation.delivery import Delivery
+from service.rotation.delivery import Delivery, copies
 from service.rotation.delivery.hostfiles import HostFiles
 from service.rotation.delivery.reload import Leftovers, Reload
 from service.rotation.delivery.rollout import Rollout
 from service.rotation.hosts import ORDER_SECRET
 from service.rotation.intent import Intent
-from service.rotation.keyring import Keyring
+from service.rotation.keyring import Keyring, Phase
 from service.rotation.keys import Generated, KeyRef
 from service.rotation.podspec import SecretFile
 from service.rotation.replicas import Replicas
@@ -36,6 +37,10 @@ def subject_of(policy: EncryptionPolicy) -> Subject:
             return HostFiles(replicas.hosts, target, clearing), _guarding_the_keyring(intent)
         if reload:
             file = SecretFile(reload.secret_name, reload.data_key)
+            # No key writes before this has been seen to, and it takes every pod of the namespace.
+            begins = ring is None or ring.phase is Phase.READ_ONLY_DEPLOY
+            if begins and (shared := copies.sharing(replicas, file.secret, await reader.list(PODS, Pod))):
+                intent = intent.refused(shared)
             left = Leftovers.of(replicas, ring, await labelled_configs(reader, workload), clearing)
             return Reload(workload, container, file, target, replicas.pods, left), intent
         secrets = await config_secrets(reader, replicas)

@@ -13,7 +13,7 @@ from service.api.meta import FIELD_MANAGER, Json, Secret
 from service.api.workloads import Pod
 from service.rotation import keyring, revocation
 from service.rotation.actions import Action, WriteSecret
-from service.rotation.blockers import Blocked, Reason
+from service.rotation.blockers import Blocked, Blocker, Reason
 from service.rotation.keyring import Keyring, Phase, workload_slug
 from service.rotation.replicas import Replicas
 from service.rotation.revision import for_reload, serial_in
@@ -42,6 +42,17 @@ def _has_revoked(secret: Secret, keys: Sequence[bytes]) -> bool:
         held = (key for key in ring.keys.values() if base64.b64encode(key.secret) in keys)
         return all(map(ring.is_revoked, held))
     return False
+
+
+def sharing(replicas: Replicas, secret: str, pods: Iterable[Pod]) -> Blocker | None:
+    """Another apiserver that mounts the Secret takes up each new key, and no sweep reaches its etcd."""
+    for pod in pods:
+        ours = replicas.workload.spec.selector.matches(pod.metadata.labels)
+        is_apiserver = any(each["name"] == replicas.container["name"] for each in pod.spec.containers)
+        if is_apiserver and not ours and secret in _mounted_by([pod]):
+            message = f"{pod.name} mounts Secret {secret} too; give each control plane a Secret of its own"
+            return Blocker(Reason.WORKLOAD_CLAIMED, message)
+    return None
 
 
 def mounted(replicas: Replicas) -> set[str]:
