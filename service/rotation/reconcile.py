@@ -45,7 +45,7 @@ from service.rotation.delivery import Delivery
 from service.rotation.gate import Mode
 from service.rotation.intent import Intent
 from service.rotation.keyring import Keyring, Phase
-from service.rotation.keys import Entropy
+from service.rotation.keys import Entropy, Key
 from service.rotation.machine import Observed, Step
 from service.rotation.memory import Memory, Tried
 from service.rotation.replicas import Replicas
@@ -191,8 +191,6 @@ class _Rotation(Draft):
         running = [pod for pod in evidence.active if pod.status.pod_ip and pod.runs(container)]
         uses_canary = request.canary != "Disabled"
         writes = uses_canary and not (request.previewing or request.paused) and ring is not None
-        configs = (each.providers for each in self.delivery.configs)
-        has_kms = any(key.kms for each in configs for keys in each.values() for key in keys)
         sweeps_next = ring and ring.phase is Phase.MIGRATING and ring.sweep_owed and not self.sweep
         discovers = thorough and may_open and (sweeps_next or self._check_is_due())
         return AskPods(
@@ -200,7 +198,7 @@ class _Rotation(Draft):
             gate=may_open,
             thorough=thorough,
             version=thorough and not request.attest,
-            kms_health=has_kms and bool(may_open or thorough),
+            kms_health=(may_open or thorough) and self._health_matters(),
             resources=[
                 *((self.intent.resources or ()) if decrypts else ()),
                 *(coverage.switchable(ring) if ring and discovers else ()),
@@ -212,6 +210,16 @@ class _Rotation(Draft):
             serial=writes and bool(ring and ring.names_serial) and self.delivery.mode is Mode.RELOAD,
             write=writes and may_open and self._is_around_a_sweep() and bool(evidence.expected.secrets_kms),
         )
+
+    def _health_matters(self) -> bool:
+        """A dead plugin makes the answer slow, and one that only reads may be on its way out."""
+        ring, wish = self.ring, self.intent.key
+        if self.view.evidence.expected.kms_names or (
+            ring and isinstance(wish, Key) and plugins.redirected(ring, wish)
+        ):
+            return True
+        keys = (key for each in self.delivery.configs for keys in each.providers.values() for key in keys)
+        return any(key.kms for key in keys) and bool(self._long_unready() or not self.view.carried)
 
     def _is_around_a_sweep(self) -> bool:
         return self.ring is not None and self.ring.phase not in (Phase.READ_ONLY_DEPLOY, Phase.WRITE_PROMOTE)

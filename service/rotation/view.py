@@ -25,7 +25,7 @@ from service.rotation.witness import Reading, Witnessed
 _SHOWN_RIGHTS = 14
 _NO_KEY_HELPS = (
     "Retired keys are put back. If this lasts, import an export from the time of the backup, or name "
-    "a retired KMS key in keepKeys. A revoked key that has been forgotten needs `keyring import --allow-revoked`"
+    "a retired KMS key in keepKeys. A forgotten revoked key needs `keyring import --allow-revoked`"
 )
 
 
