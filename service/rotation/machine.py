@@ -249,6 +249,7 @@ class _Decision:
             ring = replace(ring, guest=standing.guest, home=standing.home, doubts=doubts)
         if ring.witnessed is None and ring.phase is Phase.IDLE and seen.witnessed and seen.verdict.open:
             ring = replace(ring, witnessed=seen.witnessed.counts)
+        ring = retention.with_written_target(ring, seen.mark, seen.witnessed.keys if seen.witnessed else ())
         self.ring = replace(ring, names_serial=True) if seen.needs_serial else ring
         read = seen.witnessed.since(ring) if seen.witnessed else ()
         with self._unless_refused():

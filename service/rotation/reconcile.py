@@ -9,8 +9,8 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from service.api.meta import FIELD_MANAGER
-from service.api.workloads import Pod
 from service.rotation import (
+    asking,
     canary,
     coverage,
     datastore,
@@ -30,7 +30,6 @@ from service.rotation.actions import (
     ClaimGuest,
     CreateJob,
     Question,
-    ReadAll,
     RemoveTrials,
     StartErasure,
     StartSweep,
@@ -38,6 +37,7 @@ from service.rotation.actions import (
     TakeSlot,
     TryKey,
 )
+from service.rotation.asking import Asking
 from service.rotation.blockers import Blocked, Blocker, Reason
 from service.rotation.canary import Proof
 from service.rotation.decision import Decision, Draft
@@ -45,7 +45,7 @@ from service.rotation.delivery import Delivery
 from service.rotation.gate import Mode
 from service.rotation.intent import Intent
 from service.rotation.keyring import Keyring, Phase
-from service.rotation.keys import Entropy, Key
+from service.rotation.keys import Entropy
 from service.rotation.machine import Observed, Step
 from service.rotation.memory import Memory, Tried
 from service.rotation.replicas import Replicas
@@ -101,10 +101,10 @@ class _Rotation(Draft):
             self.ring and self.ring.doubts
         )
         share = 0 if faulted else (int.from_bytes(self.entropy(2)) + 1) / 65536
+        idle = self.ring and self.ring.phase is Phase.IDLE
+        checked = (last and last.state) or (self._state(self.ring) if idle else "")
         self.remember(
-            next_check=self.now.clock + share * self._interval(),
-            checked=self._state(self.ring) if self.ring and self.ring.phase is Phase.IDLE else "",
-            verification=last,
+            next_check=self.now.clock + share * self._interval(), checked=checked, verification=last
         )
 
     def decide(self) -> Decision | Question:
@@ -119,8 +119,8 @@ class _Rotation(Draft):
                 self._count_reverts(view.stored)
             if not self.snapshot.answers:
                 return self._without_answers()
-            if self.snapshot.readings is None and (suspects := self._suspects()):
-                return ReadAll(suspects, self._patterns())
+            if self.snapshot.readings is None and (suspects := self._asking.suspects()):
+                return suspects
             self._check()
             return self._paused(self._step()) if self.request.paused else self._advance()
         except Deferred as deferred:
@@ -153,7 +153,7 @@ class _Rotation(Draft):
     def _without_answers(self) -> Decision | AskPods:
         draft, evidence, memory = self._step(), self.view.evidence, self.memory
         # An unready pod may know why.
-        if self._check_is_due() or self._long_unready() or memory.must_ask:
+        if self._asking.check_is_due or self._asking.long_unready or memory.must_ask:
             return self._ask(thorough=True, decrypts=bool(draft.ring.decrypting()))
         if self.request.paused:
             return self._paused(draft)
@@ -170,14 +170,14 @@ class _Rotation(Draft):
             return self._report(self.ring, False, [*draft.blockers, *gate.judge_objects(evidence)])
         if draft.awaits_gate:
             # From the sweep on, what the pods have read bears on what happens when the gate opens.
-            counts = self._is_around_a_sweep() and not gate.judge_objects(evidence)
+            counts = self._asking.is_around_a_sweep and self._asking.may_open
             return self._ask(thorough=counts or self._has_unproven_pods() or draft.ring.phase is Phase.IDLE)
         return self._report(self.ring, draft.settled, draft.blockers)
 
     def _paused(self, draft: Step) -> Decision:
         self.end_sweep()
         self.end_erasure()
-        self.remember(must_ask=bool(self.snapshot.answers and self._is_at_rest() and not draft.settled))
+        self.remember(must_ask=bool(self.snapshot.answers and self.view.at_rest and not draft.settled))
         waiting = [b for b in gate.check_departures(self.view.evidence) if b.reason is Reason.POD_VANISHED]
         if waiting or not draft.settled:
             waiting.insert(0, Blocker(Reason.PAUSED, "The rotation is paused"))
@@ -185,95 +185,21 @@ class _Rotation(Draft):
             self.ring, not waiting, [*waiting, *(b for b in draft.blockers if b.reason.stalls)]
         )
 
+    @property
+    def _asking(self) -> Asking:
+        return Asking(self.view, self.intent, self.replicas.container["name"], self.memory, self.now.clock)
+
     def _ask(self, *, thorough: bool, decrypts: bool = False) -> AskPods:
-        ring, request, evidence = self.ring, self.request, self.view.evidence
-        may_open, container = not gate.judge_objects(evidence), self.replicas.container["name"]
-        running = [pod for pod in evidence.active if pod.status.pod_ip and pod.runs(container)]
-        uses_canary = request.canary != "Disabled"
-        writes = uses_canary and not (request.previewing or request.paused) and ring is not None
-        sweeps_next = ring and ring.phase is Phase.MIGRATING and ring.sweep_owed and not self.sweep
-        discovers = thorough and may_open and (sweeps_next or self._check_is_due())
-        return AskPods(
-            running if request.attest and (may_open or thorough) else [],
-            gate=may_open,
-            thorough=thorough,
-            version=thorough and not request.attest,
-            kms_health=(may_open or thorough) and self._health_matters(),
-            resources=[
-                *((self.intent.resources or ()) if decrypts else ()),
-                *(coverage.switchable(ring) if ring and discovers else ()),
-            ],
-            wake=bool(discovers) and self._is_at_rest(),
-            whereabouts=may_open or thorough,
-            canary=uses_canary,
-            mark=uses_canary,
-            serial=writes and bool(ring and ring.names_serial) and self.delivery.mode is Mode.RELOAD,
-            write=writes and may_open and self._is_around_a_sweep() and bool(evidence.expected.secrets_kms),
-        )
-
-    def _health_matters(self) -> bool:
-        """A dead plugin makes the answer slow, and one that only reads may be on its way out."""
-        ring, wish = self.ring, self.intent.key
-        if self.view.evidence.expected.kms_names or (
-            ring and isinstance(wish, Key) and plugins.redirected(ring, wish)
-        ):
-            return True
-        keys = (key for each in self.delivery.configs for keys in each.providers.values() for key in keys)
-        return any(key.kms for key in keys) and bool(self._long_unready() or not self.view.carried)
-
-    def _is_around_a_sweep(self) -> bool:
-        return self.ring is not None and self.ring.phase not in (Phase.READ_ONLY_DEPLOY, Phase.WRITE_PROMOTE)
-
-    def _is_at_rest(self) -> bool:
-        ring, stored = self.ring, self.view.stored
-        return bool(
-            ring and stored and self.view.carried and ring.phase is Phase.IDLE and ring.settled == stored.name
-        )
-
-    def _check_is_due(self) -> bool:
-        """A restore of etcd restarts every apiserver, so new ones are checked as soon as they are Ready."""
-        changed = self.memory.checked != self._state(self.ring) and not gate.judge_objects(self.view.evidence)
-        due = self.now.clock >= (self.memory.next_check or 0)
-        return self.ring is not None and (due or (changed and self._is_at_rest()))
+        return self._asking.pods(thorough=thorough, decrypts=decrypts, sweeping=bool(self.sweep))
 
     def _state(self, ring: Keyring | None) -> str:
-        """What a check is about."""
-        pods = sorted((witness.process(p), p.ready) for p in self.replicas.pods if not p.status.finished)
-        keys = ring and (ring.serial, ring.phase, ring.swept_at, ring.settled)
-        return canary.digest(self.request.generation, pods, self.delivery.config_hash, keys)
-
-    def _long_unready(self) -> list[Pod]:
-        uids = {
-            uid for uid, since in self.memory.unready if self.now.clock - since >= pacing.START_UP_SECONDS
-        }
-        return [pod for pod in self.replicas.pods if pod.metadata.uid in uids]
+        return asking.state(self.request, self.replicas.pods, self.delivery, ring)
 
     def _interval(self) -> float:
         intervals = self.snapshot.intervals
         return min(intervals) if self.ring and self.ring.kms_names() else intervals.verify
 
     # With the guest's answers.
-
-    def _suspects(self) -> list[Pod]:
-        """The pods that may be unable to read something. One with no config counts nothing."""
-        ring, view = self.ring, self.view
-        stale = ring and self._is_at_rest() and view.witnessed.since(ring)
-        uncounted = ring and self._is_at_rest() and not witness.sees_all(ring)
-        return [
-            pod
-            for pod, answer in view.counted
-            if stale
-            or self.memory.unreadable
-            or pod in self._long_unready()
-            or (
-                (answer.failed_reads or not answer.reads or uncounted)
-                and (witness.process(pod), answer.failed_reads) not in self.memory.read_all
-            )
-        ]
-
-    def _patterns(self) -> list[str]:
-        configured = (pattern for each in self.delivery.configs for pattern in each.providers)
-        return list(dict.fromkeys(self.ring.resources if self.ring else configured)) or ["secrets"]
 
     def _check(self) -> None:
         view, ring = self.view, self.ring
@@ -288,14 +214,12 @@ class _Rotation(Draft):
         if ring is None:
             return
         state, self.checked = self._state(ring), True
-        result = Verification(
-            *verification.verify(ring, view, at_rest=self._is_at_rest()), self.now.wall, state
-        )
+        result = Verification(*verification.verify(ring, view), self.now.wall, state)
         if result.passed is False or result.reason in verification.SILENT:
             self.notices.append(Notice(result.reason, result.message, warning=True))
         well = view.verdict.open and result.passed is not False and not view.unread
         wait = self._interval() if well else min(self._interval(), pacing.RECHECK_SECONDS)
-        checked = state if self._is_at_rest() else ""
+        checked = state if self.view.at_rest else ""
         self.remember(verification=result, next_check=self.now.clock + wait, checked=checked)
 
     def _advance(self) -> Decision | TryKey:
@@ -402,7 +326,7 @@ class _Rotation(Draft):
         """At its end, while its object can still be deleted. Later, what a back-out or a restore left."""
         ring, pods = step.ring, [pod for pod in self.view.evidence.active if pod.ready]
         passed = bool(self.ring and self.ring.trial) and not ring.trial and self.view.verdict.open
-        tidies = step.opened or (self.checked and self._is_at_rest())
+        tidies = step.opened or (self.checked and self.view.at_rest)
         may_be_left = tidies and any(key.kms for key in ring.keys.values())
         if (
             pods
@@ -508,7 +432,7 @@ class _Rotation(Draft):
             reads_all=view.reads_all if self.request.attest else self.answers.thorough,
             witnessed=view.witnessed if self.answers.thorough and self.request.attest else None,
             standing=view.standing if self.snapshot.answers else None,
-            plugins=health.of_plugins(view, self._long_unready()),
+            plugins=health.of_plugins(view, self._asking.long_unready),
             census=sweep.census if sweep else None,
             erasure_left=self.erasure.left if self.erasure else None,
             vet=self._vet,

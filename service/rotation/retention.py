@@ -41,12 +41,31 @@ def put_back(
             else:
                 wanted = lacks_key or (key.id in likely and not ring.is_revoked(key))
             needed += [key.id] if wanted else []
-        resources[pattern] = entry.reading(*needed, *([PLAINTEXT.id] if lacks_key else []))
+        if lacks_key:  # plaintext too, and a target that was given up as never having written
+            needed += [id_ for id_, key in ring.keys.items() if not key.kms and id_ not in entry.configured]
+        resources[pattern] = entry.reading(*needed)
     return (
         ring
         if resources == ring.resources
         else replace(ring, resources=resources, sweep_owed=True).unretired(now)
     )
+
+
+def with_written_target(ring: Keyring, mark: Mark | None, read: Collection[str]) -> Keyring:
+    """A keyring that was restored does not know that its target went on to write, and would give it up.
+
+    `read` names the keys that the pods have found objects under.
+    """
+    if ring.target == ring.active:  # it only gains resources
+        return ring
+    marked = mark.keys if mark and mark.id != ring.mark else ()
+    resources = {
+        pattern: entry.reading(entry.target)
+        if entry.target and (entry.target in marked or ring.keys[entry.target].name in read)
+        else entry
+        for pattern, entry in ring.resources.items()
+    }
+    return ring if resources == ring.resources else replace(ring, resources=resources, sweep_owed=True)
 
 
 def missing(ring: Keyring, intent: Intent) -> list[str]:

@@ -15,12 +15,12 @@ UNSWEPT = (RESTORED, STALE, Reason.UNREADABLE_DATA)
 SILENT = (Reason.ATTESTATION_FAILED, Reason.GUEST_UNREACHABLE)
 
 
-def verify(ring: Keyring, view: View, *, at_rest: bool) -> tuple[bool | None, str, str]:
+def verify(ring: Keyring, view: View) -> tuple[bool | None, str, str]:
     """Whether it passed, with a reason and a message. None if that could not be told."""
     evidence, verdict, mark = view.evidence, view.verdict, view.answers.mark
     if view.unreadable:
         return False, view.unreadable.reason, view.unreadable.message
-    if not at_rest:
+    if not view.at_rest:
         return None, NOT_CHECKED, "The guest is checked once it is idle"
     for doubt in view.standing.doubts:
         if doubt.reason is not Reason.KEYRING_MOVED:

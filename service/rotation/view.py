@@ -12,7 +12,7 @@ from service.rotation.delivery import Delivery
 from service.rotation.gate import Evidence, Expectation, Mode, Verdict
 from service.rotation.ghosts import Departures, Orphan
 from service.rotation.intent import Intent
-from service.rotation.keyring import Keyring
+from service.rotation.keyring import Keyring, Phase
 from service.rotation.keys import Key
 from service.rotation.memory import Memory
 from service.rotation.ownership import Standing
@@ -105,6 +105,13 @@ class View:
             orphans,
             leaseless,
             standing,
+        )
+
+    @property
+    def at_rest(self) -> bool:
+        ring, stored = self.snapshot.ring, self.stored
+        return bool(
+            ring and stored and self.carried and ring.phase is Phase.IDLE and ring.settled == stored.name
         )
 
     # Who is on which config.

@@ -29,11 +29,13 @@ class Witnessed:
     """By process, then by the name of a KMS key or "" for any key: reads under keys that do not write."""
 
     counts: dict[str, dict[str, int]] = field(default_factory=dict)
+    keys: frozenset[str] = frozenset()  # the names of all that have read something
 
     @classmethod
     def of(cls, ring: Keyring, answers: Mapping[str, Attestation]) -> "Witnessed":
         """`answers` are by process."""
-        return cls({name: counts for name, it in answers.items() if (counts := _stale(ring, it))})
+        keys = frozenset(read.key for answer in answers.values() for read in answer.reads or ()) - {""}
+        return cls({name: counts for name, it in answers.items() if (counts := _stale(ring, it))}, keys)
 
     def since(self, ring: Keyring) -> set[str]:
         """What has been read since the last sweep. A process that began after it has no count there."""

@@ -206,6 +206,8 @@ MENDS_UNDONE = [
             ),
             edit(adoption.adopt, "if entry.target and not", "if False and not"),
             _THE_DELIVERED_CONFIG_DECIDES,
+            lambda patch: patch.setattr(retention, "with_written_target", lambda ring, *_: ring),
+            lambda patch: patch.setattr(retention, "put_back", lambda ring, *_, **__: ring),
             lambda patch: patch.setattr("tests.model.invariants.superseded", lambda state: frozenset()),
         ],
     ),

@@ -4,10 +4,11 @@ import pytest
 
 from service.rotation import attestation
 from service.rotation.attestation import Attestation, Counters, Read
+from service.rotation.canary import Mark
 from service.rotation.keyring import Phase
 from service.rotation.witness import Witnessed
 from tests.rotation.simulation import Simulation, kms, local
-from tests.rotation.test_recovery import names, through
+from tests.rotation.test_recovery import held_before_promotion, names, through
 
 
 def line(prefix, count, status="OK", way="from_storage", resource='resource="secrets",'):
@@ -84,3 +85,16 @@ def test_plaintext_can_be_put_back_by_a_keyring_that_has_never_known_it():
     simulation = Simulation({"secrets": (local("a"),)}).want(local("a"))
     simulation.settle()
     assert names(simulation.decide(lacks_key=True).ring) == ["a", "plaintext"]
+
+
+@pytest.mark.parametrize("evidence", ["mark", "witnessed", "lacks_key"])
+def test_a_restored_keyring_does_not_give_up_a_target_that_has_written_since(evidence):
+    simulation = held_before_promotion("a").want(local("another"))
+    if evidence == "lacks_key":  # the pods could not be asked in time
+        assert "new" not in names(simulation.step(gate_open=False).ring)
+    seen = {
+        "mark": Mark("later", keys=(local("new").id,)),
+        "witnessed": witnessed(simulation.ring, new=20),
+        "lacks_key": True,
+    }
+    assert "new" in names(simulation.decide(**{evidence: seen[evidence]}).ring)

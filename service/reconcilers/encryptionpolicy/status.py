@@ -77,8 +77,9 @@ def last_check(status: PolicyStatus) -> Verification | None:
         return None
     passed = {"True": True, "False": False}.get(verified.status)
     time = standing.moment(status.last_verified_time) or datetime.fromtimestamp(0, UTC)
-    state = status.checked_state or ("" if passed is None else "unknown")
-    return Verification(passed, verified.reason, verified.message, time, state)
+    if passed is not None and not status.checked_state:  # nothing says what it was about
+        return Verification(None, NOT_CHECKED, _NOT_CHECKED.message, time)
+    return Verification(passed, verified.reason, verified.message, time, status.checked_state or "")
 
 
 def _datastore(record: EtcdRecord) -> DatastoreStatus:
