@@ -265,8 +265,9 @@ def _expectation(request: Request, ring: Keyring | None, delivery: Delivery) -> 
     expected = Expectation(
         delivery.config_hash, delivery.annotations, attest=request.attest, mode=delivery.mode
     )
-    if ring is None or not (names := ring.kms_names()):
+    if ring is None:
         return expected
+    names = ring.kms_names()
     secrets = ring.keys[ring.entry("secrets").write]
     others = any(key.kms and key.name not in names for keys in ring.providers().values() for key in keys)
     secrets_kms = secrets.name if secrets.kms and secrets.name in names else ""

@@ -43,6 +43,27 @@ async def test_an_old_config_secret_that_no_pod_uses_brings_no_retired_kms_key_b
     await plane.assert_all_under(active)
 
 
+async def test_a_dead_key_whose_sidecar_still_runs_can_be_dropped(
+    sandbox, make_plane, start_controller, namespace
+):
+    def overlook_kms(workload):
+        steps.apiserver(workload)["readinessProbe"]["httpGet"]["path"] = "/readyz?exclude=kms-providers"
+
+    plane = await make_plane(secrets=3)
+    await start_controller()
+    await plane.apply(key=plane.kms(namespace))
+    await plane.policy.ready(completed=1)
+    await plane.policy.set(key=GENERATED)
+    active = (await plane.policy.ready(completed=2))["activeKey"]
+    sandbox.refuse_kms(namespace, "Status", "this key has been deleted")
+
+    await steps.edit_workload(plane, overlook_kms)
+    await plane.policy.set(previousKeysLimit=0)
+    await plane.policy.ready(completed=2)
+    assert await steps.configured(plane) == [active["name"]]
+    await plane.assert_all_under(active)
+
+
 async def test_a_config_that_a_pod_refused_is_taken_back_until_there_is_cause_to_try_again(
     sandbox, make_plane, start_controller
 ):
