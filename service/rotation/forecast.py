@@ -89,6 +89,9 @@ def forecast(
 
 def _after(step: Step, seen: Observed) -> Observed:
     delivered = step.revision
+    key_ids = (
+        seen.verdict.key_ids if step.ring.phase is Phase.MIGRATING else {}
+    )  # a target's is not known yet
     return replace(
         seen,
         configs=[FoundConfig(delivered.config_hash, step.ring.providers())],
@@ -98,7 +101,7 @@ def _after(step: Step, seen: Observed) -> Observed:
         new_mark="",
         lacks_key=False,
         witnessed=Witnessed(step.ring.witnessed or {}),
-        plugins=replace(seen.plugins, refused="", key_ids={}, same_key_id=True),
+        plugins=replace(seen.plugins, refused="", key_ids=key_ids, same_key_id=True),
         target_version=step.ring.replaces,
         swept=step.sweep,
         reads_all=True,

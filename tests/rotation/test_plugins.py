@@ -6,9 +6,13 @@ import pytest
 
 from service.rotation.blockers import Blocker, Reason
 from service.rotation.canary import Proof
+from service.rotation.forecast import Action, forecast
+from service.rotation.gate import Verdict
 from service.rotation.keyring import Phase
 from service.rotation.keys import Key, Kms, Plugin
+from service.rotation.machine import Observed
 from service.rotation.plugins import Plugins
+from service.rotation.revision import for_rollout
 from tests.rotation.simulation import GENERATED, Simulation, kms
 from tests.rotation.test_recovery import names, through
 
@@ -118,3 +122,14 @@ def test_a_plugin_that_a_pod_refuses_stays_out_until_it_is_approved(wish):
         assert (names(step.ring), step.blockers[0].reason) == (["a"], Reason.KMS_UNHEALTHY)
     simulation.want(approvals=frozenset({step.blockers[0].approval}))
     assert [len(names(simulation.step(**reload).ring)) for _ in range(2)][-1] == 2
+
+
+@pytest.mark.parametrize(
+    ("wish", "key_id", "configs"), [(MOVED, "1", 3), (kms("a"), "2", 3), (kms("a"), "1", 0)]
+)
+def test_a_look_ahead_counts_the_configs_of_each_trial(wish, key_id, configs):
+    simulation = under("1").want(wish)
+    verdict = Verdict(True, config_hash=simulation.found.hash, key_ids={"a": key_id})
+    seen = Observed(simulation.now, [simulation.found], simulation.revision.__eq__, verdict, canary=True)
+    ahead = forecast(simulation.intent, simulation.ring, seen, for_rollout, lone=True)
+    assert ahead.count(Action.DELIVER) == configs

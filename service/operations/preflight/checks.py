@@ -79,6 +79,10 @@ async def _look_ahead(
     plan: Plan, spec: PolicySpec, cluster: Cluster, snapshot: Snapshot, decision: Decision, client: Client
 ) -> None:
     replicas, delivery, intent, seen = snapshot.replicas, snapshot.delivery, snapshot.intent, decision.seen
+    if spec.key.kms and snapshot.ring:  # it can say more of changed settings than the refusal that they meet
+        with suppress(documents.DocumentError):
+            kms_plugins.check_shape(spec.key.kms.sidecars)
+            plan.checks += plugins.check_settings(spec.key.kms, snapshot.ring)
     if refusal := _refusal(decision):
         raise Blocked(refusal.reason, refusal.message)
     assert replicas and delivery and intent and seen and cluster.guest  # noqa: PT018
@@ -99,7 +103,7 @@ async def _look_ahead(
         await _rehearse(plan, replicas.workload, patches[-1], client)
         plan.checks += outlook.check_strategy(replicas.workload)
     if spec.key.kms:
-        _check_plugins(plan, spec.key.kms, replicas, snapshot.ring, patches)
+        _check_plugins(plan, spec.key.kms, replicas, patches)
     if snapshot.ring:
         plan.checks += outlook.check_old_keys(spec, snapshot.ring, ahead)
     if spec.paused:
@@ -110,9 +114,7 @@ async def _look_ahead(
     await check_guest(plan, cluster.guest, server, spec, swept or ahead.last.swept_patterns())
 
 
-def _check_plugins(
-    plan: Plan, kms: KmsKey, replicas: Replicas, ring: Keyring | None, patches: Sequence[Json]
-) -> None:
+def _check_plugins(plan: Plan, kms: KmsKey, replicas: Replicas, patches: Sequence[Json]) -> None:
     try:
         kms_plugins.check_shape(kms.sidecars)
     except documents.DocumentError as error:
@@ -125,7 +127,6 @@ def _check_plugins(
     apiserver = replicas.container | {"volumeMounts": mounts}
     plan.checks += plugins.check_socket(kms, pod, apiserver)
     plan.checks += plugins.check_ports(pod, apiserver, [each["name"] for each in kms.sidecars])
-    plan.checks += plugins.check_settings(kms, ring) if ring else ()
 
 
 async def _check_references(plan: Plan, spec: PolicySpec, reader: Reader) -> None:
