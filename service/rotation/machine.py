@@ -292,7 +292,7 @@ class _Decision:
     def _mend(self, wish: Key) -> None:
         """Settings that may reach another key are first tried beside the old ones, while those work."""
         ring = self.ring
-        held = None if self.first_contact else plugins.redirected(ring, wish)
+        held = None if self._takes_over else plugins.redirected(ring, wish)
         token = f"Settings-{canary.digest(held and held.kms, wish.kms)[:8]}"
         if held and token not in self.intent.approvals and held.name not in self.seen.plugins.dead:
             self._redirect = wish

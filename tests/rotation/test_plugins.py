@@ -4,6 +4,7 @@ import hashlib
 
 import pytest
 
+from service.rotation.adoption import FoundConfig
 from service.rotation.blockers import Blocker, Reason
 from service.rotation.canary import Proof
 from service.rotation.forecast import Action, forecast
@@ -133,3 +134,12 @@ def test_a_look_ahead_counts_the_configs_of_each_trial(wish, key_id, configs):
     seen = Observed(simulation.now, [simulation.found], simulation.revision.__eq__, verdict, canary=True)
     ahead = forecast(simulation.intent, simulation.ring, seen, for_rollout, lone=True)
     assert ahead.count(Action.DELIVER) == configs
+
+
+def test_a_lost_keyring_is_no_way_round_the_trial_of_new_settings():
+    simulation = through(with_sidecar()).want(with_sidecar(args=["--key=b"]))
+    found = FoundConfig.parse(simulation.revision.config, "", simulation.revision.plugins, serial=3)
+    simulation.ring, simulation.found = None, found
+    step = simulation.decide(canary=True)
+    assert step.revision.plugins == simulation.revision.plugins
+    assert Reason.SIDECAR_CONFLICT in [each.reason for each in step.blockers]
