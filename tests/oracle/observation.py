@@ -1,0 +1,33 @@
+"""One look at a control plane, which a simulation or a real cluster can give alike."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+
+from tests.oracle import configs, values
+
+
+@dataclass(frozen=True)
+class Server:
+    name: str
+    config: bytes | None  # that it has really loaded
+    # Whether a provider whose name fits a value decrypts it too. Two keys may share a name.
+    opens: Callable[[configs.Provider, bytes], bool] = lambda provider, data: True
+    key_ids: Mapping[str, str] = field(default_factory=dict)  # by KMS name, the one that it writes with
+
+    def reads(self, value):
+        return any(
+            values.is_under(value.data, provider.kind, provider.name) and self.opens(provider, value.data)
+            for provider in configs.providers(self.config, value.resource)
+        )
+
+
+@dataclass(frozen=True)
+class Observation:
+    time: float
+    etcd: Sequence[values.Value]
+    servers: Sequence[Server]  # every process that runs, whatever its pod says
+    upcoming: Sequence[Server] = ()  # as one would be if it started or reloaded now
+    policy: Mapping | None = None  # as JSON
+    copies: Mapping[str, bytes] = field(default_factory=dict)  # each Secret that the controller has written
+    attended: bool = True  # a controller runs, and can write the status
+    hindered: bool = False  # something keeps it from making repairs
