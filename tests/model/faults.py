@@ -20,14 +20,21 @@ def fault(name):
 
 def moves(world, state):
     if state.faults:
-        for kind in world.bounds.kinds:
-            for after in KINDS[kind](world, state._replace(faults=state.faults - 1)):
-                after = after if after.faults else after._replace(previous=None)
-                yield kind, after
-                if after.damaged and not state.damaged:  # else the import comes once nothing moves
-                    yield from ((f"{kind}, and {what}", each) for what, each in world.imports(after))
+        yield from _strikes(world, state)
+        for stalled in _stall(world, state) if world.bounds.midway else ():
+            where = f"before the reconcile's {stalled.stalled.node.request[0]}"
+            yield from ((f"{what}, {where}", after) for what, after in _strikes(world, stalled))
     if state.policy.paused or any(pod.state == GHOST for pod in state.pods):  # these may last
         yield from (("time passes", after) for after in _time(world, state))
+
+
+def _strikes(world, state):
+    for kind in world.bounds.kinds:
+        for after in KINDS[kind](world, state._replace(faults=state.faults - 1)):
+            after = after if after.faults else after._replace(previous=None)
+            yield kind, after
+            if after.damaged and not state.damaged:  # else the import comes once nothing moves
+                yield from ((f"{kind}, and {what}", each) for what, each in world.imports(after))
 
 
 # The controller.
@@ -181,9 +188,6 @@ def _put_back(world, state, old):
 def _revert(world, state):
     """To the user's own manifest, or one step back. Putting our bytes back as well is `revert and undo`."""
     if state.workload:
-        ring, target = state.keyring, state.target
-        if ring and target and target.write not in ring.entry("secrets").configured:
-            state = state._replace(hidden=state.hidden | {target.write})
         for old in dict.fromkeys(filter(None, (world.original, state.previous))):
             if (after := _put_back(world, state, old)).target is not state.target:
                 yield after
@@ -272,7 +276,7 @@ def _restore_further(world, state):
     ring = state.keyring
     entry = ring and ring.entry("secrets")
     for key in set(entry.earlier) - set(entry.configured) if ring and not state.stalled else ():
-        after = state._replace(stored=frozenset(), established=key, foreign=state.foreign | {None})
+        after = state._replace(stored=frozenset(), established=key, stray=state.stray | {key})
         yield _restored(world, after, {key})
 
 
@@ -324,8 +328,8 @@ def _damaged(world, state, mixes):
         if mix == ("lost",) * 3:  # the namespace
             after = after._replace(pods=(), policy=after.policy._replace(status=None))
         if after._replace(tick=state.tick) != state:
-            foreign = {each.content.config for each in after.secrets if each not in state.secrets} | {None}
-            foreign |= {after.target} - {state.target}
+            foreign = {each.content.config for each in after.secrets if each not in state.secrets}
+            foreign = (foreign | {after.target} - {state.target}) - {None}
             results[
                 after._replace(
                     damaged=True, tick=after.tick // 100 * 100 + 50, foreign=state.foreign | foreign

@@ -1,7 +1,8 @@
 """The invariants of docs/protocol.md, over the model's states and the controller's writes.
 
-A server on a config that someone else put in place may lack keys through no fault of ours. It is owed a
-repair, which the search checks at the end of each run, and no promise meanwhile.
+A server on a config that someone else put in place may lack keys through no fault of ours, and may write
+with one that the others lack. Only that server and that key are excused, and only until they are repaired,
+which the search checks at the end of each run.
 """
 
 from service.rotation.blockers import Reason
@@ -20,14 +21,13 @@ def _require(holds, invariant, why):
 
 
 def always(state):
-    if state.foreign:
-        return
-    for server in state.servers:
-        writers = {other.loaded.write for other in state.servers}
+    writers = {server.loaded.write for server in state.servers} - state.stray
+    needed = state.needed - state.stray
+    for server in (server for server in state.servers if server.loaded not in state.foreign):
         _require(
             writers <= server.loaded.keys, "2, read before write", f"{server} cannot read another's writes"
         )
-        _require(state.needed <= server.loaded.keys, "1, readable", f"{server} lacks a key that has written")
+        _require(needed <= server.loaded.keys, "1, readable", f"{server} lacks a key that has written")
 
 
 def on_delivery(state, config, run):
@@ -83,7 +83,9 @@ def on_write(before, after, run):
     )
     if swept:
         recorded = {f"{new.active}#{key_id}" for key_id in new.key_ids.values()}
-        true = after.stored <= recorded if recorded else after.needed == {new.active}
+        # No write to the keyring can depend on a pod. What changes after its last answer is the next check's.
+        stored = after.stored - (run.late or set())
+        true = stored <= recorded if recorded else {each.partition("#")[0] for each in stored} == {new.active}
         _require(true, "7, say only what is so", "a sweep was called whole with objects under another key")
 
 
@@ -128,10 +130,8 @@ def at_rest(bounds, state, status):
         return True
     if not (status.settled or (refused and status.ring.phase in (Phase.IDLE, Phase.READ_ONLY_DEPLOY))):
         return False
-    # Only a sweep finds what was written under a config that we never saw, and a refusal puts that off.
-    waiting = state.hidden if refused and status.ring.phase is Phase.READ_ONLY_DEPLOY else frozenset()
     for server in state.servers:
-        _require(state.needed - waiting <= server.loaded.keys, "1, readable", f"{server} was never repaired")
+        _require(state.needed <= server.loaded.keys, "1, readable", f"{server} was never repaired")
     if status.settled and "revoking" in state.policy.wish:
         kept = any(b"unix:///vault" in data for each in state.secrets for data in each.content.data.values())
         _require(not kept, "7, say only what is so", "it is Ready, and a Secret of ours has the revoked key")

@@ -29,6 +29,7 @@ def explore(bounds):
         )
 
     def visit(label, state, parent):
+        state = state.without_spent_excuses()
         number = numbers.get(state)
         if number is None:
             number = numbers[state] = len(states)

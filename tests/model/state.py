@@ -33,6 +33,7 @@ class Bounds:
     leases: bool = True
     on_delete: bool = False
     canary: bool = True
+    midway: bool = False  # faults also strike between two requests of a reconcile, which then stalls
     cannot_decrypt: bool = False  # the KMS refuses Decrypt until someone is told
     name: str = field(default="", compare=False)
 
@@ -41,7 +42,8 @@ class Bounds:
         odd += ["no canary"] * (not self.canary) + ["Decrypt denied"] * self.cannot_decrypt
         parts = ["Reload" if self.reload else "Rollout", f"{self.kind} of {self.replicas}", *odd]
         change = f"{self.start or 'unencrypted'} to {self.wanted}"
-        return ", ".join([*parts, *["OnDelete"] * self.on_delete, change, f"{self.faults} of {self.name}"])
+        faults = f"{self.faults} of {self.name}{', also in mid-reconcile' * self.midway}"
+        return ", ".join([*parts, *["OnDelete"] * self.on_delete, change, faults])
 
 
 class Interned:
@@ -181,6 +183,7 @@ class Run(NamedTuple):
     superseded: frozenset
     blind: bool = False  # a read has failed
     deposed: bool = False
+    late: frozenset | None = None  # what pods have begun to write with since they last answered it
 
 
 class State(NamedTuple):
@@ -213,8 +216,10 @@ class State(NamedTuple):
     ever_wrote: frozenset = frozenset()
     established: str = PLAINTEXT.id  # the last key that every server wrote with
     superseded: frozenset = frozenset()
-    foreign: frozenset = frozenset()  # configs that someone else has put in place
-    hidden: frozenset = frozenset()  # the write keys of those that were replaced before we had looked
+    foreign: frozenset = frozenset()  # configs that someone else has put in place, while they are in use
+    stray: frozenset = (
+        frozenset()
+    )  # keys that those or a restore have put in etcd, until every config has them
     damaged: bool = False  # an object of ours was lost or rolled back, and nothing has been imported
     unseen: bool = False  # etcd has changed in a way that leaves no trace
 
@@ -261,7 +266,34 @@ class State(NamedTuple):
     def with_pod(self, old, new):
         pods = sorted([pod for pod in self.pods if pod is not old] + [new] * bool(new))
         state = self._replace(pods=tuple(pods))
-        return state.writing(new.written) if new and new.loaded else state
+        if not (new and new.loaded):
+            return state
+        if new.loaded in self.foreign:
+            state = state._replace(stray=self.stray | {new.loaded.write})
+        if (run := self.stalled) and run.late is not None and new.written not in self.stored:
+            state = state._replace(stalled=run._replace(late=run.late | {new.written}))
+        return state.writing(new.written)
+
+    def without_spent_excuses(self):
+        """So that the invariants hold in full again as soon as someone else's harm has been repaired."""
+        if self.damaged or not (self.foreign or self.stray):
+            return self
+        templates = [pod.template for pod in self.pods]
+        templates += [self.workload.template, self.workload.rolling_to] if self.workload else []
+        in_use = {
+            *map(self.config_for, templates),
+            *(c for pod in self.servers for c in (pod.loaded, pod.mounted)),
+        }
+        if reloaded := self.secret(RELOADED):  # a workload that is installed again will mount it
+            in_use.add(reloaded.content.config)
+        foreign = self.foreign & in_use
+        written = self.needed | {config.write for config in in_use if config}
+        lacking = (
+            key for key in self.stray & written if not all(c and key in c.keys for c in in_use or [None])
+        )
+        return self._replace(
+            foreign=foreign, stray=frozenset(lacking) | {each.write for each in foreign if each}
+        )
 
     def writing(self, *keys):
         sweep = self.sweep

@@ -18,10 +18,21 @@ RECOVERY = {"kinds": ("lose or roll back",), "name": "recovery"}
 DEPOSED = {"kinds": ("depose the leader",), "name": "a deposed leader"}
 GHOSTS = {"kinds": ("force-delete a pod", "delete a pod's Node", "pause", "restart"), "name": "ghosts"}
 REVERTS = {"kinds": ("revert", "ask for a key that is refused"), "name": "reverts and refusals"}
+_OF_THE_CONTROLLER = ("crash", "restart", "stall", "fail a request", "let time pass")
+# An apiserver's whole life between two requests of one reconcile is a risk that remains.
+_VISITS = (
+    "revert and undo",
+    "run a stray pod on a reverted template",
+    "run a reverted pod in a gap of the watch",
+)
+_OF_THE_WORLD = tuple(kind for kind in ANY["kinds"] if kind not in (*_OF_THE_CONTROLLER, *_VISITS))
+MIDWAY = {"kinds": _OF_THE_WORLD, "name": "the world's", "midway": True}
+RACES = MIDWAY | {"kinds": ("revert", "restore etcd", "restart a pod", "change the key_id"), "name": "races"}
 
 QUICK = [
     *(Bounds(reload, **ANY) for reload in BOTH),
     Bounds(True, **DEPOSED),
+    Bounds(True, **RACES),
     Bounds(True, start=None, **ANY),
     Bounds(kind="StatefulSet", **GHOSTS),
     *(
@@ -45,6 +56,8 @@ LONG = [
     Bounds(True, attestation="1.33", **ANY),
     Bounds(True, canary=False, **ANY),
     Bounds(start="generated", wanted="kms", cannot_decrypt=True, **ANY),
+    *(Bounds(reload, **MIDWAY) for reload in BOTH),
+    Bounds(True, faults=2, kinds=("stall", "revert"), name="stalls and reverts"),
     Bounds(True, faults=3, **REVERTS),
     Bounds(True, faults=2, kind="StatefulSet", **GHOSTS),
     *(mutant.bounds for mutant in mutants.ALL),

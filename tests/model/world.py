@@ -162,7 +162,7 @@ class World:
         return self.tampered(state) if not self.bounds.reload else state
 
     def tampered(self, state):
-        return state._replace(foreign=state.foreign | {state.target})
+        return state._replace(foreign=state.foreign | {state.target} - {None})
 
     # The controller.
 
@@ -192,6 +192,8 @@ class World:
         if node.request[0] == "try":
             state, proof = api.tried(state, node.request[1])
             return state, run._replace(node=node.after(proof, lambda: proof))
+        if node.request[0] == "ask":
+            run = run._replace(late=frozenset())
         if node.request[0] != "perform":
             return state, run._replace(node=node.after(*api.reply(self.bounds, state, node.request)))
         after = self._perform(state, node, run)
@@ -283,6 +285,8 @@ class World:
             return self.tampered(after)
         if after.target:
             invariants.on_delivery(before, after.target, run)
+        if after.damaged:  # it rests on what is left
+            after = self.tampered(after)
         revertible = after.faults and "revert" in " ".join(self.bounds.kinds)
         return self._backed_up(after._replace(previous=previous if revertible else None), again=True)
 
