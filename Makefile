@@ -2,6 +2,8 @@
 PYTHON ?= python3
 PYTEST_ARGS ?=
 BENCH_ARGS ?=
+SEED ?=
+MINUTES ?= 5
 
 BIN := .venv/bin
 PYTEST := $(BIN)/pytest --dist=loadfile --no-loadscope-reorder
@@ -10,7 +12,7 @@ NODES := $(BIN)/python -m service.sandbox.realnodes
 OLD_RELEASE := 0a6194e
 PIP := $(BIN)/python -m pip --disable-pip-version-check install --quiet
 
-.PHONY: demo test test-long test-node test-node-short lint bench binaries promtool pins
+.PHONY: demo test test-long test-walks test-node test-node-short lint bench binaries promtool pins
 
 demo: .venv/.sandbox
 	@$(BIN)/python -m service.sandbox.binaries etcd kube-apiserver kube-controller-manager >/dev/null
@@ -21,6 +23,10 @@ test: .venv/.dev binaries promtool
 
 test-long: .venv/.dev binaries
 	$(PYTEST) --numprocesses=4 -m 'long and not node' $(PYTEST_ARGS)
+
+# Long walks through a simulated world, from SEED on. With no SEED, the seeds are fresh.
+test-walks: .venv/.dev
+	$(BIN)/python -m tests.walks --minutes=$(MINUTES) $(if $(SEED),--seed=$(SEED))
 
 # These two need root, and Debian or Ubuntu. The scenarios mostly wait, so many run at once.
 test-node: .venv/.dev

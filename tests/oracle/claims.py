@@ -1,15 +1,9 @@
 """Which of the things that a policy's status says are not so."""
 
 import base64
+import functools
 
 from tests.oracle import configs, values
-
-_OWN_GROUP = ".canary.planekeeper.io"
-
-
-def is_data(value):
-    """The controller's test objects hold nothing, and a failed trial leaves one unreadable by design."""
-    return not value.resource.endswith(_OWN_GROUP)
 
 
 def is_true(policy, condition):
@@ -20,34 +14,36 @@ def is_true(policy, condition):
 def untrue(seen, unreadable, secrets):
     """Yields each claim with why. `secrets` has, by name, the bytes of every local key that a config had."""
     status = (seen.policy or {}).get("status", {})
-    strays = {
-        each["resource"]: why for each in status.get("resources", ()) if (why := _stray(seen, status, each))
-    }
-    for condition in ("Ready", "Verified"):
-        if is_true(seen.policy, condition) and (why := unreadable or next(iter(strays.values()), None)):
-            yield condition, why
-    for each in status.get("resources", ()):
-        if each["swept"] and each["resource"] in strays:
-            yield f"swept for {each['resource']}", strays[each["resource"]]
+    conditions = [each for each in ("Ready", "Verified") if is_true(seen.policy, each)]
+    for condition in conditions if unreadable else ():
+        yield condition, unreadable
+    entries = {each["resource"]: each for each in status.get("resources", ())}
+    for value in seen.data:
+        if not (entry := entries.get(_speaking_for(tuple(entries), value.resource))):
+            continue
+        claims = [*conditions, *[f"swept for {entry['resource']}"] * entry["swept"]]
+        if claims and not _is_under(value, entry["key"]):
+            yield from ((claim, f"{value} is not under {entry['key'].get('name')}") for claim in claims)
+        elif claims and _has_an_old_key_id(value, seen.servers):
+            # Only Verified speaks of key_ids. The others name a key, and follow once a sweep can begin.
+            why = f"{value} has a key_id that no apiserver writes with"
+            yield from ((claim, why) for claim in claims if claim == "Verified" or not seen.hindered)
     for key in status.get("revokedKeys", ()):
         if why := next(_traces(seen, key, secrets.get(key["name"], ())), None):
             yield f"revokedKeys for {key['name']}", why
 
 
-def _stray(seen, status, entry):
-    """A value that this entry of `status.resources` speaks for, and that is not under its key."""
-    patterns, key = [each["resource"] for each in status["resources"]], entry["key"]
-    for value in filter(is_data, seen.etcd):
-        covering = (pattern for pattern in patterns if configs.covers(pattern, value.resource))
-        if min(covering, key=lambda pattern: pattern.count("*"), default=None) != entry["resource"]:
-            continue
-        if not _is_under(value, key):
-            return f"{value} is not under {key.get('name', 'plaintext')}"
-        name, key_id = values.label(value.data).partition(":")[2], values.key_id(value.data)
-        current = {server.key_ids.get(name, key_id) for server in seen.servers}
-        if current and key_id not in current:
-            return f"{value} has the key_id {key_id}, which no apiserver writes with"
-    return None
+@functools.lru_cache(maxsize=1024)
+def _speaking_for(patterns, resource):
+    covering = (pattern for pattern in patterns if configs.covers(pattern, resource))
+    return min(covering, key=lambda pattern: pattern.count("*"), default=None)
+
+
+def _has_an_old_key_id(value, servers):
+    if (key_id := values.key_id(value.data)) is None:
+        return False
+    name = values.label(value.data).partition(":")[2]
+    return bool(servers) and all(server.key_ids.get(name, key_id) != key_id for server in servers)
 
 
 def _is_under(value, key):

@@ -1,6 +1,7 @@
 """One look at a control plane, which a simulation or a real cluster can give alike."""
 
-from collections.abc import Callable, Mapping, Sequence
+import functools
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from tests.oracle import configs, values
@@ -15,10 +16,10 @@ class Server:
     key_ids: Mapping[str, str] = field(default_factory=dict)  # by KMS name, the one that it writes with
 
     def reads(self, value):
-        return any(
-            values.is_under(value.data, provider.kind, provider.name) and self.opens(provider, value.data)
-            for provider in configs.providers(self.config, value.resource)
-        )
+        for provider in configs.providers(self.config, value.resource):
+            if values.is_under(value.data, provider.kind, provider.name) and self.opens(provider, value.data):
+                return True
+        return False
 
 
 @dataclass(frozen=True)
@@ -29,5 +30,16 @@ class Observation:
     upcoming: Sequence[Server] = ()  # as one would be if it started or reloaded now
     policy: Mapping | None = None  # as JSON
     copies: Mapping[str, bytes] = field(default_factory=dict)  # each Secret that the controller has written
+    unseen: Collection[str] = ()  # resources that the controller has had no way to know of
     attended: bool = True  # a controller runs, and can write the status
     hindered: bool = False  # something keeps it from making repairs
+
+    @functools.cached_property
+    def data(self):
+        """The values that have to be readable."""
+        return [each for each in self.etcd if not (is_a_test(each.resource) or each.resource in self.unseen)]
+
+
+def is_a_test(resource):
+    """The controller's test objects hold nothing, and a failed trial leaves one unreadable by design."""
+    return resource.endswith(".canary.planekeeper.io")

@@ -39,11 +39,12 @@ class Oracle:
         owed = self._acknowledged
         self._acknowledged = {(v.resource, v.name): v.revision for v in etcd if (v.resource, v.name) in owed}
 
-    def excuse(self, time, *, values=(), configs=()):
+    def excuse(self, time, *, values=(), configs=(), disturbs=True):
         """`values` are bytes in etcd. What an apiserver on one of `configs` reads or writes is excused."""
         self._values |= dict.fromkeys(values, time)
         self._configs |= dict.fromkeys(configs, time)
-        self.disturbed(time)
+        if disturbs:
+            self.disturbed(time)
 
     def excuses(self, config):
         return config in self._configs
@@ -57,15 +58,15 @@ class Oracle:
 
     # What it decides.
 
-    def judge(self, seen):
+    def judge(self, seen, waived=()):
+        """`waived` names the claims that are known to be wrong, such as "swept"."""
         readers = [*seen.servers, *seen.upcoming]
         self._learn(readers)
-        data = list(filter(claims.is_data, seen.etcd))
-        harm = [(server, value) for server in readers for value in data if not server.reads(value)]
+        harm = [(server, value) for server in readers for value in seen.data if not server.reads(value)]
         self._check_harm(seen, harm)
         self._check_writes(seen)
         running = (_cannot_read(server, value) for server, value in harm if server in seen.servers)
-        self._check_claims(seen, next(running, None))
+        self._check_claims(seen, next(running, None), waived)
         self._end_excuses(seen.time, readers, harm)
 
     def _learn(self, readers):
@@ -92,8 +93,9 @@ class Oracle:
             if stored.get((resource, name), -1) < revision:
                 raise Violation("durable", f"the write of {resource} {name} at revision {revision} is lost")
 
-    def _check_claims(self, seen, unreadable):
-        untrue = dict(claims.untrue(seen, unreadable, self._secrets)) if seen.attended else {}
+    def _check_claims(self, seen, unreadable, waived):
+        found = claims.untrue(seen, unreadable, self._secrets) if seen.attended else ()
+        untrue = {claim: why for claim, why in found if claim.split()[0] not in waived}
         self._untrue_since = {claim: self._untrue_since.get(claim, seen.time) for claim in untrue}
         for claim, since in self._untrue_since.items():
             if seen.time - since > self._claim_seconds:

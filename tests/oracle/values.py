@@ -1,5 +1,6 @@
 """What a value's bytes in etcd say of its key."""
 
+import functools
 import re
 from typing import NamedTuple
 
@@ -22,8 +23,13 @@ def is_under(data, kind, name=""):
     """A key's name may hold colons, so this compares a prefix and does not split."""
     if kind == "identity":
         return not data.startswith(_ENCRYPTED)
+    return data.startswith(_prefixes(kind, name))
+
+
+@functools.lru_cache(maxsize=1024)
+def _prefixes(kind, name):
     versions = ("v2", "v1") if kind == "kms" else ("v1",)
-    return any(data.startswith(f"k8s:enc:{kind}:{version}:{name}:".encode()) for version in versions)
+    return tuple(f"k8s:enc:{kind}:{version}:{name}:".encode() for version in versions)
 
 
 def label(data):
@@ -31,6 +37,12 @@ def label(data):
     return b":".join(parts[2:5:2]).decode(errors="replace") if data.startswith(_ENCRYPTED) else "plaintext"
 
 
+def key_name(data):
+    """Without the `~2` of an alias."""
+    return label(data).partition(":")[2].partition("~")[0]
+
+
+@functools.lru_cache(maxsize=1024)
 def key_id(data):
     """Of a value under KMS v2, and None for any other."""
     prefix = _KMS_V2.match(data)

@@ -1,0 +1,112 @@
+# Shrunk walks. When an open fault is mended, its test fails: move it up.
+mended:
+  a missing kubeconfig crashes the check of a KMS guest:
+    setup: {key: kms}
+    steps:
+    - [edit, {path: apiServer.kubeconfig, value: {secretName: missing, dataKey: kubeconfig, server: 'https://one'}}]
+    - [wait_for, {phase: Migrating, seed: 787}]
+  a paused policy says swept after a restore:
+    setup: {}
+    steps:
+    - [wait_for, {phase: Idle, seed: 710}]
+    - [restore_etcd, {ago: 9}]
+    - [pause, {paused: true}]
+    - [wait, {ticks: 5, haste: 8, seed: 740}]
+    - [wait_for, {phase: WritePromote, seed: 504}]
+  Verified outlasts a reconcile that keeps ending early:
+    setup: {kind: StaticPod, previous_keys: 0}
+    steps:
+    - [restore_etcd, {ago: 2}]
+    - [lag, {haste: 4, seed: 162}]
+    - [restore, {ago: 1, ring: lost, configs: lost, workload: lost, applied: true}]
+    - [wait_for, {phase: WritePromote, seed: 260}]
+    - [wait, {ticks: 1, haste: 2, seed: 981}]
+  before 1.34 an unreadable CRD keeps a key from being put back:
+    setup: {reloads: true, resources: ['*.*'], previous_keys: 0, minor: 33}
+    steps:
+    - [rotate, {trigger: 18}]
+    - [restore_etcd, {ago: 4}]
+    - [settle, {seed: 374}]
+  a restored keyring drops a target that has written:
+    setup: {reloads: true}
+    steps:
+    - [move_to_a_kms, {name: c}]
+    - [wait_for, {phase: WritePromote, seed: 921}]
+    - [restore, {ago: 6, ring: old, configs: old, workload: kept, applied: true}]
+    - [settle, {seed: 31}]
+
+open:
+  swept outlasts a guest that cannot be checked:
+    breaks: true swept
+    strict: true
+    setup: {}
+    steps:
+    - [restore_etcd, {ago: 1}]
+    - [restore, {ago: 9, ring: old, configs: kept, workload: lost, applied: true}]
+    - [wait, {ticks: 16, haste: 3, seed: 574}]
+  a rebuilt keyring sweeps under a key_id that it has not tried:
+    breaks: readable
+    setup: {key: kms}
+    steps:
+    - [rotate_kms_key, {key: a, fails: Decrypt}]
+    - [restore, {ago: 3, ring: lost, configs: kept, workload: kept, applied: true}]
+    - [wait_for, {phase: WritePromote, seed: 859}]
+
+undone:
+  unready_pods_are_asked_in_any_phase:
+    breaks: repaired
+    setup: {previous_keys: 0, disabled: attestation}
+    steps:
+    - [edit, {path: key.secretRef, value: {name: key-1}}]
+    - [restore_etcd, {ago: 1000}]
+    - [settle, {seed: 49}]
+  a_list_that_fails_does_not_pass:
+    breaks: repaired
+    setup: {previous_keys: 0, minor: 37}
+    steps:
+    - [restore_etcd, {ago: 1000}]
+    - [settle, {seed: 49}]
+  a_verdict_is_withdrawn:
+    breaks: repaired
+    setup: {}
+    steps:
+    - [lose_namespace, {ago: 1000, restored: true}]
+    - [wait, {ticks: 3, haste: 2, seed: 61}]
+    - [settle, {seed: 260}]
+  new_kms_settings_are_tried:
+    breaks: readable
+    setup: {key: kms}
+    steps:
+    - [edit, {path: key.kms, value: {name: kms-a, endpoint: 'unix:///nothing.sock'}}]
+    - [wait, {ticks: 16, haste: 3, seed: 723}]
+  a_new_key_id_is_tried:
+    breaks: readable
+    setup: {}
+    steps:
+    - [move_to_a_kms, {name: a}]
+    - [wait_for, {phase: Idle, seed: 609}]
+    - [rotate_kms_key, {key: a, fails: Decrypt}]
+    - [wait_for, {phase: WritePromote, seed: 469}]
+  a_refused_config_is_taken_back:
+    breaks: converges
+    setup: {kind: StaticPod}
+    steps:
+    - [edit, {path: key.kms, value: {name: kms-a, endpoint: 'unix:///nothing.sock'}}]
+    - [settle, {seed: 524}]
+  equal_key_ids_are_compared:
+    breaks: converges
+    setup: {reloads: true, replicas: 2, like_vault: true}
+    steps:
+    - [move_to_a_kms, {name: b}]
+    - [wait, {ticks: 1, haste: 2, seed: 868}]
+    - [wait_for, {phase: ReadOnlyDeploy, seed: 305}]
+    - [edit, {path: revokedKeys, value: [$active]}]
+    - [move_to_a_kms, {name: c}]
+    - [settle, {seed: 216}]
+  what_is_not_served_is_not_swept:
+    breaks: readable
+    setup: {resources: ['*.*']}
+    steps:
+    - [revoke, {key: $active}]
+    - [switch_batch_group, {'on': false}]
+    - [settle, {seed: 674}]

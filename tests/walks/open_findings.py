@@ -1,0 +1,15 @@
+"""Faults that the walks have found, and that are not mended yet.
+
+Each is waived as narrowly as it can be, so that the walks get past it to the next. `--strict` waives nothing.
+"""
+
+# Short walks that end in a fault which found.yaml lists as open.
+SEEDS = {992}
+
+
+def waived_claims(plane):
+    """The claims that the oracle is not to judge for now."""
+    verified = next((each for each in plane.status.get("conditions", ()) if each["type"] == "Verified"), {})
+    # While a guest cannot be checked, Verified says so, but these two stay as they last were.
+    unchecked = verified.get("status") == "Unknown" or verified.get("reason") == "NoAPIServer"
+    return ("Ready", "swept") if unchecked else ()

@@ -1,0 +1,263 @@
+"""A person who does what a policy's status asks, as the manual has it, and nothing more."""
+
+import base64
+import json
+
+from tests.oracle import configs, values
+from tests.walks.steps import backups, blame, people
+from tests.walks.world import manifests
+from tests.walks.world.etcd import is_sealed_with, seed_of
+from tests.walks.world.kms import Plugin
+from tests.walks.world.management import JOBS, POLICIES
+from tests.walks.world.manifests import POLICY
+
+_APPROVE = "planekeeper.io/approve"
+
+
+def attend(world, plane):
+    """Returns whether there was anything to do."""
+    before = world.management.version
+    for blocker in complaints(plane):
+        if remedy := REMEDIES.get(blocker["reason"]):
+            remedy(world, plane, blocker)
+        if world.management.version != before:
+            plane.guest.oracle.disturbed(world.time)
+            return True
+    return False
+
+
+def complaints(plane):
+    """The blockers, or else why the guest is not Verified."""
+    unverified = (
+        c for c in plane.status.get("conditions", ()) if c["type"] == "Verified" and c["status"] != "True"
+    )
+    return plane.status.get("blockers") or list(unverified)
+
+
+def _set(plane, **fields):
+    """Returns whether that changed the spec."""
+    spec = {name: value for name, value in (plane.spec | fields).items() if value is not None}
+    changed = spec != plane.spec
+    plane.apply_policy(spec)
+    return changed
+
+
+def _approve(world, plane, blocker):
+    if token := blocker.get("approval"):
+        given = plane.policy["metadata"].get("annotations", {}).get(_APPROVE, "").split(",")
+        tokens = ",".join(dict.fromkeys([*filter(None, given), token]))
+        world.management.patch(
+            POLICIES, plane.namespace, POLICY, {"metadata": {"annotations": {_APPROVE: tokens}}}
+        )
+
+
+def _fence_and_approve(world, plane, blocker):
+    blame.fence(plane)
+    people.delete_clone(world, plane)
+    for each in (blocker, *({"approval": pod["uid"]} for pod in plane.status.get("vanishedPods", ()))):
+        _approve(world, plane, each)
+
+
+def _correct_access(world, plane, blocker):
+    before, old = world.management.version, plane.spec["apiServer"]
+    plane.put("secrets", manifests.kubeconfig(plane.guest.name))
+    _set(
+        plane,
+        apiServer=manifests.api_server(plane.kind)
+        | {f: old[f] for f in ("attestation", "canary") if f in old},
+    )
+    if world.management.version == before:
+        _approve(world, plane, blocker)
+
+
+def _choose_another_key(world, plane, blocker):
+    return _set(plane, key={"generated": {}})
+
+
+def _leave_a_revoked_key(world, plane, blocker):
+    """Nobody gives up a KMS key that is not the revoked one, whatever status says."""
+    kms, sockets = plane.spec["key"].get("kms"), plane.guest.sockets
+    revoked = {each["ref"].get("name") for each in json.loads(plane.keyring or "{}").get("revoked", ())}
+    revoked.update(plane.spec.get("revokedKeys", ()))
+    plugins = [world.kms.plugins[socket] for name in revoked for socket in sockets.get(name, ())]
+    wanted = kms and world.kms.plugins.get(kms["endpoint"])
+    same = wanted and any(
+        {each.key, *each.former_keys} & {wanted.key, *wanted.former_keys} for each in plugins
+    )
+    if not wanted or same or kms["name"] in revoked:
+        _choose_another_key(world, plane, blocker)
+
+
+def _correct_spec(world, plane, blocker):
+    """One part at a time, until the blocker goes."""
+    before = world.management.version
+    rotation = {name: value for name, value in plane.spec.get("rotation", {}).items() if name != "window"}
+    for correct in (
+        lambda: _correct_access(world, plane, {}),
+        lambda: _set(plane, datastore=None, rotation=rotation or None),
+        lambda: _choose_another_key(world, plane, blocker),
+        lambda: _set(plane, resources=None),
+    ):
+        if world.management.version == before:
+            correct()
+
+
+def _turn_safeguards_on(world, plane, blocker):
+    _set(plane, apiServer=manifests.api_server(plane.kind))
+
+
+def _mend_the_kms(world, plane, blocker):
+    if not world.kms.is_well:
+        world.kms.mend()
+    elif people.redirects(world, plane, plane.spec) or _names_no_plugin(world, plane):
+        _choose_another_key(world, plane, blocker)
+    else:
+        _approve(world, plane, blocker)
+
+
+def _look_at_the_pod(world, plane, blocker):
+    """Status cannot say why a pod is unready unless it can ask the pod, so that is seen to unasked."""
+    if "approval" in blocker:
+        _mend_the_kms(world, plane, blocker)
+    elif dead := _sockets_with_no_plugin(world, plane) - {plane.spec["key"].get("kms", {}).get("endpoint")}:
+        world.kms.plugins |= {socket: Plugin("stand-in") for socket in dead}  # until its key is dropped
+    elif plane.has_access:
+        _turn_safeguards_on(world, plane, blocker)
+    else:
+        _correct_access(world, plane, {})
+
+
+def _sockets_with_no_plugin(world, plane):
+    sockets = {key.endpoint for key in configs.every_provider(plane.delivered) if key.endpoint}
+    return sockets - world.kms.plugins.keys()
+
+
+def _names_no_plugin(world, plane):
+    kms = plane.spec["key"].get("kms")
+    return bool(kms) and kms["endpoint"] not in world.kms.plugins
+
+
+def _mend_the_hooks(world, plane, blocker):
+    plane.failing_jobs = False
+    for name in world.management.all(JOBS, plane.namespace):
+        plane.delete(JOBS, name)
+    if "does not exist" in blocker["message"]:
+        plane.put("cronjobs.batch", manifests.cron_job("missing"))
+
+
+def _install(world, plane, blocker):
+    people.reinstall(world, plane)
+
+
+def _import_exports(world, plane, blocker):
+    """The newest first, and each that has a key which the keyring lacks."""
+    for export in dict.fromkeys(filter(None, (each.keyring for each in reversed(plane.backups)))):
+        if (
+            not json.loads(export)["keys"].keys()
+            <= json.loads(plane.keyring or b'{"keys": {}}')["keys"].keys()
+        ):
+            backups.run_import(world, plane, export)
+
+
+def _recover_a_config(world, plane, blocker):
+    """If no export explains a pod's config, only the pod's end does."""
+    before = world.management.version
+    _import_exports(world, plane, blocker)
+    if world.management.version == before:
+        if not plane.keyring and plane.workload:
+            people.reinstall(world, plane)
+        for pod in (pod for pod in plane.listed if pod.name in blocker["message"]):
+            end = pod.stop if plane.kind == "StaticPod" else pod.delete
+            end()
+
+
+def _bring_keys_back(world, plane, blocker):
+    """A local key that the keyring has is the controller's to put back."""
+    if not world.kms.is_well:
+        world.kms.mend()
+        return
+    servers = [*plane.next_servers()[:1]]
+    for value in plane.guest.data():
+        if all(server.reads(value) for server in servers):
+            continue
+        name = values.key_name(value.data)
+        if not _holds(plane.keyring, value):
+            for export in [each.keyring for each in plane.backups if _holds(each.keyring, value)][-1:]:
+                backups.run_import(world, plane, export, with_revoked=True)
+        elif seed_of(value.data):
+            revoked = [each for each in plane.spec.get("revokedKeys", ()) if each != name]
+            _set(plane, keepKeys=sorted({*plane.spec.get("keepKeys", ()), name}), revokedKeys=revoked or None)
+
+
+def _holds(keyring, value):
+    """Whether it has the value's key, for the value's resource."""
+    ring = json.loads(keyring or b'{"keys": {}, "resources": {}}')
+    covering = [pattern for pattern in ring["resources"] if configs.covers(pattern, value.resource)]
+    entry = ring["resources"].get(min(covering, key=lambda pattern: pattern.count("*"), default=""), {})
+    for id_ in (entry.get("write", "identity"), entry.get("target"), *entry.get("earlier", ())):
+        key = ring["keys"].get(id_)
+        named = key and values.is_under(value.data, key["provider"], key.get("name", ""))
+        if named and ("secret" not in key or is_sealed_with(value.data, base64.b64decode(key["secret"]))):
+            return True
+    return False
+
+
+def _unblock_the_sweep(world, plane, blocker):
+    if "no longer served" in blocker["message"]:
+        people.switch_batch_group(world, plane, on=True)
+    else:
+        _bring_keys_back(world, plane, blocker)
+
+
+def _free_the_key(world, plane, blocker):
+    if "still holds a revoked key" in blocker["message"]:
+        with blame.meddling(world, plane):
+            plane.delete("secrets", blocker["message"].split()[1])
+    else:
+        people.switch_batch_group(world, plane, on=True)
+
+
+def _switch_on_or_correct(world, plane, blocker):
+    before = world.management.version
+    people.switch_batch_group(world, plane, on=True)
+    if world.management.version == before:
+        _set(plane, resources=None)
+
+
+REMEDIES = {
+    "AwaitingApproval": _approve,
+    "PodVanished": _fence_and_approve,
+    "KeyringMoved": _fence_and_approve,
+    "GuestClaimed": _fence_and_approve,
+    "WrongCluster": _correct_access,
+    "ContainerNotFound": _correct_access,
+    "AttestationFailed": _correct_access,
+    "GuestUnreachable": _correct_access,
+    "SweepFailed": _correct_access,
+    "SecretNotFound": _correct_spec,
+    "InvalidSpec": _correct_spec,
+    "InvalidKey": _correct_spec,
+    "ConfigNotExpressible": _correct_spec,
+    "KeyRevoked": _leave_a_revoked_key,
+    "KeyNameCollision": _choose_another_key,
+    "SidecarConflict": _choose_another_key,
+    "CanaryUnavailable": _turn_safeguards_on,
+    "AttestationUnsupported": _turn_safeguards_on,
+    "KMSUnhealthy": _mend_the_kms,
+    "DecryptFailed": _mend_the_kms,
+    "PodNotReady": _look_at_the_pod,
+    "NoAPIServer": _look_at_the_pod,
+    "HookFailed": _mend_the_hooks,
+    "WorkloadNotFound": _install,
+    "NotMounted": _install,
+    "KeyringLost": _import_exports,
+    "ConfigUnreadable": _recover_a_config,
+    "UnknownConfig": _recover_a_config,
+    "KeyNotFound": lambda world, plane, blocker: _set(plane, keepKeys=None),
+    "UnreadableData": _bring_keys_back,
+    "SweepBlocked": _unblock_the_sweep,
+    "KeyStillInUse": _free_the_key,
+    "ResourceNotServed": _switch_on_or_correct,
+    "DatastoreUnreadable": lambda world, plane, blocker: _set(plane, datastore=None),
+    "ErasureFailed": lambda world, plane, blocker: _set(plane, datastore=None),
+}

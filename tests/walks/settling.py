@@ -1,0 +1,82 @@
+"""When faults stop, and a person does what status asks, a policy gets Ready and nothing more is written."""
+
+from tests.oracle import claims
+from tests.oracle.oracle import Violation
+from tests.walks import person
+from tests.walks.steps import blame, nodes, people
+from tests.walks.world.world import CLAIM_SECONDS, TICK_SECONDS
+
+_PATIENCE_SECONDS = 3600  # a window may be half an hour away
+_HASTE = 20
+_PROVIDERS = {"kms": "kms", "plaintext": "identity"}
+
+
+async def settle(world, random):
+    _stop_the_faults(world)
+    deadline, quiet_since = world.time + _PATIENCE_SECONDS, world.time
+    while world.time - quiet_since <= CLAIM_SECONDS + TICK_SECONDS:
+        if world.time > deadline:
+            raise Violation(*_why_not(world))
+        _clear_writes(world)
+        await world.tick(random, haste=_HASTE)
+        attended = [person.attend(world, plane) for plane in world.tenants]
+        if _writes(world) or any(attended) or not all(map(_is_done, world.tenants)):
+            quiet_since = world.time
+    for plane in world.tenants:
+        _check_the_key(plane)
+        plane.damaged, plane.before_a_revert, plane.guest.safeguarded = False, None, True
+        plane.apply_policy(plane.spec)
+        plane.guest.oracle.excuse_nothing()
+    world.judge()
+
+
+def _is_done(plane):
+    unasked = plane.spec["apiServer"].get("attestation") == "Disabled"
+    runs = all(pod.ready for pod in plane.pods)
+    return plane.is_ready and runs and (unasked or claims.is_true(plane.policy, "Verified"))
+
+
+def _stop_the_faults(world):
+    world.ambush = None
+    world.kms.mend()
+    if not world.controller.alive:
+        world.start_controller()
+    for plane in world.tenants:
+        plane.guest.reachable = True
+        plane.guest.oracle.disturbed(world.time)
+        blame.fence(plane)
+        nodes.start_agents(plane)
+        people.delete_clone(world, plane)
+        people.create_policy(world, plane)
+        if plane.guest.out_of_sight:  # no status will ask for it
+            people.switch_batch_group(world, plane, on=True)
+            blame.bring_into_sight(world, plane)
+        if plane.workload and not plane.workload["spec"]["replicas"]:
+            people.scale(world, plane, 1)
+        if plane.spec.get("paused"):
+            people.pause(world, plane, False)
+        if "every" in plane.spec.get("rotation", {}):
+            people.edit(world, plane, "rotation.every", None)
+
+
+def _writes(world):
+    return [*world.management.writes, *(each for guest in world.guests.values() for each in guest.writes)]
+
+
+def _clear_writes(world):
+    for each in (world.management, *world.guests.values()):
+        each.writes.clear()
+
+
+def _why_not(world):
+    for plane in (plane for plane in world.tenants if not _is_done(plane)):
+        blockers = [f"{each['reason']}: {each['message']}" for each in person.complaints(plane)]
+        return "converges", f"{plane.namespace} is still in {plane.status.get('phase')}, with {blockers}"
+    return "comes to rest", f"it is Ready, and has not been still for long; it last wrote {_writes(world)}"
+
+
+def _check_the_key(plane):
+    ((source, settings),), active = plane.spec["key"].items(), plane.status["activeKey"]
+    wanted = _PROVIDERS.get(source) or settings.get("cipher", "secretbox")
+    if active["provider"] != wanted or (source == "kms" and active["name"] != settings["name"]):
+        raise Violation("converges", f"it is Ready under {active}, and the spec asks for {plane.spec['key']}")

@@ -1,0 +1,105 @@
+"""Losses, restores and imports."""
+
+from contextlib import suppress
+
+import msgspec
+
+from service.rotation import keyring, recovery
+from service.rotation.blockers import Blocked
+from tests.walks.steps import blame, people
+from tests.walks.steps.registry import step
+from tests.walks.world.management import as_manifest, secret
+from tests.walks.world.manifests import NAME, ORDER, POLICY, RELOADED, WORKLOADS
+from tests.walks.world.plane import CONFIG_PREFIX, LAST_APPLIED
+
+_AGO = (0, 1, 2, 3, 4, 6, 9, 1000)
+_FATES = ("kept", "kept", "kept", "old", "old", "lost")
+
+
+@step()
+def back_up(world, plane):
+    world.back_up(plane, anyway=True)
+
+
+@step(3, ago=_AGO)
+def restore_etcd(world, plane, ago):
+    """The apiservers are stopped for it."""
+    guest = plane.guest
+    for pod in [pod for each in world.planes.values() if each.guest is guest for pod in each.pods]:
+        pod.stop()
+    guest.etcd.restore(plane.backup(ago).etcd)
+    world.kms.revive(world.kms.plugins)
+    guest.oracle.rolled_back(guest.etcd.values.values())
+    guest.oracle.excuse(world.time, values=[value.data for value in guest.etcd.values.values()])
+
+
+@step(3, ago=_AGO, ring=_FATES, configs=(*_FATES, "added"), workload=_FATES, applied=(False, True))
+def restore(world, plane, ago, ring, configs, workload, applied):
+    """Any of the keyring, the configs and the workload. `applied` leaves kubectl's copy in an annotation."""
+    backup = plane.backup(ago)
+    with blame.meddling(world, plane):
+        if ring != "kept":
+            _damage(world, plane)
+        for name in sorted({*plane.secrets, *backup.secrets}):
+            is_config = name in (RELOADED, ORDER) or name.startswith(CONFIG_PREFIX)
+            fate = ring if name == plane.keyring_name else configs if is_config else "kept"
+            old = backup.secrets.get(name)
+            if fate == "lost" or (fate == "old" and not old):
+                plane.delete("secrets", name)
+            elif old and (fate == "old" or (fate == "added" and not plane.secret(name))):
+                plane.put("secrets", _applied(old) if applied else as_manifest(old))
+        if workload == "lost" and plane.workload:
+            plane.delete(WORKLOADS[plane.kind], NAME)
+        elif workload == "old" and backup.workload:
+            plane.apply_workload(as_manifest(backup.workload))
+
+
+def _applied(old):
+    body = as_manifest(old)
+    copy = {LAST_APPLIED: msgspec.json.encode({"data": old["data"]}).decode()}
+    body["metadata"] |= {"annotations": body["metadata"].get("annotations", {}) | copy}
+    return body
+
+
+def _damage(world, plane):
+    blame.fence(plane)  # the keyring may be the only record of a ghost
+    if people.redirects(world, plane, plane.spec):  # and of what a KMS name reached
+        people.edit(world, plane, "key.generated", {})
+    plane.damaged = True
+
+
+@step(0.5, ago=_AGO, restored=(False, True))
+def lose_namespace(world, plane, ago, restored):
+    """It is made again, and a backup tool or a person fills it."""
+    if plane.kind == "StaticPod":
+        return
+    with blame.meddling(world, plane):
+        _damage(world, plane)
+        plane.wipe()
+        plane.create_namespace()
+        world.furnish(plane)
+    if restored:
+        restore(world, plane, ago, "old", "old", "old", False)
+        people.create_policy(world, plane)
+
+
+@step(ago=_AGO, tenant=(0, 0, 1))
+def import_export(world, plane, ago, tenant):
+    source = list(world.planes.values())[tenant]
+    if export := source.backups and source.backup(ago).keyring:
+        run_import(world, plane, export)
+
+
+def run_import(world, plane, export, *, with_revoked=False):
+    """`keyring import`, with no --force."""
+    ring, backup = plane.keyring and keyring.decode(plane.keyring), keyring.decode(export)
+    live = plane.guest.etcd.bodies["namespaces", "kube-system"]["metadata"]["uid"]
+    guest, owner = ring.guest if ring and ring.guest else live, keyring.Owner("EncryptionPolicy", POLICY)
+    if recovery.why_foreign(backup, guest, plane.namespace, owner):
+        return
+    with suppress(Blocked), blame.meddling(world, plane):
+        world.kms.revive(world.kms.plugins)
+        now = world.clock.now().replace(microsecond=0)
+        after = recovery.restore(ring, backup, now, with_revoked=with_revoked)
+        new = secret(plane.keyring_name, {"keyring.json": keyring.encode(after)})
+        plane.put("secrets", (plane.secret(plane.keyring_name) or new) | {"data": new["data"]})

@@ -1,0 +1,52 @@
+"""Tells the oracle what harm a step has done by its own hand. Nothing else is excused."""
+
+from contextlib import contextmanager
+
+from tests.oracle import configs
+from tests.oracle.observation import Server
+from tests.walks.world.etcd import CRON_JOBS
+from tests.walks.world.manifests import BATCH_OFF, flags
+
+
+@contextmanager
+def meddling(world, plane):
+    """Around a change of the keyring, the configs or the workload."""
+    before, guest = plane.upcoming(), plane.guest
+    yield
+    placed = [config for config in plane.upcoming() if config not in before]
+    guest.oracle.excuse(world.time, configs=placed)
+    delivered = plane.delivered
+    # Whoever puts a config in place starts its plugins. One that only lies about needs none.
+    world.kms.revive(key.endpoint for config in placed for key in configs.every_provider(config))
+    if plane.damaged:
+        world.kms.revive(world.kms.plugins)
+        # With no true keyring, the controller can know only the keys of the delivered config.
+        known = Server("", delivered or None, guest.opens)
+        running = [*(pod.process.config for pod in plane.pods if pod.process), *before]
+        guest.oracle.excuse(
+            world.time,
+            values=[value.data for value in guest.etcd.values.values() if not known.reads(value)],
+            configs=[config for config in running if config != delivered],
+        )
+    note_what_is_switched_off(plane)
+
+
+def note_what_is_switched_off(plane):
+    """It is a stated risk that nothing shows a group that was off before the keyring knew of it."""
+    off = plane.workload and BATCH_OFF in flags(plane.workload["spec"]["template"])
+    off = off or any(pod.process and not pod.process.serves(CRON_JOBS) for pod in plane.pods)
+    swept = [each["resource"] for each in plane.status.get("resources", ()) if each["swept"]]
+    known = {CRON_JOBS, "*.batch", "*.*"} & set(swept) and not plane.damaged
+    if off and not known:
+        plane.guest.out_of_sight.add(CRON_JOBS)
+
+
+def bring_into_sight(world, plane):
+    guest = plane.guest
+    guest.oracle.excuse(world.time, values=[value.data for value in guest.etcd.of(CRON_JOBS)])
+    guest.out_of_sight.clear()
+
+
+def fence(plane):
+    for pod in [pod for pod in plane.pods if pod.ghost]:
+        pod.stop()

@@ -1,0 +1,60 @@
+"""What happens to a KMS behind its name."""
+
+from tests.walks.steps import people
+from tests.walks.steps.registry import step
+
+_KEYS = ("a", "a", "b", "c")
+
+
+def _may_break(world, plane):
+    """Settings that reach another key, beside a broken plugin, pass for its repair. That is a stated risk."""
+    return not people.redirects(world, plane, plane.spec)
+
+
+@step(3, key=_KEYS, fails=(None, None, "Encrypt", "Decrypt"))
+def rotate_kms_key(world, plane, key, fails):
+    kms, version = world.kms, world.kms.rotate(key)
+    if fails == "Encrypt" and _may_break(world, plane):
+        kms.cannot_encrypt.add(version)
+    elif fails == "Decrypt" and _may_break(world, plane):
+        kms.cannot_decrypt.add(version)
+        kms.untried.add(version)
+
+
+@step(key=_KEYS)
+def deny_decrypt(world, plane, key):
+    kms = world.kms
+    if _may_break(world, plane):
+        versions = {(key, number + 1) for number in range(kms.versions.get(key, 1))}
+        kms.untried |= versions - kms.cannot_decrypt - kms.used
+        kms.cannot_decrypt |= versions
+
+
+@step(1.5, key=_KEYS, sequel="mend_kms")
+def kill_plugin(world, plane, key):
+    if _may_break(world, plane):
+        world.kms.plugins[f"unix:///{key}.sock"].alive = False
+
+
+@step(2, sequel="restore")
+def retire_unused_plugins(world, plane):
+    """Those of keys that have been rotated away from, and that no config has any more."""
+    if all(each.is_ready for each in world.tenants) and len(world.planes) == len(world.guests):
+        used = {socket for sockets in plane.guest.sockets.values() for socket in sockets}
+        for socket in used.difference(
+            *(people.needed_sockets(world, each, running=True) for each in world.tenants)
+        ):
+            world.kms.plugins[socket].alive, world.kms.plugins[socket].retired = False, True
+
+
+@step(0.5, key=_KEYS)
+def point_plugin_at_another_key(world, plane, key):
+    if _may_break(world, plane):
+        plugin = world.kms.plugins[f"unix:///{key}.sock"]
+        plugin.former_keys.add(plugin.key)
+        plugin.key += "+"
+
+
+@step(2)
+def mend_kms(world, plane):
+    world.kms.mend()

@@ -1,0 +1,45 @@
+from collections.abc import Callable
+from typing import NamedTuple
+
+KINDS = {}
+
+
+class Kind(NamedTuple):
+    take: Callable
+    weight: float
+    draw: Callable
+    sequel: str  # the kind of step that often comes soon after, as a mistake's undoing does
+
+
+class Step(NamedTuple):
+    name: str
+    arguments: dict
+
+    def __str__(self):
+        return " ".join([self.name, *(f"{name}={value!r}" for name, value in self.arguments.items())])
+
+    def take(self, world):
+        """The steps that let time pass return something to await."""
+        return KINDS[self.name].take(world, world.tenants[0], **self.arguments)
+
+
+def step(weight=1, drawn=None, sequel="", **choices):
+    """Each argument is one of its `choices`, unless `drawn` makes them all."""
+
+    def from_choices(random):
+        return {name: random.choice(options) for name, options in choices.items()}
+
+    def register(function):
+        KINDS[function.__name__] = Kind(function, weight, drawn or from_choices, sequel)
+        return function
+
+    return register
+
+
+def draw(random, names):
+    (name,) = random.choices(names, [KINDS[each].weight for each in names])
+    return draw_a(random, name)
+
+
+def draw_a(random, name):
+    return Step(name, KINDS[name].draw(random))

@@ -1,0 +1,34 @@
+"""What the walks have found, shrunk, so that it stays mended and stays within their reach."""
+
+import json
+from pathlib import Path
+
+import pytest
+import yaml
+
+from tests.walks import undone, walk
+
+FOUND = yaml.safe_load(Path(__file__).with_name("found.yaml").read_text())
+
+
+def rule_broken_by(found):
+    violation, _ = walk.take(walk.Walk.decode(json.dumps(found)), strict=found.get("strict", False))
+    return violation and violation.rule
+
+
+@pytest.mark.parametrize("name", FOUND["mended"])
+def test_a_fault_that_a_walk_found_stays_mended(name):
+    assert rule_broken_by(FOUND["mended"][name]) is None
+
+
+@pytest.mark.parametrize("name", FOUND["open"])
+def test_a_fault_that_is_listed_as_open_still_is(name):
+    assert rule_broken_by(FOUND["open"][name]) == FOUND["open"][name]["breaks"]
+
+
+@pytest.mark.parametrize("mend", FOUND["undone"])
+def test_a_walk_tells_whether_a_past_mend_is_in_place(mend, monkeypatch):
+    found = FOUND["undone"][mend]
+    assert rule_broken_by(found) is None
+    undone.MENDS[mend](monkeypatch)
+    assert rule_broken_by(found) == found["breaks"]

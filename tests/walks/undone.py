@@ -1,0 +1,143 @@
+"""Mends of past faults, each undone by replacing a function. They measure what the walks can find."""
+
+from service.guest import reading
+from service.rotation import (
+    adoption,
+    coverage,
+    datastore,
+    ownership,
+    plugins,
+    reconcile,
+    recovery,
+    takeback,
+    trials,
+    witness,
+)
+from service.rotation.asking import Asking
+from service.rotation.delivery import copies, reload
+from service.watchers import pods
+
+MENDS = {}
+_Rotation = reconcile._Rotation
+
+
+def undoes(function):
+    MENDS[function.__name__] = function
+    return function
+
+
+def _suspects_only_if(patch, applies):
+    suspects = Asking.suspects
+    patch.setattr(Asking, "suspects", lambda self: suspects(self) if applies(self) else None)
+
+
+@undoes
+def the_counts_are_read(patch):
+    patch.setattr(witness.Witnessed, "since", lambda self, ring: set())
+    _suspects_only_if(patch, lambda asking: asking.long_unready)
+
+
+@undoes
+def unready_pods_are_asked_in_any_phase(patch):
+    _suspects_only_if(patch, lambda asking: asking.view.at_rest)
+
+
+@undoes
+def a_list_that_fails_does_not_pass(patch):
+    listed = reading._list
+
+    async def lenient(server, resource):
+        result = await listed(server, resource)
+        return result if "unable to transform" in result.unreadable else witness.Reading()
+
+    patch.setattr(reading, "_list", lenient)
+
+
+@undoes
+def a_verdict_is_withdrawn(patch):
+    check = _Rotation._check
+    patch.setattr(_Rotation, "_check", lambda self: check(self) if self.view.at_rest else None)
+    patch.setattr(_Rotation, "_withdraw", lambda self, ring: None)
+
+
+@undoes
+def new_kms_settings_are_tried(patch):
+    patch.setattr(plugins, "redirected", lambda ring, wish: None)
+
+
+@undoes
+def a_new_key_id_is_tried(patch):
+    patch.setattr(plugins, "untried", lambda ring, key_ids: False)
+
+
+@undoes
+def a_retired_kms_key_stays_retired(patch):
+    patch.setattr(adoption, "_dormant", lambda ring, found: set())
+
+
+@undoes
+def a_refused_config_is_taken_back(patch):
+    patch.setattr(takeback, "applied", lambda ring, intent, state, now: ring)
+
+
+@undoes
+def equal_key_ids_are_compared(patch):
+    patch.setattr(plugins, "is_telling", bool)
+    patch.setattr(trials, "of_target", trials._decrypted)
+
+
+@undoes
+def a_guest_has_one_owner(patch):
+    judge = ownership.judge
+
+    def unowned(ring, found, *rest, **options):
+        return judge(
+            ring,
+            ownership.Whereabouts(found.home, found.guest, ownership.Claim(), found.tied),
+            *rest,
+            **options,
+        )
+
+    patch.setattr(ownership, "_has_moved", lambda home, now: False)
+    patch.setattr(ownership, "judge", lambda *given, **options: _without_a_claim(unowned(*given, **options)))
+
+
+def _without_a_claim(standing):
+    return ownership.Standing(standing.guest, standing.home, standing.doubts, None, standing.unread)
+
+
+@undoes
+def a_keyring_knows_its_guest(patch):
+    patch.setattr(ownership, "judge", lambda *_, **__: ownership.Standing())
+
+
+@undoes
+def a_foreign_export_is_refused(patch):
+    patch.setattr(recovery, "why_foreign", lambda *_: None)
+
+
+@undoes
+def what_is_not_served_is_not_swept(patch):
+    patch.setattr(coverage, "required", lambda ring: {})
+
+
+@undoes
+def the_census_checks_key_ids(patch):
+    patch.setattr(datastore.Check, "under", lambda self, key_ids: self)
+
+
+@undoes
+def no_vanished_pod_is_forgotten(patch):
+    record = pods.PodTracker._record
+
+    def bounded(self, namespace, departure):
+        record(self, namespace, departure)
+        del self._endings[namespace].vanished[: 1 - pods._REMEMBER_COUNT]
+
+    patch.setattr(pods.PodTracker, "_record", bounded)
+
+
+@undoes
+def a_revoked_key_leaves_every_copy(patch):
+    patch.setattr(copies, "leaving", lambda ring: [])
+    patch.setattr(reload.Reload, "settle", lambda self: [])

@@ -1,0 +1,205 @@
+"""A walk: drawn from a seed, taken in a world, and shrunk if it ends in a violation."""
+
+import dataclasses
+import inspect
+import json
+import pickle
+from contextlib import asynccontextmanager
+from random import Random
+from typing import NamedTuple
+
+import anyio
+import pytest
+
+from tests.oracle.oracle import Violation
+from tests.support.clock import run_virtually
+from tests.walks import steps
+from tests.walks.steps import Step
+from tests.walks.world import wire
+from tests.walks.world.world import Setup, World
+
+_RESOURCES = (
+    (),
+    (),
+    ("secrets", "cronjobs.batch"),
+    ("secrets", "configmaps", "widgets.example.com"),
+    ("*.*",),
+)
+# Each setup is brought to rest once, and saved. That costs as much as a short walk, so those share a few.
+_SETUPS_FOR_EACH_STEP = 6
+_STRETCH = (6, 25)
+_WAITS = ("wait", "wait", "wait_for", "wait_for", "lag")
+_at_rest = {}
+
+
+class Walk(NamedTuple):
+    setup: Setup
+    steps: list
+
+    def __str__(self):
+        return "\n".join([f"{self.setup}", *(f"  {step}" for step in self.steps)])
+
+    def encode(self):
+        usual = dataclasses.asdict(Setup())
+        setup = {
+            name: value for name, value in dataclasses.asdict(self.setup).items() if value != usual[name]
+        }
+        return json.dumps({"setup": setup, "steps": self.steps})
+
+    @classmethod
+    def decode(cls, text):
+        body = json.loads(text)
+        setup = Setup(**body["setup"] | {"resources": tuple(body["setup"].get("resources", ()))})
+        return cls(setup, [Step(*each) for each in body["steps"]])
+
+
+def draw(seed, length):
+    random, drawn = Random(seed), []
+    setup = _draw_setup(Random(random.randrange(_SETUPS_FOR_EACH_STEP * length)))
+    while len(drawn) < length:
+        drawn += _draw_stretch(random, min(length - len(drawn), random.randint(*_STRETCH)))
+    return Walk(setup, drawn)
+
+
+def _draw_stretch(random, length):
+    """It ends at rest. It has only some kinds of step, so that those meet each other often."""
+    share, drawn, sequels = random.choice((0.08, 0.15, 0.3, 1)), [], []
+    kinds = [name for name, kind in steps.KINDS.items() if kind.weight and random.random() < share]
+    while len(drawn) < length - 1:
+        if drawn and random.random() < (0.2 if drawn[-1].name in _WAITS else 0.55):
+            step = steps.draw_a(random, random.choice(_WAITS))
+        elif sequels and random.random() < 0.7:
+            step = steps.draw_a(random, sequels.pop())
+        else:
+            step = steps.draw(random, kinds or ["rotate"])
+        drawn.append(step)
+        sequels += filter(None, [steps.KINDS[step.name].sequel])
+    return [*drawn, steps.draw_a(random, "settle")]
+
+
+def _draw_setup(random):
+    return Setup(
+        reloads=random.random() < 0.5,
+        kind=random.choice(("Deployment", "Deployment", "StatefulSet", "StatefulSet", "StaticPod")),
+        replicas=random.choice((1, 1, 2)),
+        key=random.choice(("generated", "generated", "kms", "kms", "secretRef")),
+        resources=random.choice(_RESOURCES),
+        previous_keys=random.choice((0, 0, 1)),
+        disabled=random.choice(("", "", "", "", "attestation", "attestation", "canary")),
+        datastore=random.random() < 0.15,
+        minor=random.choice((33, 34, 34, 37)),
+        like_vault=random.random() < 0.5,
+        encrypted=random.random() < 0.3,
+        managed=random.random() < 0.85,
+        neighbour=random.random() < 0.1,
+    )
+
+
+def take(walk, log=None, *, strict=False):
+    """Returns the violation that it ends in, if any, and how many steps it took."""
+    taken = 0
+
+    async def main(saved):
+        nonlocal taken
+        async with _running(pickle.loads(saved)) as world:
+            world.log, world.strict = log, strict
+            for step in walk.steps:
+                taken += 1
+                if log:
+                    log.stepped(world, step)
+                if inspect.isawaitable(going := step.take(world)):
+                    await going
+
+    violation = None
+    try:
+        run_virtually(main, _start(walk.setup))
+    except* Exception as errors:
+        violation = _as_violation(errors)
+    return violation, taken
+
+
+def _as_violation(error):
+    while isinstance(error, ExceptionGroup):
+        error = error.exceptions[0]
+    if isinstance(error, Violation):
+        return error
+    crash = Violation(f"no {type(error).__name__}", str(error))
+    crash.__cause__ = error
+    return crash
+
+
+def _start(setup):
+    async def prepare():
+        async with _running(World(setup)) as world:
+            if setup.managed:
+                await Step("settle", {"seed": 0}).take(world)
+        return pickle.dumps(world)
+
+    if setup not in _at_rest:
+        _at_rest[setup] = run_virtually(prepare)
+    return _at_rest[setup]
+
+
+class _Log:
+    """The sweeper logs an exception and goes on. Here none may pass."""
+
+    def info(self, *_, **__):
+        pass
+
+    def exception(self, *_):
+        raise
+
+
+@asynccontextmanager
+async def _running(world):
+    with pytest.MonkeyPatch.context() as patch:
+        wire.install(patch, world)
+        for module in (
+            "agent.agent",
+            "guest.sweeper",
+            "guest.sweep",
+            "guest.etcd",
+            "reconcilers.encryption.cluster",
+        ):
+            patch.setattr(f"service.{module}.log", _Log())
+        async with anyio.create_task_group() as world.tasks:
+            world.start_controller()
+            yield world
+            world.controller.kill()
+
+
+def shrink(walk, rule, *, strict=False):
+    """A walk that breaks the same rule, and from which no step and no oddity of its setup can be left out."""
+
+    def attempt(candidate):
+        violation, taken = take(candidate, strict=strict)
+        return (
+            candidate._replace(steps=candidate.steps[:taken])
+            if violation and violation.rule == rule
+            else None
+        )
+
+    walk, smaller = attempt(walk) or walk, True
+    while smaller:
+        smaller = next(filter(None, map(attempt, _simpler(walk))), None)
+        walk = smaller or walk
+    return walk
+
+
+def _simpler(walk):
+    all_steps = walk.steps
+    rests = [number for number, step in enumerate(all_steps[:-1], 1) if step.name == "settle"]
+    yield from (walk._replace(steps=all_steps[number:]) for number in reversed(rests))
+    size = len(all_steps) // 2
+    while size:
+        for start in range(0, len(all_steps), size):
+            yield walk._replace(steps=all_steps[:start] + all_steps[start + size :])
+        size //= 2
+    for number, step in enumerate(all_steps):
+        if step.name == "interrupt":
+            yield walk._replace(
+                steps=[*all_steps[:number], Step(*step.arguments["by"]), *all_steps[number + 1 :]]
+            )
+    for field in dataclasses.fields(Setup):
+        if getattr(walk.setup, field.name) != field.default:
+            yield walk._replace(setup=dataclasses.replace(walk.setup, **{field.name: field.default}))

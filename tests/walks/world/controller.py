@@ -1,0 +1,177 @@
+"""A controller process: the shipped shell, sweeper, slots and pod tracker, with a plain loop for a queue."""
+
+import contextlib
+from functools import partial
+
+import anyio
+import msgspec
+
+from service.api.meta import ObjectKey
+from service.api.policy import EncryptionPolicy, approvals
+from service.api.workloads import PodSummary
+from service.guest.sweeper import Sweeper
+from service.kube.client import Client
+from service.kube.errors import Fenced, KubeError
+from service.kube.resources import ENCRYPTION_POLICIES
+from service.kube.transport import Options
+from service.reconcilers.encryption.cluster import ControlledCluster
+from service.reconcilers.encryption.reader import Reader
+from service.reconcilers.encryption.shell import run_once
+from service.reconcilers.encryption.slots import Slots
+from service.reconcilers.encryptionpolicy import status
+from service.reconcilers.encryptionpolicy.subject import subject_of
+from service.rotation import pacing
+from service.rotation.memory import Memory
+from service.rotation.snapshot import Intervals, Now
+from service.watchers.informer import Change
+from service.watchers.pods import PodTracker
+from tests.walks.world.management import POLICIES
+from tests.walks.world.manifests import POLICY
+from tests.walks.world.wire import Transport
+
+CHECK_SECONDS = 180
+MANAGEMENT = "https://management"
+_RESYNC_SECONDS = 3600
+
+
+class Watch:
+    """The informers of pods and of policies, as a `PodTracker` needs them. A standby has them too."""
+
+    synced, lists = None, 0
+
+    def __init__(self, world):
+        self._management, self._pods, self._handlers = world.management, {}, []
+        self._management.pod_events.clear()
+        self.tracker = PodTracker(self, _Policies(world.management), lambda key: None)
+        for namespace in world.planes:
+            for pod in self._management.all("pods", namespace).values():
+                self._tell(None, pod, initial=True)
+
+    def catch_up(self):
+        while self._management.pod_events:
+            self._tell(*self._management.pod_events.pop(0))
+
+    def _tell(self, old, new, *, initial=False):
+        uid = (new or old)["metadata"]["uid"]
+        change = Change(self._pods.pop(uid, None), new and msgspec.convert(new, PodSummary), initial)
+        self._pods |= {uid: change.new} if new else {}
+        for handle in self._handlers:
+            handle(change)
+
+    def subscribe(self, handler):
+        self._handlers.append(handler)
+
+    def in_namespace(self, namespace):
+        return [pod for pod in self._pods.values() if pod.metadata.namespace == namespace]
+
+    async def is_complete(self, namespace, within):
+        return True
+
+    def keep(self, wanted, known):
+        pass
+
+    def review(self, namespace):
+        pass
+
+
+class _Policies:
+    synced = None
+
+    def __init__(self, management):
+        self.in_namespace = partial(management.all, POLICIES)
+
+    def subscribe(self, handler):
+        pass
+
+
+class _Cluster(ControlledCluster):
+    def __init__(self, world, *arguments):
+        super().__init__(*arguments)
+        self._world = world
+
+    def now(self):
+        return Now(self._world.clock.now().replace(microsecond=0), anyio.current_time())
+
+    def entropy(self, size):
+        return self._world.entropy(size)
+
+
+class Controller:
+    def __init__(self, world, watch, tasks):
+        self._world, self.watch = world, watch
+        self._client = Client(Transport(world, None, Options(fence=self._fence)), MANAGEMENT)
+        self._sweeper, self._slots = Sweeper(2, 4, lambda: None), Slots(1)
+        self._memories, self._due, self._seen, self._uids = {}, {}, {}, {}
+        self._life = anyio.CancelScope()
+        self.alive = True
+        tasks.start_soon(self._sweep)
+
+    async def _sweep(self):
+        with self._life:
+            await self._sweeper.run()
+
+    def _fence(self):
+        if not self.alive:
+            raise Fenced("the process is dead")
+
+    def kill(self):
+        """A reconcile that is under way goes on to its end, but can write nothing."""
+        self.alive = False
+        self._life.cancel()
+
+    def is_sweeping(self, namespace):
+        return self.alive and self._sweeper.report(_owner(ObjectKey(namespace, POLICY))) is not None
+
+    async def work(self):
+        """Reconciles each policy that is due, or in whose namespace something has changed."""
+        management = self._world.management
+        for namespace in list(self._world.planes):
+            self.watch.catch_up()
+            changed = management.changed_at.get(namespace) != self._seen.get(namespace)
+            if self.alive and (changed or anyio.current_time() >= self._due.get(namespace, 0)):
+                self._seen[namespace], self._due[namespace] = management.changed_at.get(namespace), 0
+                with contextlib.suppress(KubeError):
+                    await self._reconcile(ObjectKey(namespace, POLICY))
+
+    async def _reconcile(self, key):
+        world, tracker, wake = self._world, self.watch.tracker, partial(self._seen.pop, key.namespace, None)
+        policy = await self._client.find(ENCRYPTION_POLICIES, *key, EncryptionPolicy)
+        if self._uids.get(key) not in (None, policy and policy.metadata.uid):
+            self._forget(key)
+        if not policy:
+            self._due[key.namespace] = anyio.current_time() + _RESYNC_SECONDS
+            return
+        self._uids[key] = policy.metadata.uid
+        tracker.dismiss(key.namespace, approvals(policy))
+        reader = Reader(self._client, key.namespace)
+        cluster = _Cluster(world, reader, _owner(key), tracker, self._sweeper, self._slots, wake)
+        memory, intervals = self._memories.get(key, Memory()), Intervals(CHECK_SECONDS, CHECK_SECONDS)
+        decision = await run_once(subject_of(policy), cluster, memory, intervals)
+        self._memories[key] = decision.memory
+        world.tell(key.namespace, decision)
+        if decision.stale:
+            return
+        self._slots.settle(_owner(key), pacing.slot(decision.status, world.clock.now()), wake)
+        if (wanted := status.project(policy, decision.status, world.clock.now())) != policy.status:
+            quiet = world.management.changed_at.get(key.namespace) == self._seen.get(key.namespace)
+            patch, version = status.merge_patch(policy.status, wanted), policy.metadata.resource_version
+            await self._client.patch(
+                ENCRYPTION_POLICIES, *key, patch, subresource="status", if_version=version
+            )
+            if quiet and key.namespace in self._seen:  # its own status does not wake it
+                self._seen[key.namespace] = int(
+                    world.planes[key.namespace].policy["metadata"]["resourceVersion"]
+                )
+        if not decision.requeue.retry:
+            self._due[key.namespace] = anyio.current_time() + (decision.requeue.after or _RESYNC_SECONDS)
+
+    def _forget(self, key):
+        del self._uids[key]
+        self._memories.pop(key, None)
+        self._sweeper.cancel(_owner(key))
+        self._slots.release(_owner(key))
+        self.watch.tracker.forget(key)
+
+
+def _owner(key):
+    return ENCRYPTION_POLICIES.kind, key
