@@ -335,7 +335,8 @@ class _Decision:
         ring, wish = self.ring, self.intent.key
         if wish is None or not self._has_untried_key_id():
             return False
-        return targets.wanted_key(ring, wish, self.entropy).id != (ring.target or ring.active)
+        key = targets.wanted_key(ring, wish, self.entropy)
+        return key.id != (ring.target or ring.active) and not self._needs_room_for(key)
 
     def _refuse_a_revoked_wish(self) -> None:
         if isinstance(wish := self.intent.key, Key):
@@ -515,8 +516,10 @@ class _Decision:
             self._rest()
 
     def _has_untried_key_id(self) -> bool:
-        return bool(self.ring.trial) or (
-            self.seen.canary and plugins.untried(self.ring, self.seen.verdict.key_ids)
+        ring, seen = self.ring, self.seen
+        has_stale = bool(seen.witnessed and seen.witnessed.counts)
+        return bool(ring.trial) or (
+            seen.canary and plugins.untried(ring, seen.verdict.key_ids, has_stale=has_stale)
         )
 
     def _try_key_id(self) -> None:

@@ -63,10 +63,13 @@ def _reach(kms: Kms) -> object:
     return kms.endpoint, replace(kms.plugin, sidecars=tuple(map(relevant, kms.plugin.sidecars)))
 
 
-def untried(ring: Keyring, key_ids: Mapping[str, str]) -> bool:
-    """Whether a plugin has moved on to a key_id that has not been seen to decrypt."""
-    known = ring.key_ids | ring.tried
-    return any(known.get(name, key_id) != key_id for name, key_id in key_ids.items())
+def untried(ring: Keyring, key_ids: Mapping[str, str], *, has_stale: bool) -> bool:
+    """Whether a sweep would move objects to a key_id that has not been seen to decrypt.
+
+    A key that was adopted has had no trial, and needs none while all that is stored is under it already.
+    """
+    known, adopted = ring.key_ids | ring.tried, has_stale and ring.target in (None, ring.active)
+    return any(known[name] != key_id if name in known else adopted for name, key_id in key_ids.items())
 
 
 def as_tried(ring: Keyring, key_ids: Mapping[str, str]) -> Keyring:

@@ -34,6 +34,12 @@ mended:
     - [wait_for, {phase: WritePromote, seed: 921}]
     - [restore, {ago: 6, ring: old, configs: old, workload: kept, applied: true}]
     - [settle, {seed: 31}]
+  a rebuilt keyring sweeps under a key_id that it has not tried:
+    setup: {key: kms}
+    steps:
+    - [rotate_kms_key, {key: a, fails: Decrypt}]
+    - [restore, {ago: 3, ring: lost, configs: kept, workload: kept, applied: true}]
+    - [wait_for, {phase: WritePromote, seed: 859}]
 
 open:
   swept outlasts a guest that cannot be checked:
@@ -44,13 +50,6 @@ open:
     - [restore_etcd, {ago: 1}]
     - [restore, {ago: 9, ring: old, configs: kept, workload: lost, applied: true}]
     - [wait, {ticks: 16, haste: 3, seed: 574}]
-  a rebuilt keyring sweeps under a key_id that it has not tried:
-    breaks: readable
-    setup: {key: kms}
-    steps:
-    - [rotate_kms_key, {key: a, fails: Decrypt}]
-    - [restore, {ago: 3, ring: lost, configs: kept, workload: kept, applied: true}]
-    - [wait_for, {phase: WritePromote, seed: 859}]
 
 undone:
   unready_pods_are_asked_in_any_phase:

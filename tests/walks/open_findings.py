@@ -3,9 +3,6 @@
 Each is waived as narrowly as it can be, so that the walks get past it to the next. `--strict` waives nothing.
 """
 
-# Short walks that end in a fault which found.yaml lists as open.
-SEEDS = {992}
-
 
 def waived_claims(plane):
     """The claims that the oracle is not to judge for now."""

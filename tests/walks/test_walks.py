@@ -2,14 +2,14 @@
 
 import pytest
 
-from tests.walks import open_findings, walk
+from tests.walks import walk
 from tests.walks.__main__ import report
 from tests.walks.steps import KINDS, Step
 from tests.walks.trace import Trace
 from tests.walks.world.world import Setup
 
 WALKS, STEPS, IN_A_BATCH = 1000, 7, 100
-SEEDS = [seed for seed in range(WALKS + len(open_findings.SEEDS)) if seed not in open_findings.SEEDS]
+SEEDS = range(WALKS)
 
 
 def assert_clean(drawn):

@@ -67,7 +67,7 @@ def new_kms_settings_are_tried(patch):
 
 @undoes
 def a_new_key_id_is_tried(patch):
-    patch.setattr(plugins, "untried", lambda ring, key_ids: False)
+    patch.setattr(plugins, "untried", lambda *_, **__: False)
 
 
 @undoes
