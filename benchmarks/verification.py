@@ -30,6 +30,7 @@ async def measure(size: Sizes, directory: Path) -> Figures:
         await plane.apply()
         await plane.policy.until(lambda status: "lastVerifiedTime" in status)
         await controller.stop()
+        await plane.guest.rollout_restart()  # to pods that have read nothing under the old key
         await plane.guest.settled()
         await _drop_old_leases(plane.guest)
         planes.end_rollouts()
@@ -73,6 +74,8 @@ def _copies(contents: list[planes.Content], count: int) -> Iterator[planes.Store
         for resource, name, body in contents:
             # On no Node of the sandbox, which would start a process for it.
             changes = {"spec": {"nodeName": "worker-1"}} if resource == PODS else {}
+            if resource == ENCRYPTION_POLICIES:  # or all would be checked at once, as their pods have changed
+                changes = {"status": {"checkedState": ""}}
             generation = body["metadata"].get("generation", 1)
             yield planes.stored(resource, namespace, name, planes.merged(body, changes), generation)
 

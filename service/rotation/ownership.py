@@ -83,9 +83,10 @@ def judge(
             "approve once no other apiserver uses this etcd"
         )
     here = found.home if home is None or Reason.KEYRING_MOVED in doubts else home
-    owner = here and f"{here.namespace}/{workload_slug(workload.kind, workload.name)}/{here.uid}"
+    slug = workload_slug(workload.kind, workload.name)
+    owner, former = (each and f"{each.namespace}/{slug}/{each.uid}" for each in (here, home))
     claim = found.claim or Claim()
-    if owner and claim.owner not in ("", owner):
+    if owner and claim.owner not in ("", owner, former):
         doubts[Reason.GUEST_CLAIMED] = (
             f"The guest belongs to the keyring of {claim.owner.rpartition('/')[0]!r}; "
             "approve to take it over, once that one's apiservers have stopped"

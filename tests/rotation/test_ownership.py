@@ -33,7 +33,11 @@ def judge(ring=RING, approvals=(), gate_open=True, **found):
         ({"guest": "another"}, ["WrongCluster"]),
         ({"claim": Claim("b/statefulset-api/2", 2)}, ["GuestClaimed"]),
         ({"home": Home("b", "2"), "claim": Claim()}, ["KeyringMoved"]),
-        ({"home": Home("a", "2")}, ["KeyringMoved", "GuestClaimed"]),
+        ({"home": Home("a", "2")}, ["KeyringMoved"]),
+        (
+            {"home": Home("a", "2"), "claim": Claim("b/statefulset-api/2", 2)},
+            ["KeyringMoved", "GuestClaimed"],
+        ),
     ],
 )
 def test_one_approval_lifts_each_doubt_and_does_not_work_again(found, reasons):

@@ -60,8 +60,6 @@ async def test_a_copy_of_a_namespace_rotates_only_once_it_is_approved_to_take_th
     keys = await steps.configured(copy)
     await copy.apply(rotation=AGAIN)
     moved = await copy.policy.blocked("KeyringMoved")
-    assert moved["approval"] == (await copy.policy.blocked("GuestClaimed"))["approval"] != ""
-    await steps.stalled(copy.policy, "GuestClaimed")
     assert "targetKey" not in await steps.after_another_look(copy, controller)
     assert (await copy.keyring()).keys.keys() == (await original.keyring()).keys.keys()
     assert await steps.configured(copy) == keys
