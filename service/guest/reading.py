@@ -18,7 +18,8 @@ from service.rotation.actions import ReadAll
 from service.rotation.patterns import coverers
 from service.rotation.witness import Reading
 
-SECONDS = 60.0  # an unreadable object can hold a list up for 30
+# An unreadable object can hold a list up for 30 s. A reconcile is cancelled after 60, with no verdict.
+SECONDS = 40.0
 _WITHOUT_DISCOVERY = (SECRETS, CONFIG_MAPS, NAMESPACES)  # which a pod that cannot start may refuse
 
 
