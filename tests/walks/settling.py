@@ -20,17 +20,17 @@ async def settle(world, random):
         _clear_writes(world)
         await world.tick(random, haste=_HASTE)
         attended = [person.attend(world, plane) for plane in world.tenants]
-        if _writes(world) or any(attended) or not all(map(_is_done, world.tenants)):
+        if _writes(world) or any(attended) or not all(map(is_done, world.tenants)):
             quiet_since = world.time
     for plane in world.tenants:
-        _check_the_key(plane)
+        check_the_key(plane)
         plane.damaged, plane.before_a_revert, plane.guest.safeguarded = False, None, True
         plane.apply_policy(plane.spec)
         plane.guest.oracle.excuse_nothing()
     world.judge()
 
 
-def _is_done(plane):
+def is_done(plane):
     unasked = plane.spec["apiServer"].get("attestation") == "Disabled"
     runs = all(pod.ready for pod in plane.pods)
     return plane.is_ready and runs and (unasked or claims.is_true(plane.policy, "Verified"))
@@ -69,13 +69,13 @@ def _clear_writes(world):
 
 
 def _why_not(world):
-    for plane in (plane for plane in world.tenants if not _is_done(plane)):
+    for plane in (plane for plane in world.tenants if not is_done(plane)):
         blockers = [f"{each['reason']}: {each['message']}" for each in person.complaints(plane)]
         return "converges", f"{plane.namespace} is still in {plane.status.get('phase')}, with {blockers}"
     return "comes to rest", f"it is Ready, and has not been still for long; it last wrote {_writes(world)}"
 
 
-def _check_the_key(plane):
+def check_the_key(plane):
     ((source, settings),), active = plane.spec["key"].items(), plane.status["activeKey"]
     wanted = _PROVIDERS.get(source) or settings.get("cipher", "secretbox")
     if active["provider"] != wanted or (source == "kms" and active["name"] != settings["name"]):
