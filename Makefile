@@ -7,7 +7,7 @@ MINUTES ?= 5
 
 BIN := .venv/bin
 PYTEST := $(BIN)/pytest --dist=loadfile --no-loadscope-reorder
-NODES := $(BIN)/python -m service.sandbox.realnodes
+NODES := $(BIN)/python -m tests.rigs.realnodes
 # What `helm upgrade` starts from.
 OLD_RELEASE := 0a6194e
 PIP := $(BIN)/python -m pip --disable-pip-version-check install --quiet

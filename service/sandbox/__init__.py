@@ -1,4 +1,4 @@
-"""Real local control planes for the demo, the tests and the benchmarks."""
+"""Real local control planes for the demo, the tests and the benchmarks. It is no promised API."""
 
 from typing import TYPE_CHECKING, Any
 

@@ -116,6 +116,7 @@ class Pod:
             named[0].process.kill()
 
     def kill_kms(self, *, stay_down: bool = False) -> None:
+        """As `kill`, for every container but the apiserver."""
         for container in self.containers:
             if container.process and container is not self.apiserver:
                 self.kill(container.name, stay_down=stay_down)
@@ -126,6 +127,7 @@ class Pod:
         self._changed.notify()
 
     def freeze_volumes(self) -> None:
+        """Leave the pod on its present files until `thaw_volumes`."""
         self._frozen = True
 
     def thaw_volumes(self) -> None:

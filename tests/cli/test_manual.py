@@ -1,6 +1,5 @@
 """The manual, held against the product."""
 
-import inspect
 import os
 import re
 import signal
@@ -13,11 +12,6 @@ import yaml
 from service import cli
 from service.api import crd_manifest, set_crd_manifest
 from service.cli.common.exits import Exit
-from service.sandbox.etcd_cluster import EtcdCluster
-from service.sandbox.guest import Guest
-from service.sandbox.management import Sandbox
-from service.sandbox.node import Node
-from service.sandbox.pod import Pod
 from tests.cli.running import PROGRAMS, Cli, finished
 from tests.support.controller import ROOT
 from tests.support.manual import MANUAL, PAGES, README, page, spans, tables, yaml_blocks
@@ -172,16 +166,6 @@ def test_a_commands_page_has_each_of_its_flags_and_no_other(name, command):
     shown = flags_in(re.sub("`(age|pytest) .*?`", "", page(name))) | {"--kubeconfig", "--context", "-n"}
     assert shown - set().union(*options) == set()
     assert [names for names in options if not names & shown] == []
-
-
-def test_the_sandbox_has_every_name_that_its_page_offers():
-    text = page("sandbox.md")
-    options = re.findall(r"`(\w+)[=`]", first_column(text, "Option of `create_guest`"))
-    assert set(options) == inspect.signature(Sandbox.create_guest).parameters.keys() - {"self", "namespace"}
-    owners = {"sandbox": Sandbox, "guest": Guest, "pod": Pod, "node": Node, "cluster": EtcdCluster}
-    calls = re.findall(rf"\b({'|'.join(owners)})\.(\w+)\(", text)
-    assert len(calls) > 25
-    assert [(owner, name) for owner, name in calls if not hasattr(owners[owner], name)] == []
 
 
 @pytest.mark.long

@@ -2,8 +2,8 @@ from pathlib import Path
 
 import pytest
 
-from service.sandbox.realnodes.cluster import Cluster
-from service.sandbox.realnodes.site import Site
+from tests.rigs.realnodes.cluster import Cluster
+from tests.rigs.realnodes.site import Site
 
 # A scenario is many waits, each with a limit of its own. This one is only for a test that hangs.
 TIMEOUT = 840
@@ -29,6 +29,6 @@ def pytest_collection_modifyitems(items):
 
 @pytest.fixture(scope="session")
 async def cluster():
-    """The cluster that `python -m service.sandbox.realnodes` started, with the chart installed."""
+    """The cluster that `python -m tests.rigs.realnodes` started, with the chart installed."""
     async with Cluster.attach(Site.attach()) as attached:
         yield attached

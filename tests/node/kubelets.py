@@ -5,9 +5,9 @@ from contextlib import AsyncExitStack, asynccontextmanager
 from service.kube.errors import KubeError
 from service.kube.resources import PODS
 from service.sandbox import UNPULLABLE_IMAGE
-from service.sandbox.realnodes.guest import create_guest
-from service.sandbox.realnodes.pods import Pod, watching
 from tests.node.scenario import PATIENCE, pin_to, spare_node
+from tests.rigs.realnodes.guest import create_guest
+from tests.rigs.realnodes.pods import Pod, watching
 from tests.support import eventually
 
 

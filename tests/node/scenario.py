@@ -6,8 +6,8 @@ from contextlib import asynccontextmanager
 import anyio
 
 from service.sandbox import MountedConfig
-from service.sandbox.realnodes import images
-from service.sandbox.realnodes.guest import create_guest
+from tests.rigs.realnodes import images
+from tests.rigs.realnodes.guest import create_guest
 from tests.support.rotation import Plane, condition, config_text, local_provider
 
 SECRETS = 100

@@ -4,9 +4,9 @@ import anyio
 import pytest
 
 from service.kube.resources import PODS
-from service.sandbox.realnodes.controlplane import PORT
-from service.sandbox.realnodes.pods import listens
 from tests.node.scenario import PATIENCE, first_config, scenario
+from tests.rigs.realnodes.controlplane import PORT
+from tests.rigs.realnodes.pods import listens
 
 pytestmark = pytest.mark.node
 

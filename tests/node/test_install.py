@@ -4,8 +4,8 @@ import pytest
 
 from service.kube.resources import PODS
 from service.sandbox import SandboxError
-from service.sandbox.realnodes.cluster import RELEASE, RELEASE_NAMESPACE
 from tests.node.scenario import scenario
+from tests.rigs.realnodes.cluster import RELEASE, RELEASE_NAMESPACE
 
 pytestmark = pytest.mark.node
 

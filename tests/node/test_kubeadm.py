@@ -9,10 +9,10 @@ import yaml
 from service.guest.questions import attest
 from service.kube.resources import LEASES, PODS
 from service.rotation import config, kubeadm
-from service.sandbox.realnodes.cluster import RELEASE_NAMESPACE
-from service.sandbox.realnodes.kubeadm import KubeadmCluster
-from service.sandbox.realnodes.site import CURRENT, Site
 from tests.node.scenario import PATIENCE, SECRETS, Scenario
+from tests.rigs.realnodes.cluster import RELEASE_NAMESPACE
+from tests.rigs.realnodes.kubeadm import KubeadmCluster
+from tests.rigs.realnodes.site import CURRENT, Site
 from tests.support import eventually
 
 pytestmark = [pytest.mark.node, pytest.mark.timeout(2400)]

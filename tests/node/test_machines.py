@@ -6,11 +6,11 @@ from pathlib import Path
 import pytest
 
 from service.kube.resources import PODS
-from service.sandbox.realnodes import images
-from service.sandbox.realnodes.namespaces import FIRST_ID, child_of
-from service.sandbox.realnodes.node import STATIC_PODS
-from service.sandbox.realnodes.pods import Pod
 from tests.node.scenario import PATIENCE, spare_node
+from tests.rigs.realnodes import images
+from tests.rigs.realnodes.namespaces import FIRST_ID, child_of
+from tests.rigs.realnodes.node import STATIC_PODS
+from tests.rigs.realnodes.pods import Pod
 from tests.support import eventually
 
 pytestmark = pytest.mark.node

@@ -3,11 +3,11 @@
 import pytest
 
 from service.kube.resources import PODS
-from service.sandbox.realnodes import images
-from service.sandbox.realnodes.cluster import RELEASE_NAMESPACE, Cluster
-from service.sandbox.realnodes.guest import create_guest
-from service.sandbox.realnodes.site import CURRENT
 from tests.node.scenario import Scenario, first_config, scenario
+from tests.rigs.realnodes import images
+from tests.rigs.realnodes.cluster import RELEASE_NAMESPACE, Cluster
+from tests.rigs.realnodes.guest import create_guest
+from tests.rigs.realnodes.site import CURRENT
 from tests.support import eventually
 
 pytestmark = pytest.mark.node

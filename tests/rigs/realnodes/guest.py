@@ -17,13 +17,13 @@ from service.sandbox import manifests
 from service.sandbox.errors import SandboxError
 from service.sandbox.etcd import Etcd
 from service.sandbox.pki import Authority, write_private
-from service.sandbox.realnodes import images
-from service.sandbox.realnodes.cluster import CONFINED, Cluster
-from service.sandbox.realnodes.controlplane import PORT
-from service.sandbox.realnodes.pods import Pod, listens, watching
 from service.sandbox.runtime import GO_SETTINGS
 from service.sandbox.waiting import task_group
 from service.watchers.informer import Change
+from tests.rigs.realnodes import images
+from tests.rigs.realnodes.cluster import CONFINED, Cluster
+from tests.rigs.realnodes.controlplane import PORT
+from tests.rigs.realnodes.pods import Pod, listens, watching
 
 SERVICES = resources.Resource("", "v1", "services", "Service")
 TIMEOUT = 420.0

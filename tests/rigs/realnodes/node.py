@@ -6,9 +6,9 @@ from pathlib import Path
 from typing import Any
 
 from service.sandbox.processes import Process
-from service.sandbox.realnodes import images
-from service.sandbox.realnodes.machine import Machine
-from service.sandbox.realnodes.site import POD_RANGE, pod_range_of
+from tests.rigs.realnodes import images
+from tests.rigs.realnodes.machine import Machine
+from tests.rigs.realnodes.site import POD_RANGE, pod_range_of
 
 STATIC_PODS = "/etc/kubernetes/manifests"
 _SOCKET = "/run/containerd/containerd.sock"

@@ -24,14 +24,14 @@ from service.rotation import staticpods
 from service.sandbox.binaries import KUBERNETES_VERSION
 from service.sandbox.pki import write_private
 from service.sandbox.processes import Process
-from service.sandbox.realnodes import images
-from service.sandbox.realnodes.cluster import Cluster, acting_as, folder_of
-from service.sandbox.realnodes.controlplane import ETCD_PORT, PORT
-from service.sandbox.realnodes.guest import RunningEtcd
-from service.sandbox.realnodes.machine import Machine
-from service.sandbox.realnodes.node import Node
-from service.sandbox.realnodes.site import CURRENT, Site, address_of
 from service.sandbox.waiting import task_group
+from tests.rigs.realnodes import images
+from tests.rigs.realnodes.cluster import Cluster, acting_as, folder_of
+from tests.rigs.realnodes.controlplane import ETCD_PORT, PORT
+from tests.rigs.realnodes.guest import RunningEtcd
+from tests.rigs.realnodes.machine import Machine
+from tests.rigs.realnodes.node import Node
+from tests.rigs.realnodes.site import CURRENT, Site, address_of
 
 _FOLDER = "/etc/kubernetes"
 _CONFIG = f"{_FOLDER}/kubeadm.yaml"

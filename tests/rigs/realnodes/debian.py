@@ -5,7 +5,7 @@ import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 
-from service.sandbox.realnodes.commands import run
+from tests.rigs.realnodes.commands import run
 
 _ACCOUNTS = {
     "passwd": "root:x:0:0::/root:/bin/sh\nnobody:x:65534:65534::/:/bin/sh\n",

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from service.sandbox.errors import SandboxError
-from service.sandbox.realnodes.namespaces import Host, make_folder, start_host
+from tests.rigs.realnodes.namespaces import Host, make_folder, start_host
 
 VARIABLE = "PLANEKEEPER_NODES"
 CURRENT = "current"  # the checkout as it is, beside releases, which go by their commits

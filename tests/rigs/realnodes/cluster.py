@@ -14,11 +14,11 @@ from service.kube import resources
 from service.kube.client import Client, connect
 from service.kube.credentials import load_credentials
 from service.sandbox import kms
-from service.sandbox.realnodes import controlplane, images
-from service.sandbox.realnodes.commands import run
-from service.sandbox.realnodes.machine import Machine
-from service.sandbox.realnodes.node import Node
-from service.sandbox.realnodes.site import Site
+from tests.rigs.realnodes import controlplane, images
+from tests.rigs.realnodes.commands import run
+from tests.rigs.realnodes.machine import Machine
+from tests.rigs.realnodes.node import Node
+from tests.rigs.realnodes.site import Site
 
 MAIN = "main"
 RELEASE, RELEASE_NAMESPACE = "planekeeper", "planekeeper-system"

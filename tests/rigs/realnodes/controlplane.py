@@ -7,9 +7,9 @@ import anyio
 from service.sandbox import manifests
 from service.sandbox.errors import SandboxError
 from service.sandbox.pki import Authority, write_private
-from service.sandbox.realnodes.commands import run
-from service.sandbox.realnodes.machine import Machine
-from service.sandbox.realnodes.site import Site
+from tests.rigs.realnodes.commands import run
+from tests.rigs.realnodes.machine import Machine
+from tests.rigs.realnodes.site import Site
 
 PORT, ETCD_PORT = 6443, 2379
 KUBERNETES_SERVICE = "10.96.0.1"

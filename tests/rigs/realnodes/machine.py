@@ -7,8 +7,8 @@ from contextlib import asynccontextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
-from service.sandbox.realnodes.namespaces import OwnedHost, make_folder, start_host
-from service.sandbox.realnodes.site import GATEWAY, Site, address_of, pod_range_of
+from tests.rigs.realnodes.namespaces import OwnedHost, make_folder, start_host
+from tests.rigs.realnodes.site import GATEWAY, Site, address_of, pod_range_of
 
 OWN_FOLDERS = ("/etc/cni", "/etc/kubernetes", "/var/lib")
 # Image layers are many small files, which memory takes and drops far faster than a disk. overlayfs needs

@@ -9,9 +9,9 @@ from pathlib import Path
 
 from service.sandbox import kms
 from service.sandbox.binaries import KUBERNETES_VERSION
-from service.sandbox.realnodes.machine import Machine
-from service.sandbox.realnodes.namespaces import make_folder
-from service.sandbox.realnodes.site import Site
+from tests.rigs.realnodes.machine import Machine
+from tests.rigs.realnodes.namespaces import make_folder
+from tests.rigs.realnodes.site import Site
 
 PAUSE = "localhost/pause:1"
 APISERVER = f"localhost/kube-apiserver:v{KUBERNETES_VERSION}"
@@ -43,7 +43,8 @@ class Builder:
             machine.write(_POLICY, json.dumps({"default": [{"type": "insecureAcceptAnything"}]}).encode())
             make_folder(site.directory / "images")
             context = make_folder(site.directory / "plugin")
-            for source in (_HERE.parent / "kms_plugin.py", _HERE / "kms-plugin.sh", _HERE / "Dockerfile"):
+            plugin = Path(kms.__file__).with_name("kms_plugin.py")
+            for source in (plugin, _HERE / "kms-plugin.sh", _HERE / "Dockerfile"):
                 shutil.copyfile(source, context / source.name)
             self = cls(site, machine)
             await self._build_own("python", _BASE)

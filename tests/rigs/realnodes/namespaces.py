@@ -19,7 +19,7 @@ import anyio.abc
 
 from service.sandbox.errors import SandboxError
 from service.sandbox.processes import START_TIMEOUT, Process, ProcessGroup
-from service.sandbox.realnodes.commands import run
+from tests.rigs.realnodes.commands import run
 
 FIRST_ID = 700_000_000  # above the ranges that useradd hands out
 ID_COUNT = 65536

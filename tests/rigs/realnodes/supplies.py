@@ -14,8 +14,8 @@ import platformdirs
 
 from service.sandbox import binaries
 from service.sandbox.errors import SandboxError
-from service.sandbox.realnodes import debian
-from service.sandbox.realnodes.commands import run
+from tests.rigs.realnodes import debian
+from tests.rigs.realnodes.commands import run
 
 PROGRAMS = ("etcd", "helm", "kube-apiserver", "kube-controller-manager", "kubectl")
 BESIDE_THE_APISERVER = ("kube-proxy", "kube-scheduler", "kubeadm", "kubelet")

@@ -1,4 +1,4 @@
-"""`python -m service.sandbox.realnodes COMMAND...`: run a command beside a cluster of real nodes."""
+"""`python -m tests.rigs.realnodes COMMAND...`: run a command beside a cluster of real nodes."""
 
 import os
 import shutil
@@ -15,12 +15,12 @@ import click
 from anyio.abc import TaskStatus
 
 from service.sandbox.errors import SandboxError
-from service.sandbox.realnodes import images, supplies
-from service.sandbox.realnodes.cluster import MAIN, Cluster
-from service.sandbox.realnodes.commands import run
-from service.sandbox.realnodes.namespaces import KernelRefuses, check_machine
-from service.sandbox.realnodes.site import CURRENT, VARIABLE, Site
 from service.sandbox.waiting import cancelled_by_signal, task_group
+from tests.rigs.realnodes import images, supplies
+from tests.rigs.realnodes.cluster import MAIN, Cluster
+from tests.rigs.realnodes.commands import run
+from tests.rigs.realnodes.namespaces import KernelRefuses, check_machine
+from tests.rigs.realnodes.site import CURRENT, VARIABLE, Site
 
 NODES = ("node-1", "node-2")
 REFUSED, INTERRUPTED = 77, 130

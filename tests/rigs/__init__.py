@@ -1,0 +1,1 @@
+"""Test rigs that neither `planekeeper demo` nor `planekeeper sandbox` needs."""
