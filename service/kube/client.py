@@ -54,7 +54,7 @@ class _NamedItems(Model, frozen=True):
 async def connect(credentials: Credentials, options: Options | None = None) -> AsyncIterator["Client"]:
     transport = Transport(credentials, options or Options())
     try:
-        transport.pool(watch=False)  # a bad certificate fails here rather than at the first call
+        transport.pool()  # a bad certificate fails here rather than at the first call
         yield Client(transport, credentials.server)
     finally:
         with anyio.move_on_after(5, shield=True):

@@ -1,6 +1,5 @@
 """HTTP to one apiserver: deadlines, size limits, status checks, and errors that are safe to show."""
 
-import functools
 import os
 import re
 import socket
@@ -13,7 +12,7 @@ from urllib.parse import urlencode
 import aiohttp
 from yarl import URL
 
-from service.kube import direct, tls
+from service.kube import tls
 from service.kube.credentials import Credentials
 from service.kube.errors import (
     BAD_CERTIFICATE,
@@ -47,12 +46,7 @@ class Request:
 
     @property
     def target(self) -> str:
-        return f"{self.path}?{_query(*self.query.items())}" if self.query else self.path
-
-
-@functools.lru_cache(maxsize=16)
-def _query(*fields: tuple[str, str]) -> str:
-    return urlencode(fields)
+        return f"{self.path}?{urlencode(self.query)}" if self.query else self.path
 
 
 @dataclass(frozen=True, slots=True)
@@ -70,67 +64,45 @@ class Options:
 
 
 class Transport:
-    """Watches get a pool of their own, so that they can never use up the connections for calls."""
+    """Watches and sweeps get an unlimited pool, so that they never use up the connections for other calls."""
 
     def __init__(self, credentials: Credentials, options: Options) -> None:
         self.credentials = credentials
         self.options = options
         self._pools: dict[bool, aiohttp.ClientSession] = {}
-        self._direct: dict[str, direct.DirectPool] = {}
         self._context: ssl.SSLContext | None = None
         self._certificate = credentials.configuration.cert_file
 
     async def aclose(self) -> None:
         pools, self._pools, self._context = self._pools, {}, None
-        while self._direct:
-            self._direct.popitem()[1].close()
         for pool in pools.values():
             await pool.close()
 
-    def pool(self, *, watch: bool) -> aiohttp.ClientSession:
-        if watch not in self._pools:
+    def pool(self, *, unlimited: bool = False) -> aiohttp.ClientSession:
+        if unlimited not in self._pools:
+            connector = aiohttp.TCPConnector(limit=0 if unlimited else 100, ssl=self._tls())
             # With `trust_env`, aiohttp would look for a proxy and read ~/.netrc for every request.
-            self._pools[watch] = aiohttp.ClientSession(
-                connector=aiohttp.TCPConnector(limit=0 if watch else 100, ssl=self._tls()), trust_env=False
-            )
-        return self._pools[watch]
+            self._pools[unlimited] = aiohttp.ClientSession(connector=connector, trust_env=False)
+        return self._pools[unlimited]
 
     async def send(self, server: str, request: Request) -> bytes:
         async with self.open(server, request) as response:
             return await _read(response, request, self.options.max_reply_bytes)
 
     async def skim(self, server: str, request: Request) -> bytes:
-        """The start of a successful reply, for far less CPU than `send`. The caller bounds how many run."""
-        proxy, tls_name = self._route(server)
-        if proxy or "@" in server or not server.startswith("https://"):
-            async with self.open(server, request) as response:
-                return await _read(response, request, self.options.max_reply_bytes, _SKIMMED_BYTES)
-        headers, code = await self._authorize(request), "<error>"
-        if server not in self._direct:
-            limits = direct.Limits(self.options.max_reply_bytes, _SKIMMED_BYTES, _MAX_ERROR_BYTES)
-            self._direct[server] = direct.DirectPool(server, self._tls(), tls_name, limits)
-        try:
-            reply = await self._direct[server].exchange(
-                request.method, request.target, headers, request.body or b"", request.timeout
-            )
-            code = str(reply.status)
-        except direct.OverLimit:
-            raise _too_large(request, self.options.max_reply_bytes) from None
-        except OSError as error:
-            raise _failure(error, request) from None
-        finally:
-            self.options.observe(request.method, code)
-        if reply.status >= 300:
-            raise self._refusal(request, reply.status, bytes(reply.body), reply.retry_after)
-        return bytes(reply.body)
+        """Keeps only the start of a successful reply. The caller bounds how many run at once."""
+        async with self.open(server, request, unlimited=True) as response:
+            return await _read(response, request, self.options.max_reply_bytes, _SKIMMED_BYTES)
 
     @asynccontextmanager
-    async def open(self, server: str, request: Request) -> AsyncIterator[aiohttp.ClientResponse]:
+    async def open(
+        self, server: str, request: Request, *, unlimited: bool = False
+    ) -> AsyncIterator[aiohttp.ClientResponse]:
         """A successful response whose body has yet to be read."""
         headers, code = await self._authorize(request), "<error>"
         proxy, tls_name = self._route(server)
         try:
-            async with self.pool(watch="watch" in request.query).request(
+            async with self.pool(unlimited=unlimited or "watch" in request.query).request(
                 request.method,
                 URL(server + request.target, encoded=True),
                 data=request.body,
@@ -201,12 +173,8 @@ async def _read(
             chunks.append(chunk)
         size += len(chunk)
         if size > limit:
-            raise _too_large(request, limit)
+            raise ReplyTooLarge(f"{request}: the reply is larger than the limit of {limit >> 20} MiB")
     return b"".join(chunks)[:keep]
-
-
-def _too_large(request: Request, limit: int) -> ReplyTooLarge:
-    return ReplyTooLarge(f"{request}: the reply is larger than the limit of {limit >> 20} MiB")
 
 
 def _failure(error: Exception, request: Request) -> TransportError:
@@ -228,8 +196,6 @@ def _cause(error: Exception, request: Request) -> str:
         return "the TLS handshake failed"
     if isinstance(error, aiohttp.ClientConnectorError) and isinstance(error.os_error, socket.gaierror):
         return f"cannot resolve {error.host}"
-    if isinstance(error, socket.gaierror):
-        return "cannot resolve the server's name"
     if isinstance(error, OSError) and error.errno:
         return os.strerror(error.errno).lower()
     return "the connection broke"

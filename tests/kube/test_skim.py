@@ -1,4 +1,4 @@
-"""The sweep's own connections, against sockets that send exactly the bytes that they are told to."""
+"""The sweep's requests, against sockets that send exactly the bytes that they are told to."""
 
 import asyncio
 import ssl
@@ -8,7 +8,7 @@ from types import SimpleNamespace
 import anyio
 import pytest
 
-from service.kube import direct, tls
+from service.kube import tls
 from service.kube.client import connect
 from service.kube.errors import (
     ApiError,
@@ -103,7 +103,6 @@ async def test_a_reply_that_is_cut_anywhere_is_no_success(whole):
         [reply(headers=b"Connection: close\r\n")],
         [b"HTTP/1.0 200 OK\r\n\r\nfine", CLOSE],
         [reply() + reply(b"stray")],
-        [reply() + reply(b"stray")[:20]],
     ],
 )
 async def test_a_connection_that_is_ending_or_says_too_much_is_not_used_again(first):
@@ -112,11 +111,9 @@ async def test_a_connection_that_is_ending_or_says_too_much_is_not_used_again(fi
     assert server.connections == 2
 
 
-async def test_nor_is_one_that_has_been_idle_for_long(monkeypatch):
-    monkeypatch.setattr(direct, "_IDLE_SECONDS", 0)
-    async with scripted([reply()], [reply()]) as server:
-        assert await server.skim() == await server.skim()
-    assert server.connections == 2
+async def test_the_start_of_a_stray_reply_does_not_run_into_the_next():
+    async with scripted([reply() + reply(b"stray")[:20]], [reply(b"next")]) as server:
+        assert [await server.skim(), await server.skim()] == [b"fine", b"next"]
 
 
 async def test_a_late_reply_is_never_taken_for_that_of_the_next_request():
@@ -143,7 +140,7 @@ async def test_the_deadline_covers_the_whole_exchange(answer):
         (reply(b'{"message": "canary"}', b"500 Oops"), ApiError, "HTTP 500"),
         (reply(b"", b"307 Moved", b"Location: /canary\r\n"), ApiError, "HTTP 307"),
         (b"canary\r\n\r\n", TransportError, "the connection broke"),
-        (b"HTTP/1.1 101 Up\r\nConnection: upgrade\r\nUpgrade: canary\r\n\r\n", TransportError, "broke"),
+        (b"HTTP/1.1 101 Up\r\nConnection: upgrade\r\nUpgrade: canary\r\n\r\n", ApiError, "HTTP 101"),
         (b"HTTP/1.1 200 OK\r\nA: " + b"canary" * 20_000, TransportError, "broke"),
         (reply(b"canary" * 200_000), ReplyTooLarge, "limit of 1 MiB"),
     ],

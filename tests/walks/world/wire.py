@@ -37,7 +37,7 @@ class Transport:
     def __init__(self, world, credentials, options):
         self._world, self.credentials, self.options = world, credentials, options
 
-    def pool(self, *, watch):
+    def pool(self):
         pass
 
     async def aclose(self):
