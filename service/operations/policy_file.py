@@ -7,6 +7,9 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
+import jsonschema
+from jsonschema import ValidationError
+
 from service import documents
 from service.api import crd_manifest
 from service.api.meta import Json
@@ -14,7 +17,6 @@ from service.api.names import DNS_LABEL, OBJECT_NAME
 from service.api.policy import APPROVE_ANNOTATION, NOW_ANNOTATION, STATIC_POD
 from service.kube.resources import ENCRYPTION_POLICIES
 
-_TYPES = {"object": dict, "array": list, "string": str, "integer": int, "boolean": bool}
 _TEXT: Json = {"type": "string"}
 _TEXT_MAP = {"type": "object", "additionalProperties": _TEXT}
 _SET_BY_SERVER = (
@@ -33,6 +35,15 @@ _METADATA = {
 LAST_APPLIED = "kubectl.kubernetes.io/last-applied-configuration"
 _PASSING_ANNOTATIONS = (LAST_APPLIED, APPROVE_ANNOTATION, NOW_ANNOTATION)
 _SHOWN = 10
+_COMPLAINTS = {
+    "type": "{path} must be of type {wanted}",
+    "pattern": "{path} must match {wanted}",
+    "minimum": "{path} must be at least {wanted}",
+    "maximum": "{path} must be at most {wanted}",
+    **dict.fromkeys(("minLength", "minItems"), "the length of {path} must be at least {wanted}"),
+    **dict.fromkeys(("maxLength", "maxItems"), "the length of {path} must be at most {wanted}"),
+    "x-kubernetes-list-type": "{path} names something twice",
+}
 
 
 def policies_in(data: bytes) -> list[Json]:
@@ -70,7 +81,7 @@ def _checked(document: Json) -> Json:
     except (TypeError, ValueError):
         raise documents.DocumentError("it holds a YAML value that JSON has no form for") from None
     policy.pop("status", None)
-    problems = list(_violations(policy, _schema(), "")) or list(_broken_rules(policy))
+    problems = _violations(policy) or list(_broken_rules(policy))
     if problems:
         more = [f"and {len(problems) - _SHOWN} more"] if len(problems) > _SHOWN else []
         raise documents.DocumentError("; ".join([*problems[:_SHOWN], *more]))
@@ -89,7 +100,19 @@ def _schema() -> Json:
         "kind": {"enum": [ENCRYPTION_POLICIES.kind]},
         "metadata": _METADATA,
     }
-    return schema
+    return _closed(schema)
+
+
+def _closed(schema: Json) -> Json:
+    """JSON Schema allows a field that it does not know, and kubectl does not."""
+    if "items" in schema:
+        return schema | {"items": _closed(schema["items"])}
+    if schema.get("type") != "object" or "additionalProperties" in schema:
+        return schema
+    fields = {name: _closed(field) for name, field in schema.get("properties", {}).items()}
+    if schema.get("x-kubernetes-preserve-unknown-fields"):
+        return schema | {"properties": fields}
+    return schema | {"properties": fields, "propertyNames": {"enum": list(fields)}}
 
 
 def _without_nulls(value: Any) -> Any:
@@ -101,48 +124,50 @@ def _without_nulls(value: Any) -> Any:
     return int(value) if isinstance(value, float) and value.is_integer() else value
 
 
-def _violations(value: Any, schema: Json, path: str) -> Iterator[str]:
-    kind = schema.get("type")
-    if kind and type(value) is not _TYPES[kind]:
-        hint = " (quote it)" if kind == "string" and isinstance(value, int | float) else ""
-        yield f"{path} must be of type {kind}{hint}"
-    elif "enum" in schema and value not in schema["enum"]:
-        yield f"{path} must be {'one of ' * (len(schema['enum']) > 1)}{', '.join(schema['enum'])}"
-    elif kind == "object":
-        yield from _object_violations(value, schema, f"{path}." if path else "")
-    elif kind == "array":
-        yield from _bounds(len(value), schema, "minItems", "maxItems", f"the length of {path}")
-        for index, item in enumerate(value):
-            yield from _violations(item, schema["items"], f"{path}[{index}]")
+def _go_pattern(validator: Any, pattern: str, value: Any, schema: Json) -> Iterator[ValidationError]:
+    """Python's `$` would let a last newline through, and Go's does not."""
+    if isinstance(value, str) and not re.search(re.sub(r"\$$", r"\\Z", pattern), value):
+        yield ValidationError("no match")
+
+
+def _list_type(validator: Any, kind: str, value: Any, schema: Json) -> Iterator[ValidationError]:
+    if isinstance(value, list) and kind in ("set", "map"):
         keys = schema.get("x-kubernetes-list-map-keys")
         names = {repr([*map(each.get, keys)] if keys and isinstance(each, dict) else each) for each in value}
-        if schema.get("x-kubernetes-list-type") in ("set", "map") and len(names) < len(value):
-            yield f"{path} names something twice"
-    elif kind == "string":
-        yield from _bounds(len(value), schema, "minLength", "maxLength", f"the length of {path}")
-        # Python's `$` would let a last newline through, and Go's does not.
-        if "pattern" in schema and not re.search(re.sub(r"\$$", r"\\Z", schema["pattern"]), value[:1000]):
-            yield f"{path} must match {schema['pattern']}"
-    elif kind == "integer":
-        yield from _bounds(value, schema, "minimum", "maximum", path)
+        if len(names) < len(value):
+            yield ValidationError("a duplicate")
 
 
-def _object_violations(value: Json, schema: Json, prefix: str) -> Iterator[str]:
-    known = schema.get("properties", {})
-    for name, each in value.items():
-        if (field := known.get(name, schema.get("additionalProperties"))) is not None:
-            yield from _violations(each, field, prefix + name[:63])
-        elif not schema.get("x-kubernetes-preserve-unknown-fields"):
-            near = difflib.get_close_matches(name[:63], known, 1)
-            yield f"unknown field {prefix}{name[:63]}" + "".join(f" (is it {n}?)" for n in near)
-    yield from (f"{prefix}{name} is required" for name in schema.get("required", ()) if name not in value)
+_Validator = jsonschema.validators.extend(  # type: ignore[no-untyped-call]
+    jsonschema.Draft7Validator, {"pattern": _go_pattern, "x-kubernetes-list-type": _list_type}
+)
 
 
-def _bounds(number: int, schema: Json, least: str, most: str, what: str) -> Iterator[str]:
-    if number < schema.get(least, number):
-        yield f"{what} must be at least {schema[least]}"
-    if number > schema.get(most, number):
-        yield f"{what} must be at most {schema[most]}"
+def _violations(policy: Json) -> list[str]:
+    errors = _Validator(_schema()).iter_errors(policy)
+    return list(dict.fromkeys(complaint for error in errors for complaint in _complaints(error)))
+
+
+def _complaints(error: ValidationError) -> list[str]:
+    """jsonschema's own messages quote the value, which may be a key in the wrong place."""
+    keyword, path = str(error.validator), _path(*error.absolute_path)
+    value: Any = error.instance
+    wanted: Any = error.validator_value
+    if "propertyNames" in error.schema_path:
+        hints = [f" (is it {name}?)" for name in difflib.get_close_matches(value[:63], wanted, 1)]
+        return [f"unknown field {_path(*error.absolute_path, value)}{''.join(hints)}"]
+    if keyword == "required":
+        return [f"{_path(*error.absolute_path, name)} is required" for name in wanted if name not in value]
+    if keyword == "enum":
+        return [f"{path} must be one of {', '.join(wanted)}" if wanted[1:] else f"{path} must be {wanted[0]}"]
+    if keyword == "type" and wanted == "string" and isinstance(value, int | float):
+        return [f"{path} must be of type string (quote it)"]
+    form = _COMPLAINTS.get(keyword, "{path} breaks the schema's rule `{keyword}: {wanted}`")
+    return [form.format(path=path, keyword=keyword, wanted=wanted)]
+
+
+def _path(*steps: str | int) -> str:
+    return "".join(f"[{step}]" if isinstance(step, int) else f".{step[:63]}" for step in steps)[1:]
 
 
 def _broken_rules(policy: Json) -> Iterator[str]:

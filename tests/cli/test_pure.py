@@ -117,13 +117,15 @@ def fitting(schema):
     return next(filter(Draft4Validator(schema).is_valid, samples))
 
 
-def test_the_schema_is_applied_as_a_general_validator_applies_it():
-    """So that a keyword which the CRD takes up one day is not passed over."""
+def test_every_misfit_is_refused_by_its_field_and_never_quoted():
     schema = _schema()["properties"]["spec"]
-    oracle = Draft4Validator(schema)
+    plain, policy = Draft4Validator(schema), json.loads(manifest(policy_body()))
     for spec in misfits(schema):
-        ours = [each for each in _violations(spec, schema, "spec") if "twice" not in each]
-        assert bool(ours) != oracle.is_valid(spec), (spec, ours)
+        said = [each for each in _violations(policy | {"spec": spec}) if "twice" not in each]
+        assert bool(said) != plain.is_valid(spec), (spec, said)
+        for each in said:
+            assert "spec" in each
+            assert not any(text in each for text in ("Not A Name", "aaa", "70000", "schema's rule")), each
 
 
 def test_policies_are_found_among_other_objects_and_in_what_kubectl_prints():
