@@ -12,7 +12,8 @@ Json = dict[str, Any]
 FIELD_MANAGER = "planekeeper"
 # What an apiserver says of a stored value whose key is not in its config.
 NO_KEY = r"no matching (?:key|prefix) (?:was )?found|identity transformer tried to read encrypted data"
-_UNITS = {"s": 1, "m": 60, "h": 3600, "d": 86400}
+DURATION_PART = r"([0-9]{1,9}(?:\.[0-9]+)?)(ms|s|m|h|d)"
+_UNITS = {"ms": 0.001, "s": 1, "m": 60, "h": 3600, "d": 86400}
 MODE_LABEL = "planekeeper.io/mode"
 MANAGED_BY = {"app.kubernetes.io/managed-by": "planekeeper"}
 
@@ -139,6 +140,10 @@ def timestamp(moment: datetime) -> str:
     return moment.astimezone(UTC).strftime("%Y-%m-%dT%H:%M:%SZ")
 
 
+def seconds_in(text: str) -> float:
+    """Of a duration such as 1h30m, whose form a CRD or a flag has checked."""
+    return sum(float(number) * _UNITS[unit] for number, unit in re.findall(DURATION_PART, text))
+
+
 def span(text: str) -> timedelta:
-    """A duration that a CRD has checked, such as 1h30m."""
-    return timedelta(seconds=sum(int(n) * _UNITS[unit] for n, unit in re.findall(r"([0-9]+)([smhd])", text)))
+    return timedelta(seconds=seconds_in(text))

@@ -1,10 +1,11 @@
 """What is known of each KMS plugin's command line: `init` writes it, and `plan` reads it. No I/O."""
 
 import re
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from service import documents
+from service.api.arguments import flags_in, words_of
 from service.api.meta import Json, Model
 
 Flags = dict[str, str]
@@ -138,21 +139,8 @@ def check_shape(sidecars: Sequence[Json]) -> None:
     documents.convert(sidecars, list[_Container])
 
 
-def words_of(container: Json) -> list[str]:
-    return [str(word) for part in ("command", "args") for word in container.get(part) or []]
-
-
-def spans(words: list[str]) -> Iterator[tuple[str, str, range]]:
-    """Each flag's name and value, and where it stands. Go takes one dash or two."""
-    for at, word in enumerate(words):
-        if word.startswith("-"):
-            name, equals, value = word.lstrip("-").partition("=")
-            following = [] if equals else [each for each in words[at + 1 : at + 2] if each[:1] != "-"]
-            yield name, value if equals else "".join(following) or "true", range(at, at + 1 + len(following))
-
-
 def flags_of(container: Json) -> Flags:
-    return {name: value for name, value, _ in spans(words_of(container))}
+    return {name: "true" if value is None else value for name, value, _ in flags_in(words_of(container))}
 
 
 def recognise(container: Json) -> KnownPlugin | None:

@@ -7,6 +7,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
+from service.api.arguments import value_of
+
 IMAGE = "planekeeper.local/sandbox-kms"
 # Without a mount namespace, only the working directory differs from one apiserver to the next.
 PORTABLE_ROOT = "/proc/self/cwd"
@@ -21,28 +23,21 @@ class PluginSettings:
     bare_key_id: bool = False  # the key_id is the version alone, so different keys report the same one
 
 
-def flag(arguments: Sequence[str], name: str) -> str | None:
-    """The last value given for `--name`, in either spelling."""
-    value = None
-    for argument, following in zip(arguments, [*arguments[1:], ""], strict=False):
-        if argument == name:
-            value = following
-        elif argument.startswith(f"{name}="):
-            value = argument.partition("=")[2]
-    return value
-
-
 def plugin_settings(arguments: Sequence[str], env: Mapping[str, str]) -> PluginSettings | None:
     """None for a container that is no KMS plugin. Raises ValueError for one that names no key."""
     keys: list[str | None]
     bare_key_id = False
-    if socket := flag(arguments, "--listen"):  # AWS, and the generic form
-        keys = [flag(arguments, "--key")]
-    elif socket := flag(arguments, "--listen-addr"):  # Azure
-        parts = [flag(arguments, name) or "" for name in ("--keyvault-name", "--key-name", "--key-version")]
+    if socket := value_of(arguments, "--listen"):  # AWS, and the generic form
+        keys = [value_of(arguments, "--key")]
+    elif socket := value_of(arguments, "--listen-addr"):  # Azure
+        parts = [
+            value_of(arguments, name) or "" for name in ("--keyvault-name", "--key-name", "--key-version")
+        ]
         suffix = "/ManagedHSM" if "--managed-hsm" in arguments else ""
         keys = ["/".join(parts) + suffix if all(parts) else None]
-    elif (key := flag(arguments, "--transit-key")) and (socket := flag(arguments, "--socket")):  # Vault
+    elif (key := value_of(arguments, "--transit-key")) and (
+        socket := value_of(arguments, "--socket")
+    ):  # Vault
         keys, bare_key_id = [key], True
     elif socket := env.get("UNIX_SOCKET_PATH"):  # IBM Cloud, where the highest version writes
         try:

@@ -1,7 +1,6 @@
 """The life of one apiserver pod, from its volumes to its last status, and the controls that tests use."""
 
 import math
-import re
 import shutil
 import time
 from contextlib import suppress
@@ -12,7 +11,8 @@ from typing import Protocol
 import anyio
 from anyio.abc import TaskGroup
 
-from service.api.meta import Metadata
+from service.api.arguments import value_of, words_of
+from service.api.meta import Metadata, seconds_in
 from service.sandbox import binaries, kms
 from service.sandbox.containers import Container, StatusReport
 from service.sandbox.errors import SandboxError
@@ -178,8 +178,8 @@ class Pod:
         """Serve through the shutdown delay, then end at once: a real drain can take tens of seconds."""
         if not self.run or self.run.exiting or not self.run.serving:
             return 137
-        delay = kms.flag(apiserver_arguments(self.apiserver.spec) or [], "--shutdown-delay-duration")
-        seconds = _seconds(delay or "0s")
+        delay = value_of(apiserver_arguments(self.apiserver.spec) or [], "--shutdown-delay-duration")
+        seconds = seconds_in(delay or "0s")
         self.run.exit_at = time.monotonic() + min(seconds, self._grace)
         for container in self.containers:
             if container.process and not container.init:
@@ -277,10 +277,10 @@ class Pod:
                 scratch=self._scratch,
                 log=log,
             )
-            self.run = Run(process, self.address, int(kms.flag(arguments, "--secure-port") or 6443))
+            self.run = Run(process, self.address, int(value_of(arguments, "--secure-port") or 6443))
         else:
             container.set_running()
-            words = [*container.spec.get("command", []), *container.spec.get("args", [])]
+            words = words_of(container.spec)
             try:
                 settings = kms.plugin_settings(words, env)
             except ValueError as error:
@@ -332,8 +332,3 @@ class Pod:
     def _wait(self, container: Container, reason: str, message: str) -> None:
         container.set_waiting(reason, message)
         self._changed.notify()
-
-
-def _seconds(duration: str) -> float:
-    units = {"ms": 0.001, "s": 1, "m": 60, "h": 3600}
-    return sum(float(number) * units[unit] for number, unit in re.findall(r"([\d.]+)(ms|s|m|h)", duration))

@@ -12,6 +12,7 @@ from pathlib import Path, PurePosixPath
 
 import anyio
 
+from service.api.arguments import words_of
 from service.sandbox import binaries
 from service.sandbox.kms import PluginSettings
 from service.sandbox.processes import Process, ProcessGroup
@@ -25,7 +26,7 @@ GO_SETTINGS = {"GOGC": "800", "GOMEMLIMIT": "1536MiB"}
 
 def apiserver_arguments(container: Json) -> list[str] | None:
     """The flags of a container that runs kube-apiserver, directly or through `sh -c`; None for any other."""
-    words: list[str] = [*container.get("command", []), *container.get("args", [])]
+    words = words_of(container)
     if len(words) > 2 and PurePosixPath(words[0]).name in ("sh", "bash"):
         try:
             words = [*shlex.split(words[2]), *words[4:]]

@@ -24,6 +24,11 @@ def test_a_variable_sets_a_flag_and_the_command_line_wins(monkeypatch):
     assert [name for names in given["namespace"] for name in names] == ["a", "b"]
 
 
+@pytest.mark.parametrize(("text", "seconds"), [("250ms", 0.25), ("1.5s", 1.5), ("1h30m", 5400)])
+def test_a_duration_is_written_as_in_a_policy(text, seconds):
+    assert parse(f"--reconcile-timeout={text}")["reconcile_timeout"] == seconds
+
+
 def test_leader_election_is_off_unless_asked_for():
     assert parse()["leader_elect"] is False
 
@@ -43,6 +48,8 @@ def test_a_label_selector_may_use_all_of_kubernetes_syntax(selector):
         (["--watch-label-selector=a in b"], {}, "label selector"),
         (["--metrics-bind-address=8080"], {}, "HOST:PORT"),
         (["--reconcile-timeout=60"], {}, "duration"),
+        (["--reconcile-timeout=0s"], {}, "duration"),
+        (["--reconcile-timeout=1h30"], {}, "duration"),
         (["--leader-election-renew-deadline=20s"], {}, "lease duration"),
         (["--no-such-flag"], {}, "--no-such-flag"),
     ],

@@ -6,6 +6,7 @@ from typing import Any
 
 import click
 
+from service.api.meta import DURATION_PART, seconds_in
 from service.api.names import DNS_LABEL, OBJECT_NAME
 
 Decorator = Callable[[Callable[..., Any]], Callable[..., Any]]
@@ -55,10 +56,9 @@ def namespace_names(text: str) -> list[str]:
 
 
 def seconds(text: str) -> float:
-    match = re.fullmatch(r"([0-9]{1,9}(?:\.[0-9]+)?)(ms|s|m|h|d)", text)
-    if not match or not float(match[1]):
+    if not (re.fullmatch(f"({DURATION_PART})+", text) and seconds_in(text)):
         raise ValueError(f"{text!r} is not a duration such as 15s or 5m")
-    return float(match[1]) * {"ms": 0.001, "s": 1, "m": 60, "h": 3600, "d": 86400}[match[2]]
+    return seconds_in(text)
 
 
 def bind_address(text: str) -> tuple[str, int] | None:

@@ -4,6 +4,7 @@ import hashlib
 from collections.abc import Set
 from dataclasses import dataclass
 
+from service.api.arguments import flags_in, without_words, words_of
 from service.api.meta import Json
 from service.operations import kms_plugins
 from service.operations.errors import BadInput
@@ -110,14 +111,5 @@ def _with_credentials(
 
 
 def _without(container: Json, flags: Set[str]) -> Json:
-    spans = kms_plugins.spans(kms_plugins.words_of(container))
-    dropped, changed, start = (
-        {at for name, _, span in spans if name in flags for at in span},
-        dict(container),
-        0,
-    )
-    for part in ("command", "args"):
-        if part in container:
-            changed[part] = [word for at, word in enumerate(container[part], start) if at not in dropped]
-            start += len(container[part])
-    return changed
+    unwanted = (flag for flag in flags_in(words_of(container)) if flag.name in flags)
+    return without_words(container, {at for flag in unwanted for at in flag.words})

@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
+from service.api.arguments import uses_of, words_of
 from service.api.meta import Json
 from service.api.policy import STATIC_POD, EncryptionPolicy
 from service.guest.canary import Right
@@ -10,7 +11,6 @@ from service.kube import resources
 from service.kube.client import Client
 from service.kube.errors import ApiError
 from service.kube.resources import ENCRYPTION_POLICIES, PODS, SECRETS, WORKLOADS, Resource
-from service.operations.kms_plugins import spans, words_of
 from service.operations.preflight.plan import Check
 from service.operations.wording import counted, first_few
 
@@ -64,7 +64,7 @@ def _accounts(deployment: Json, namespace: str) -> Iterator[Account]:
 
 
 def _listed(words: list[str], env: dict[str, str], flag: str) -> list[str]:
-    given = [value for name, value, _ in spans(words) if name == flag]
+    given = [use.value or "" for use in uses_of(words, flag)]
     return ",".join(given or [env.get(f"PLANEKEEPER_{flag.upper()}", "")]).replace(",", " ").split()
 
 

@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 from itertools import combinations
 
+from service.api.arguments import words_of
 from service.api.meta import Json
 from service.api.policy import KmsKey
 from service.api.workloads import PodSpec
@@ -129,4 +130,4 @@ def _place(container: Json, path: str) -> tuple[str, str] | None:
 
 
 def _settings(sidecars: Sequence[Json]) -> list[object]:
-    return [(kms_plugins.words_of(each), each.get("env"), each.get("envFrom")) for each in sidecars]
+    return [(words_of(each), each.get("env"), each.get("envFrom")) for each in sidecars]

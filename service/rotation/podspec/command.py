@@ -4,10 +4,11 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
+from service.api.arguments import uses_of, value_of, without_words, words_of
 from service.api.meta import Json
 from service.rotation.blockers import Blocked, Reason
 from service.rotation.podspec import shell
-from service.rotation.podspec.variables import UNKNOWN, words_of
+from service.rotation.podspec.variables import UNKNOWN
 
 CONFIG_FLAG = "--encryption-provider-config"
 RELOAD_FLAG = "--encryption-provider-config-automatic-reload"
@@ -51,11 +52,7 @@ def shows_its_flags(container: Json) -> bool:
 
 def flag_value(container: Json, flag: str) -> str | None:
     """The last one wins. Of a program that is not known to be kube-apiserver, every word is searched."""
-    arguments = _arguments(container)
-    if (at := _last(arguments, flag)) is None:
-        return None
-    _, equals, value = arguments[at].partition("=")
-    return value if equals else "".join(arguments[at + 1 : at + 2])
+    return value_of(_arguments(container), flag)
 
 
 def known_flag(container: Json, flag: str, where: str, reason: Reason) -> str | None:
@@ -101,30 +98,20 @@ def with_flag(written: Json, container: Json, flag: str, value: str) -> Json | N
 
 
 def _edited(container: Json, dropped: set[int], added: str, tail: int) -> Json:
-    changed, start = dict(container), 0
-    for part in ("command", "args"):
-        if part in container:
-            changed[part] = [word for at, word in enumerate(container[part], start) if at not in dropped]
-            start += len(container[part])
+    changed = without_words(container, dropped)
     part = "command" if "command" in container and "args" not in container else "args"
     words = changed.get(part, [])
     at = len(words) - tail
     return changed | {part: [*words[:at], added, *words[at:]]}
 
 
-def _is(word: str, flag: str) -> bool:
-    return word.partition("=")[0].replace("_", "-") == flag
-
-
 def _last(arguments: Sequence[str], flag: str) -> int | None:
-    end = flag.rpartition("-")[2]  # which few words hold, and which is quick to look for
-    found = [at for at, word in enumerate(arguments) if end in word and _is(word, flag)]
-    return found[-1] if found else None
+    uses = uses_of(arguments, flag)
+    return uses[-1].words.start if uses else None
 
 
 def _positions(words: Sequence[str], flag: str) -> set[int]:
-    named = {at for at, word in enumerate(words) if _is(word, flag)}
-    return named | {at + 1 for at in named if "=" not in words[at]}
+    return {at for use in uses_of(words, flag) for at in use.words}
 
 
 def _without(words: Sequence[str], flag: str) -> list[str]:

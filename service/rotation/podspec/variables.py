@@ -3,6 +3,7 @@
 import re
 from collections.abc import Callable, Mapping
 
+from service.api.arguments import words_of
 from service.api.meta import Json, Secret
 from service.api.workloads import Pod, PodSpec, Workload
 from service.rotation.blockers import Blocked, Reason
@@ -29,10 +30,6 @@ def find_container(spec: PodSpec, name: str, where: str) -> Json:
         if container["name"] == name:
             return container
     raise Blocked(Reason.CONTAINER_NOT_FOUND, f"{where} has no container named {name}")
-
-
-def words_of(container: Json) -> list[str]:
-    return [*container.get("command", []), *container.get("args", [])]
 
 
 def holders_of(container: Json) -> set[str]:
