@@ -19,20 +19,20 @@ from benchmarks import machine
 from service.api.meta import MANAGED_BY, Json, timestamp
 from service.api.policy import EncryptionPolicy
 from service.api.workloads import Workload
+from service.keys import keyring
+from service.keys.key import Generated
+from service.keys.keyring import Keyring, Owner, workload_slug
+from service.keys.revision import NO_CONFIG, FoundConfig, Revision, for_rollout
 from service.kube import resources
 from service.reconcilers.encryption.store import DATA_KEY, KEYRING_LABEL, keyring_name
 from service.reconcilers.encryptionpolicy.status import project
-from service.rotation import keyring, template
-from service.rotation.adoption import NO_CONFIG, FoundConfig
-from service.rotation.delivery.rollout import CONFIG_LABEL, PLUGINS_KEY
 from service.rotation.gate import Verdict
 from service.rotation.intent import Intent, Schedule
-from service.rotation.keyring import Keyring, Owner, workload_slug
-from service.rotation.keys import Generated
 from service.rotation.machine import Observed, Step, decide
-from service.rotation.revision import Revision, for_rollout
 from service.rotation.status import Status
 from service.sandbox import Sandbox, manifests
+from service.workloads import template
+from service.workloads.rollout import CONFIG_LABEL, PLUGINS_KEY
 from tests.support.rotation import policy_body
 
 REPLICAS = 3
@@ -201,7 +201,7 @@ def _step(last: Step | None, trigger: str) -> Step:
         swept=True,
     )
     intent = Intent(
-        Owner(resources.ENCRYPTION_POLICIES.kind, "main"), Generated("secretbox"), trigger=trigger
+        Owner(resources.ENCRYPTION_POLICIES.kind, "main"), key=Generated("secretbox"), trigger=trigger
     )
     return decide(intent, last.ring if last else None, seen, for_rollout)
 

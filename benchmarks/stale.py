@@ -11,8 +11,8 @@ from cryptography.hazmat.primitives.ciphers import Cipher, algorithms, modes
 
 from benchmarks import machine, observing, rig
 from service.api.meta import Object
+from service.census.stored import key_of
 from service.kube.resources import ENCRYPTION_POLICIES, LEASES, SECRETS
-from service.rotation.stored import key_of
 from service.sandbox import MountedConfig, Sandbox, manifests
 from service.sandbox.pki import write_private
 from tests.support.controller import ROOT, Launcher

@@ -1,4 +1,4 @@
-"""Reports a node's file, and carries out the controller's order. See `rotation.hosts`."""
+"""Reports a node's file, and carries out the controller's order. See `workloads.hosts`."""
 
 from typing import NoReturn
 
@@ -11,14 +11,15 @@ from msgspec.structs import replace
 from service import documents
 from service.agent.hostfile import HostFile, Unusable
 from service.api.meta import Secret
+from service.keys import config
+from service.keys.revision import serial_in
 from service.kube.client import Client, connect
 from service.kube.credentials import Credentials
 from service.kube.errors import KubeError
 from service.kube.resources import SECRETS
-from service.rotation import config, hosts
-from service.rotation.hosts import ORDER_SECRET, REPORTS_SECRET, Order, Report
-from service.rotation.revision import serial_in
-from service.rotation.staticpods import NAMESPACE
+from service.workloads import hosts
+from service.workloads.hosts import ORDER_SECRET, REPORTS_SECRET, Order, Report
+from service.workloads.staticpods import NAMESPACE
 
 log = structlog.get_logger()
 

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from service.rotation.hosts import MAX_FILE_BYTES, Report
+from service.workloads.hosts import MAX_FILE_BYTES, Report
 
 
 class Unusable(Exception):

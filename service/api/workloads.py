@@ -189,7 +189,7 @@ class Workload(Object, frozen=True):
 
     @property
     def is_static(self) -> bool:
-        """No such object is stored: see `rotation.staticpods`."""
+        """No such object is stored: see `workloads.staticpods`."""
         return self.kind == STATIC_POD
 
     @property

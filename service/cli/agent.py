@@ -16,9 +16,9 @@ from service.cli.common import flags
 from service.cli.common.flags import flag
 from service.kube.credentials import load_credentials
 from service.kube.errors import CredentialsError
-from service.rotation import hosts, kubeadm
 from service.runtime.endpoints import Address, CannotListen, probe, serve
 from service.runtime.logs import configure_logging
+from service.workloads import hosts, kubeadm
 
 log = structlog.get_logger()
 

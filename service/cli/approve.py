@@ -4,6 +4,7 @@ from collections.abc import Iterable
 
 import click
 
+from service.api.blockers import Reason
 from service.api.meta import Json, Object, ObjectKey
 from service.api.policy import APPROVE_ANNOTATION, BlockerStatus, EncryptionPolicy, approvals
 from service.cli.common.cluster import Cluster, cluster_flags, target_argument
@@ -17,7 +18,6 @@ from service.operations.keyrings import keyring_of
 from service.operations.targets import Selection, Target, as_policy
 from service.operations.wording import counted
 from service.reconcilers.encryption.reader import Reader
-from service.rotation.blockers import Reason
 
 # An approval must outlast its blocker: the controller asks for it again until the phase is over.
 _KEPT_APPROVALS = 16

@@ -14,15 +14,15 @@ from service.cli.common.cluster import Cluster, cluster_flags, target_argument
 from service.cli.common.exits import Exit, Failure, finish
 from service.cli.common.selection import selection_flags
 from service.cli.common.terminal import Terminal, warn
+from service.keys import config, exports, keyring, recovery
+from service.keys.key import Key
+from service.keys.keyring import Keyring
 from service.kube.resources import DEPLOYMENTS, HOSTED_CONTROL_PLANES, STATEFUL_SETS
 from service.operations.backups import Export, gather, keeping, keys_of, needs, restore, with_home
 from service.operations.keyrings import keyring_of, required, workload_of
 from service.operations.targets import Selection, Target
 from service.operations.wording import counted
 from service.reconcilers.encryption.store import keyring_name
-from service.rotation import config, exports, keyring, recovery
-from service.rotation.keyring import Keyring
-from service.rotation.keys import Key
 
 T = TypeVar("T")
 

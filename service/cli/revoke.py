@@ -12,11 +12,11 @@ from service.cli.common.cluster import Cluster, cluster_flags, target_argument
 from service.cli.common.exits import Exit, Failure, finish
 from service.cli.common.terminal import Terminal
 from service.cli.status import following
+from service.keys.key import PLAINTEXT, Key
+from service.keys.keyring import COMPLETED, Keyring
 from service.kube.client import JSON_PATCH
 from service.operations.keyrings import keyring_of, required
 from service.operations.targets import Target
-from service.rotation.keyring import COMPLETED, Keyring
-from service.rotation.keys import PLAINTEXT, Key
 
 
 @click.command("revoke")

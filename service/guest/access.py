@@ -4,6 +4,7 @@ import hashlib
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 
+from service.api.blockers import Blocked, Reason
 from service.api.meta import Json
 from service.api.policy import ApiServer
 from service.api.workloads import Pod
@@ -11,8 +12,7 @@ from service.kube.credentials import Credentials
 from service.kube.errors import CredentialsError
 from service.kube.guest_credentials import guest_credentials, server_url
 from service.kube.transport import Options
-from service.rotation import podspec
-from service.rotation.blockers import Blocked, Reason
+from service.workloads import podspec
 
 TIMEOUT = 10.0
 MAX_REPLY_BYTES = 8 << 20

@@ -7,12 +7,12 @@ from dataclasses import dataclass, field
 from enum import StrEnum
 from typing import NamedTuple
 
+from service.census.stored import KeyMatcher, StoredKey, is_other_key_id, readings, resource_of
 from service.etcd.messages import key_id_of
 from service.etcd.values import Place
-from service.rotation import patterns
-from service.rotation.keyring import Keyring
-from service.rotation.keys import Key, Kms
-from service.rotation.stored import KeyMatcher, StoredKey, is_other_key_id, readings, resource_of
+from service.keys import patterns
+from service.keys.key import Key, Kms
+from service.keys.keyring import Keyring
 
 PLAIN = StoredKey("identity")
 MAX_ROWS = 20_000  # only a wrong prefix comes near it

@@ -1,4 +1,4 @@
-"""What the canary does in a guest, but for the mark. `rotation.canary` says what it is for.
+"""What the canary does in a guest, but for the mark. `keys.canary` says what it is for.
 
 A served object that cannot be decrypted stops the garbage collector before Kubernetes 1.32, and cannot be
 deleted. So each object is deleted at once through the pod that wrote it, which reads it from its cache, and a
@@ -13,18 +13,18 @@ from typing import NamedTuple
 import anyio
 import msgspec
 
+from service.api.blockers import Blocker, Reason
 from service.api.meta import MANAGED_BY, Json, Model, Named
 from service.api.workloads import Pod
 from service.guest.access import TIMEOUT, Guest
+from service.keys.canary import SERIALS, Proof
+from service.keys.patterns import CANARY_GROUP
 from service.kube.client import JSON_PATCH, Client, connect
 from service.kube.errors import ApiError, Conflict, KubeError, NotFound, TransportError
 from service.kube.resources import CRDS, LEASES, SECRETS, Resource
 from service.kube.transport import Request
 from service.rotation.actions import TryKey
-from service.rotation.attestation import plugin_message
-from service.rotation.blockers import Blocker, Reason
-from service.rotation.canary import SERIALS, Proof
-from service.rotation.patterns import CANARY_GROUP
+from service.workloads.attestation import plugin_message
 
 SECRET = ("kube-system", "planekeeper-canary")
 _LABEL = "planekeeper.io/canary"

@@ -2,9 +2,9 @@
 
 from collections.abc import Sequence
 
+from service.keys import patterns
 from service.kube.client import Client
 from service.kube.discovery import Discovered, discover
-from service.rotation import patterns
 
 _SAME_STORAGE = "events.k8s.io"  # as the core group's events
 

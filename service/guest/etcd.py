@@ -9,12 +9,12 @@ from contextlib import aclosing
 import anyio
 import structlog
 
+from service.api.blockers import Blocker, Reason
 from service.api.meta import Named
+from service.census.datastore import Census, Check
 from service.etcd.values import Access, EtcdError, Remains
 from service.kube.client import Client, UnexpectedReply, decode
 from service.kube.resources import NAMESPACES
-from service.rotation.blockers import Blocker, Reason
-from service.rotation.datastore import Census, Check
 from service.rotation.snapshot import ErasureReport
 
 log = structlog.get_logger()

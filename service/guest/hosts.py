@@ -16,9 +16,9 @@ from service.guest.access import TIMEOUT, Guest
 from service.kube.client import Client, connect
 from service.kube.errors import ApiError, KubeError
 from service.kube.transport import Request
-from service.rotation import hosts, staticpods
-from service.rotation.hosts import Host, Report
-from service.rotation.staticpods import Process
+from service.workloads import hosts, staticpods
+from service.workloads.hosts import Host, Report
+from service.workloads.staticpods import Process
 
 _STARTED = re.compile(rb"^process_start_time_seconds ([0-9]{1,12}(?:\.[0-9]{1,20})?(?:e\+0?[0-9])?)$", re.M)
 

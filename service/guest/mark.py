@@ -1,4 +1,4 @@
-"""The mark in a guest, which a sweep moves along behind its writes. See `rotation.canary`."""
+"""The mark in a guest, which a sweep moves along behind its writes. See `keys.canary`."""
 
 from collections import OrderedDict
 from collections.abc import AsyncIterator
@@ -10,10 +10,10 @@ import msgspec
 from msgspec.structs import replace
 
 from service.api.meta import MANAGED_BY, Json, Object, ObjectKey
+from service.keys.canary import Mark, Marking
 from service.kube.client import Client, decode
 from service.kube.errors import KubeError, TransportError
 from service.kube.resources import LEASES, Resource
-from service.rotation.canary import Mark, Marking
 from service.rotation.ownership import Claim
 
 NAMESPACE, NAME, ANNOTATION = "kube-system", "planekeeper-mark", "planekeeper.io/mark"

@@ -7,21 +7,23 @@ from dataclasses import replace
 import anyio
 
 from service.api.meta import Model, Object
+from service.census import coverage
 from service.guest import canary, identity, mark, reading
 from service.guest.access import TIMEOUT, Guest, invalid_kubeconfig
 from service.guest.coverage import covered
+from service.keys import patterns
 from service.kube.client import Client, connect, decode
 from service.kube.discovery import Discovered
 from service.kube.errors import ApiError, CredentialsError, KubeError, ReplyTooLarge
 from service.kube.lines import LineSplitter
 from service.kube.resources import LEASES
 from service.kube.transport import Request
-from service.rotation import attestation, coverage, patterns, versions
 from service.rotation.actions import AskPods
-from service.rotation.attestation import Attestation, Counters
 from service.rotation.ghosts import IdentityLease
 from service.rotation.ownership import Whereabouts
 from service.rotation.snapshot import Answers
+from service.workloads import attestation, versions
+from service.workloads.attestation import Attestation, Counters
 
 _READ_TIMEOUT = 3.0
 _SHARING_SECONDS = 0.1

@@ -7,16 +7,16 @@ from contextlib import suppress
 import anyio
 
 from service.api.meta import NO_KEY
+from service.census.witness import Reading
 from service.guest.access import Guest
 from service.guest.coverage import covered
+from service.keys.patterns import coverers
 from service.kube.client import METADATA_LIST, Client, connect
 from service.kube.discovery import Discovered
 from service.kube.errors import ApiError, KubeError
 from service.kube.resources import CONFIG_MAPS, NAMESPACES, SECRETS, Resource
 from service.kube.transport import Request
 from service.rotation.actions import ReadAll
-from service.rotation.patterns import coverers
-from service.rotation.witness import Reading
 
 # An unreadable object can hold a list up for 30 s. A reconcile is cancelled after 60, with no verdict.
 SECONDS = 40.0

@@ -8,8 +8,10 @@ from functools import partial
 import anyio
 import structlog
 
+from service.api.blockers import Blocker, Reason
 from service.api.meta import NO_KEY, Named, ObjectKey
 from service.api.policy import Progress
+from service.census.datastore import Census, Check
 from service.guest import etcd
 from service.guest.access import Guest
 from service.guest.coverage import covered
@@ -17,13 +19,11 @@ from service.guest.crew import work_through
 from service.guest.listing import names
 from service.guest.mark import Marker
 from service.guest.rewriter import NOT_SERVED, Rewriter
+from service.keys.canary import Marking
 from service.kube.client import Client, connect
 from service.kube.errors import ApiError, KubeError
 from service.kube.resources import NAMESPACES, Resource
 from service.kube.transport import TIMEOUT
-from service.rotation.blockers import Blocker, Reason
-from service.rotation.canary import Marking
-from service.rotation.datastore import Census, Check
 from service.rotation.snapshot import SweepReport
 
 log = structlog.get_logger()

@@ -8,6 +8,10 @@ from datetime import UTC, datetime
 import msgspec
 
 from service.api.meta import ObjectKey, Secret
+from service.keys import exports, keyring, recovery
+from service.keys.exports import ExportError, Member
+from service.keys.key import PLAINTEXT, Key, Plugin
+from service.keys.keyring import Home, Keyring, Owner
 from service.kube.errors import Conflict
 from service.kube.resources import SECRETS, WORKLOADS
 from service.operations.errors import BadInput, Impossible, Unanswered
@@ -16,10 +20,6 @@ from service.operations.targets import Selection, Target
 from service.operations.wording import first_few
 from service.reconcilers.encryption.reader import Reader
 from service.reconcilers.encryption.store import DATA_KEY, KEYRING_LABEL, keyring_name
-from service.rotation import exports, keyring, recovery
-from service.rotation.exports import ExportError, Member
-from service.rotation.keyring import Home, Keyring, Owner
-from service.rotation.keys import PLAINTEXT, Key, Plugin
 
 _SHOWN = 10
 _ATTEMPTS = 5

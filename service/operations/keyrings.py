@@ -4,9 +4,11 @@ from contextlib import suppress
 
 import anyio
 
+from service.api.blockers import Blocked
 from service.api.meta import Object
 from service.guest.access import TIMEOUT
 from service.guest.identity import guest_uid
+from service.keys.keyring import Keyring
 from service.kube.client import connect
 from service.kube.errors import KubeError
 from service.kube.resources import (
@@ -19,8 +21,6 @@ from service.reconcilers.encryption.reader import Reader
 from service.reconcilers.encryption.sources import guest_of
 from service.reconcilers.encryption.store import KeyringStore
 from service.reconcilers.hostedcontrolplane.subject import API_SERVER
-from service.rotation.blockers import Blocked
-from service.rotation.keyring import Keyring
 
 
 async def workload_of(reader: Reader, target: Target) -> tuple[str, str]:

@@ -11,6 +11,8 @@ from service.api.hypershift import ControlPlaneSpec, HostedControlPlane, SecretE
 from service.api.meta import Object, timestamp
 from service.api.policy import EncryptionPolicy
 from service.api.workloads import Pod, Workload
+from service.fleet import inventory
+from service.fleet.inventory import Report
 from service.kube.client import Client, UnexpectedReply, decode
 from service.kube.errors import NotFound
 from service.kube.resources import (
@@ -21,8 +23,6 @@ from service.kube.resources import (
     STATEFUL_SETS,
     Resource,
 )
-from service.rotation.fleet import inventory
-from service.rotation.fleet.inventory import Report
 
 _STATIC_PODS = "kube-system"
 

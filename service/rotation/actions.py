@@ -7,13 +7,14 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import Enum, auto
 
+from service.api.blockers import Blocker
 from service.api.meta import Json
 from service.api.workloads import Pod
-from service.rotation.blockers import Blocker
-from service.rotation.canary import Marking
-from service.rotation.datastore import Check
-from service.rotation.keyring import Keyring
+from service.census.datastore import Check
+from service.keys.canary import Marking
+from service.keys.keyring import Keyring
 from service.rotation.ownership import Claim
+from service.workloads.writes import Write
 
 
 @dataclass(frozen=True, slots=True)
@@ -77,53 +78,9 @@ class TakeSlot:
 
 
 @dataclass(frozen=True, slots=True)
-class Confirm:
-    """Fails unless the object is still as it was read."""
-
-    kind: str
-    name: str
-    version: str | None  # None: it did not exist
-
-
-@dataclass(frozen=True, slots=True)
 class StoreKeyring:
     ring: Keyring
     if_version: str | None  # None: create it
-
-
-@dataclass(frozen=True, slots=True)
-class WriteSecret:
-    name: str
-    data: Mapping[str, bytes] = field(repr=False)
-    if_version: str | None = None  # None: create it
-    metadata: Json = field(default_factory=dict)
-    immutable: bool = False
-
-
-@dataclass(frozen=True, slots=True)
-class DeleteSecret:
-    name: str
-    if_uid: str
-
-
-@dataclass(frozen=True, slots=True)
-class PatchWorkload:
-    patch: Json
-    if_version: str | None  # None: a dry run
-
-
-@dataclass(frozen=True, slots=True)
-class DeletePod:
-    name: str
-    if_version: str
-
-
-@dataclass(frozen=True, slots=True)
-class AnnotatePods:
-    """Only to save time, so it never fails: we may lack the right, and a webhook may refuse."""
-
-    names: Sequence[str]
-    annotations: Mapping[str, str]
 
 
 @dataclass(frozen=True, slots=True)
@@ -156,10 +113,9 @@ class CancelSweep:
     why: str = ""  # empty if it is simply not needed any more
 
 
-Write = StoreKeyring | WriteSecret | DeleteSecret | PatchWorkload | DeletePod
 Question = AskPods | ReadAll | TryKey
 Background = StartSweep | StartErasure | CancelSweep
-Action = TakeSlot | ClaimGuest | RemoveTrials | Confirm | Write | AnnotatePods | CreateJob | Background
+Action = TakeSlot | ClaimGuest | RemoveTrials | StoreKeyring | Write | CreateJob | Background
 
 
 class Cause(Enum):

@@ -6,50 +6,17 @@ gives way only to evidence that the keyring is out of date, never to an apiserve
 """
 
 import dataclasses
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from datetime import datetime
 
 from msgspec.structs import replace
 
-from service import documents
-from service.rotation import collisions, config, patterns, recovery
-from service.rotation.blockers import Blocked, Blocker, Reason
-from service.rotation.keyring import Entry, Keyring, Phase, Providers
-from service.rotation.keys import PLAINTEXT, Key, Plugin
-from service.rotation.revision import SOME_SERIAL, Renderer, short
-
-
-@dataclass(frozen=True, slots=True)
-class FoundConfig:
-    hash: str
-    providers: Providers
-    in_use: bool = True  # by a pod or the template; otherwise it is only about to be replaced or deleted
-    serial: int = 0  # of the keyring that it was rendered from; 0 if we did not write it
-
-    @classmethod
-    def parse(
-        cls, data: bytes, where: str, plugins: Mapping[str, Plugin], *, in_use: bool = True, serial: int = 0
-    ) -> "FoundConfig":
-        def with_plugin(key: Key) -> Key:
-            plugin = plugins.get(key.name, Plugin())
-            return replace(key, kms=replace(key.kms, plugin=plugin)) if key.kms else key
-
-        try:
-            providers = config.parse(data)
-        except documents.DocumentError as error:
-            raise Blocked(
-                Reason.CONFIG_UNREADABLE, f"The config in {where} cannot be read: {error}"
-            ) from None
-        providers = {pattern: tuple(map(with_plugin, keys)) for pattern, keys in providers.items()}
-        return cls(config.digest(data), providers, in_use, serial)
-
-    def keys_of(self, pattern: str) -> list[str]:
-        plaintext: tuple[Key, ...] = (PLAINTEXT,)
-        return [key.id for key in patterns.lookup(self.providers, pattern, plaintext)]
-
-
-NO_CONFIG = FoundConfig("", {})
+from service.api.blockers import Blocked, Blocker, Reason
+from service.keys import collisions, recovery
+from service.keys.key import PLAINTEXT
+from service.keys.keyring import Entry, Keyring, Phase
+from service.keys.revision import NO_CONFIG, SOME_SERIAL, FoundConfig, Renderer, short
 
 
 @dataclass(frozen=True, slots=True)

@@ -4,16 +4,17 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from service.api.workloads import Pod
-from service.rotation import canary, coverage, gate, pacing, plugins, witness
+from service.census import coverage, witness
+from service.keys import canary, plugins
+from service.keys.key import Key
+from service.keys.keyring import Keyring, Phase
+from service.rotation import gate, pacing
 from service.rotation.actions import AskPods, ReadAll
-from service.rotation.delivery import Delivery
-from service.rotation.gate import Mode
 from service.rotation.intent import Intent
-from service.rotation.keyring import Keyring, Phase
-from service.rotation.keys import Key
 from service.rotation.memory import Memory
 from service.rotation.snapshot import Request
 from service.rotation.view import View
+from service.workloads.delivery import Delivery, Mode
 
 
 def state(request: Request, pods: Sequence[Pod], delivery: Delivery, ring: Keyring | None) -> str:

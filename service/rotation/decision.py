@@ -5,24 +5,17 @@ from dataclasses import dataclass, replace
 from datetime import timedelta
 from typing import Any
 
+from service.api.blockers import Blocker, Reason
+from service.keys.key import Entropy
+from service.keys.revision import Revision
 from service.rotation import pacing
-from service.rotation.actions import (
-    Action,
-    CancelSweep,
-    Cause,
-    CreateJob,
-    Failure,
-    PatchWorkload,
-    StoreKeyring,
-)
-from service.rotation.blockers import Blocker, Reason
-from service.rotation.keys import Entropy
+from service.rotation.actions import Action, CancelSweep, Cause, CreateJob, Failure, StoreKeyring
 from service.rotation.machine import Observed
 from service.rotation.memory import Memory, Rejection
-from service.rotation.revision import Revision
 from service.rotation.snapshot import ErasureReport, Now, Snapshot, SweepReport
 from service.rotation.status import NOT_CHECKED, Announced, Notice, Status, Verification
 from service.rotation.view import departures
+from service.workloads.writes import PatchWorkload
 
 _LATE_SECONDS = 60  # that a check may take
 

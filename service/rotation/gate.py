@@ -5,21 +5,18 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from enum import StrEnum
 
+from service.api.blockers import Blocker, Reason
 from service.api.workloads import Pod, Workload
-from service.rotation import ghosts, hosts
-from service.rotation.attestation import Attestation
-from service.rotation.blockers import Blocker, Reason
-from service.rotation.canary import TRIAL_SUFFIX
+from service.keys.canary import TRIAL_SUFFIX
+from service.keys.revision import short
+from service.rotation import ghosts
 from service.rotation.ghosts import Departures, IdentityLease
-from service.rotation.hosts import Host
-from service.rotation.revision import short
-
-
-class Mode(StrEnum):
-    ROLLOUT = "Rollout"  # a pod's spec names its config, which never changes under it
-    RELOAD = "Reload"  # only the pod itself can say what it has loaded
+from service.workloads import hosts
+from service.workloads.attestation import Attestation, loaded_by, too_old
+from service.workloads.delivery import Mode
+from service.workloads.hosts import Host
+from service.workloads.replicas import is_outdated
 
 
 @dataclass(frozen=True, slots=True)
@@ -84,8 +81,8 @@ def judge(evidence: Evidence) -> Verdict:
         blockers=tuple(blockers),
         config_hash=evidence.expected.config_hash,
         key_ids={} if blockers else {name: ids[0] for name, ids in _key_ids(evidence).items() if ids},
-        loaded={pod: answer.config_hash for pod, answer in answers.items() if not answer.too_old},
-        too_old=tuple(pod for pod, answer in answers.items() if answer.too_old),
+        loaded=loaded_by(answers),
+        too_old=tuple(too_old(answers)),
         unanswered=tuple(
             _no_answer(pod, why) for pod, why in evidence.attestations.items() if pod not in answers
         ),
@@ -130,15 +127,11 @@ def check_pods(evidence: Evidence) -> Iterator[Blocker]:
     for pod in evidence.active:
         if pod.terminating:
             continue
-        if is_outdated(pod, evidence.expected):
+        if is_outdated(pod, evidence.expected.annotations):
             yield Blocker(Reason.POD_OUTDATED, f"{pod.name} is on another revision")
         elif not pod.ready:
             why = f": {pod.status.message}" if evidence.workload.is_static else _failing_container(pod)
             yield Blocker(Reason.POD_NOT_READY, f"{pod.name} is not ready{why}")
-
-
-def is_outdated(pod: Pod, expected: Expectation) -> bool:
-    return not expected.annotations.items() <= pod.metadata.annotations.items()
 
 
 def check_update_strategy(evidence: Evidence) -> Iterator[Blocker]:
@@ -148,7 +141,7 @@ def check_update_strategy(evidence: Evidence) -> Iterator[Blocker]:
         (spec.update_strategy.type == "OnDelete", "has updateStrategy OnDelete"),
         (spec.update_strategy.rolling_update.partition, "has a partition"),
     ):
-        if applies and any(is_outdated(pod, evidence.expected) for pod in evidence.active):
+        if applies and any(is_outdated(pod, evidence.expected.annotations) for pod in evidence.active):
             yield Blocker(Reason.UPDATE_STRATEGY, f"{evidence.workload} {cause}, so its old pods stay")
 
 

@@ -10,25 +10,10 @@ from dataclasses import dataclass, replace
 
 from service.api.policy import Vanished
 from service.api.workloads import Pod, PodSummary, Workload
-from service.rotation.attestation import Attestation
+from service.workloads.attestation import Attestation
+from service.workloads.replicas import Watched
 
 GHOST_SECONDS = 30  # three missed renewals
-
-
-@dataclass(frozen=True, slots=True)
-class Departure:
-    pod: PodSummary  # as it was last seen
-    at: float
-
-
-@dataclass(frozen=True, slots=True)
-class Watched:
-    """What the pod watch has seen of one workload."""
-
-    cached: Sequence[PodSummary] = ()
-    departures: Sequence[Departure] = ()
-    arrivals: Sequence[str] = ()  # the uids of the latest pods to appear
-    gaps: int = 0  # times that it may have missed one that came and went
 
 
 @dataclass(frozen=True, slots=True)

@@ -3,14 +3,14 @@
 from collections.abc import Sequence
 
 from service.api.workloads import ContainerStatus, Pod
-from service.rotation import plugins
-from service.rotation.attestation import Attestation
-from service.rotation.canary import TRIAL_SUFFIX
-from service.rotation.keyring import Keyring
-from service.rotation.keys import Key
-from service.rotation.plugins import Plugins
+from service.census.witness import Reading
+from service.keys import plugins
+from service.keys.canary import TRIAL_SUFFIX
+from service.keys.key import Key
+from service.keys.keyring import Keyring
+from service.keys.plugins import Plugins
 from service.rotation.view import View
-from service.rotation.witness import Reading
+from service.workloads.attestation import Attestation
 
 
 def of_plugins(view: View, stuck: Sequence[Pod]) -> Plugins:

@@ -6,11 +6,11 @@ A Job's name follows from the keyring, so a restarted controller finds the Job i
 from collections.abc import Hashable
 from dataclasses import dataclass, field
 
+from service.api.blockers import Blocker, Reason
 from service.api.jobs import CronJob, Job
 from service.api.meta import MANAGED_BY, Json
-from service.rotation.blockers import Blocker, Reason
-from service.rotation.canary import digest
-from service.rotation.keyring import Keyring, Phase
+from service.keys.canary import digest
+from service.keys.keyring import Keyring, Phase
 
 HOOK_LABEL = "planekeeper.io/before"
 # The phases that can come next. A rotation that keeps its key goes from Idle to Migrating.

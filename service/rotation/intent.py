@@ -1,17 +1,17 @@
 """What an owner wants of its workload, whichever API it said it in."""
 
-import hashlib
 import zlib
 from collections.abc import Mapping
-from dataclasses import astuple, dataclass, field, replace
+from dataclasses import dataclass, field, replace
 from datetime import datetime, timedelta
 
+from service.api.blockers import Blocker
 from service.api.meta import span
-from service.etcd.values import Access
-from service.rotation.blockers import Blocker
+from service.census.datastore import Check, Datastore
+from service.keys.key import Key
+from service.keys.keyring import Keyring, Owner, Phase
+from service.keys.wish import Wish
 from service.rotation.hooks import Hook, Run
-from service.rotation.keyring import Keyring, Owner, Phase
-from service.rotation.keys import Generated, Key
 from service.rotation.window import Window
 
 _MAX_SPREAD = timedelta(hours=1)
@@ -39,34 +39,14 @@ class Schedule:
 
 
 @dataclass(frozen=True, slots=True)
-class Datastore:
-    """The guest's etcd."""
+class Intent(Wish):
+    """The wish, and when it may be carried out."""
 
-    access: Access | Blocker
-    prefix: str  # with a slash at each end
-    source: str  # a digest of the endpoints and the prefix
-    erase: bool = False
-    elsewhere: tuple[str, ...] = ()  # resources that the apiserver keeps in another etcd
-
-    @property
-    def digest(self) -> bytes:
-        """Of the credentials too."""
-        return hashlib.sha256(repr(astuple(self)).encode()).digest()
-
-
-@dataclass(frozen=True, slots=True)
-class Intent:
     owner: Owner
-    # A local key with no name stands for any key with its bytes. None asks for no new key.
-    key: Key | Generated | None
-    resources: tuple[str, ...] | None = None  # None: what is encrypted already, else secrets
     trigger: str = ""
     schedule: Schedule | None = None
     hold_before: frozenset[Phase] = frozenset()
     approvals: frozenset[str] = frozenset()
-    previous_keys_limit: int = 1
-    keep_keys: frozenset[str] = frozenset()  # by name
-    revoked_keys: frozenset[str] = frozenset()  # by name
     window: Window | Blocker | None = None  # a blocker says why it is invalid
     passes_window: bool = False  # for `trigger`
     hooks: tuple[Hook, ...] = ()
@@ -75,14 +55,14 @@ class Intent:
     # Why there is no `key`. With one, a rotation past ReadOnlyDeploy goes on; with none, it stands still.
     refusal: Blocker | None = None
 
-    # HyperShift's layout: key names are fixed, a config has room for two keys, and plaintext stays readable.
-    fixed_layout: bool = False
-    backup_keys: tuple[Key, ...] = ()  # readable until the first whole sweep
-
     @property
     def wish(self) -> str:
         """Differs for each thing that a rotation can be asked to bring about."""
         return repr((self.key.id if isinstance(self.key, Key) else self.key, self.resources, self.trigger))
+
+    def census(self, ring: Keyring) -> Check | None:
+        """What etcd has to show at the end of a sweep. None without a datastore."""
+        return Check.of(ring, self, self.datastore)
 
     def job_name(self, hook: Hook, ring: Keyring | None) -> str:
         return hook.job_name(ring, self.owner, self.wish)

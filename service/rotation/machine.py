@@ -15,34 +15,23 @@ from datetime import datetime
 
 from msgspec.structs import replace
 
+from service.api.blockers import Blocked, Blocker, Reason
 from service.api.meta import Json
 from service.api.policy import Vanished
-from service.rotation import (
-    adoption,
-    canary,
-    collisions,
-    coverage,
-    datastore,
-    plugins,
-    retention,
-    revocation,
-    takeback,
-    targets,
-    trials,
-    waits,
-)
-from service.rotation.adoption import FoundConfig, Server
-from service.rotation.blockers import Blocked, Blocker, Reason
-from service.rotation.canary import Mark, Proof
-from service.rotation.datastore import Census
+from service.census import coverage, datastore
+from service.census.datastore import Census
+from service.census.witness import Witnessed
+from service.keys import canary, collisions, plugins, retention, revocation, targets
+from service.keys.canary import Mark, Proof
+from service.keys.key import PLAINTEXT, Entropy, Generated, Key
+from service.keys.keyring import HISTORY_LIMIT, Keyring, Phase, Rotation, new_keyring
+from service.keys.plugins import Plugins
+from service.keys.revision import FoundConfig, Renderer, Revision
+from service.rotation import adoption, takeback, trials, waits
+from service.rotation.adoption import Server
 from service.rotation.gate import Verdict
 from service.rotation.intent import Intent
-from service.rotation.keyring import HISTORY_LIMIT, Keyring, Phase, Rotation, new_keyring
-from service.rotation.keys import PLAINTEXT, Entropy, Generated, Key
 from service.rotation.ownership import Standing
-from service.rotation.plugins import Plugins
-from service.rotation.revision import Renderer, Revision
-from service.rotation.witness import Witnessed
 
 
 @dataclass(frozen=True, slots=True)
@@ -532,7 +521,7 @@ class _Decision:
 
     def _is_swept(self) -> bool:
         """With a datastore, only if the census was of the keys that would leave now."""
-        check, census = datastore.Check.of(self.ring, self.intent), self.seen.census
+        check, census = self.intent.census(self.ring), self.seen.census
         agrees = check is None or (census is not None and census.check.digest == check.digest)
         return self.seen.swept and agrees
 

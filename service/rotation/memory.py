@@ -3,8 +3,8 @@
 from collections.abc import Hashable
 from dataclasses import dataclass, field
 
-from service.rotation.blockers import Blocker
-from service.rotation.canary import Proof
+from service.api.blockers import Blocker
+from service.keys.canary import Proof
 from service.rotation.ghosts import Orphan
 from service.rotation.status import Announced, Verification
 from service.rotation.sweeps import Sweep

@@ -6,11 +6,11 @@ its keyring lives in. The guest's mark names the owner.
 
 from dataclasses import dataclass, field
 
+from service.api.blockers import Blocker, Reason
 from service.api.workloads import Workload
-from service.rotation.blockers import Blocker, Reason
-from service.rotation.canary import digest
+from service.keys.canary import digest
+from service.keys.keyring import Home, Keyring, workload_slug
 from service.rotation.gate import Verdict
-from service.rotation.keyring import Home, Keyring, workload_slug
 
 
 @dataclass(frozen=True, slots=True)

@@ -4,8 +4,8 @@ from dataclasses import dataclass
 from datetime import datetime, timedelta
 from enum import Enum, auto
 
-from service.rotation.blockers import Reason
-from service.rotation.keyring import Phase
+from service.api.blockers import Reason
+from service.keys.keyring import Phase
 from service.rotation.memory import Memory
 from service.rotation.snapshot import Now
 from service.rotation.status import Status

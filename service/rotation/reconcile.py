@@ -8,22 +8,15 @@ import os
 from collections.abc import Sequence
 from dataclasses import replace
 
+from service.api.blockers import Blocked, Blocker, Reason
 from service.api.meta import FIELD_MANAGER
-from service.rotation import (
-    asking,
-    canary,
-    coverage,
-    datastore,
-    gate,
-    health,
-    machine,
-    pacing,
-    plugins,
-    revocation,
-    sweeps,
-    verification,
-    witness,
-)
+from service.census import coverage, witness
+from service.keys import canary, plugins, revocation
+from service.keys.canary import Proof
+from service.keys.key import Entropy
+from service.keys.keyring import Keyring, Phase
+from service.keys.revision import Revision
+from service.rotation import asking, gate, health, machine, pacing, sweeps, verification
 from service.rotation.actions import (
     Action,
     AskPods,
@@ -38,23 +31,17 @@ from service.rotation.actions import (
     TryKey,
 )
 from service.rotation.asking import Asking
-from service.rotation.blockers import Blocked, Blocker, Reason
-from service.rotation.canary import Proof
 from service.rotation.decision import Decision, Draft
-from service.rotation.delivery import Delivery
-from service.rotation.gate import Mode
 from service.rotation.intent import Intent
-from service.rotation.keyring import Keyring, Phase
-from service.rotation.keys import Entropy
 from service.rotation.machine import Observed, Step
 from service.rotation.memory import Memory, Tried
-from service.rotation.replicas import Replicas
-from service.rotation.revision import Revision
 from service.rotation.snapshot import Answers, ErasureReport, Now, Snapshot
 from service.rotation.status import NOT_CHECKED, Notice, Status, Verification
 from service.rotation.sweeps import Sweep
 from service.rotation.view import View
 from service.rotation.waits import Deferred
+from service.workloads.delivery import Delivery, Mode
+from service.workloads.replicas import Replicas
 
 WRITE_DRAIN_SECONDS = 60  # an apiserver's default --request-timeout
 _REJECTION_SECONDS = 30
@@ -229,7 +216,7 @@ class _Rotation(Draft):
         )
         if self.ring is None:
             self.notices += self.view.first_contact(self.request)
-        if refusal := self.delivery.refusal(self.view.verdict, self.ring):
+        if refusal := self.delivery.refusal(self.view.evidence.answers, self.ring):
             self.actions += refusal.actions
             return self.blocked(refusal.blocker)
         step = self._step()
@@ -377,7 +364,7 @@ class _Rotation(Draft):
         through = self.view.evidence.active if self.request.attest else []
         drain = WRITE_DRAIN_SECONDS if self.delivery.mode is Mode.RELOAD else 0
         delay = max(0, drain - round(self.now.clock - sweep.began))
-        check = datastore.Check.of(ring, self.intent)
+        check = self.intent.census(ring)
         check = check and check.under(self.view.verdict.key_ids)
         required = {} if check else coverage.required(ring)  # a census sees what is really there
         self.actions.append(StartSweep(through, ring.swept_patterns(), delay, marking, check, required))
@@ -385,7 +372,7 @@ class _Rotation(Draft):
 
     def _access(self, ring: Keyring | None) -> bytes | None:
         """All that a run of the sweep is given at its start, and would keep for ever."""
-        access, check = self.snapshot.access, ring and datastore.Check.of(ring, self.intent)
+        access, check = self.snapshot.access, ring and self.intent.census(ring)
         return access and access + (check.digest if check else repr(ring and ring.served).encode())
 
     # The erasure.
@@ -397,7 +384,7 @@ class _Rotation(Draft):
 
     def _start_erasure(self, ring: Keyring) -> None:
         self.erasure = ErasureReport(self._erasure_token(ring))
-        if check := datastore.Check.of(ring, self.intent):
+        if check := self.intent.census(ring):
             self.actions.append(StartErasure(check.under(ring.key_ids), self.erasure.token))
 
     # The state machine.

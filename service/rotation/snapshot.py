@@ -5,22 +5,22 @@ from dataclasses import dataclass, field
 from datetime import datetime
 from typing import NamedTuple
 
+from service.api.blockers import Blocker
 from service.api.policy import CanaryUse, Progress, Vanished
 from service.api.workloads import Pod
-from service.rotation.attestation import Attestation
-from service.rotation.blockers import Blocker
-from service.rotation.canary import Mark, Proof
-from service.rotation.datastore import Census
-from service.rotation.delivery import Delivery
+from service.census.datastore import Census
+from service.census.witness import Reading
+from service.keys.canary import Mark, Proof
+from service.keys.key import KeyRef
+from service.keys.keyring import Keyring
 from service.rotation.ghosts import IdentityLease
 from service.rotation.intent import Intent
-from service.rotation.keyring import Keyring
-from service.rotation.keys import KeyRef
 from service.rotation.ownership import Whereabouts
-from service.rotation.replicas import Replicas
 from service.rotation.status import Verification
-from service.rotation.versions import Version
-from service.rotation.witness import Reading
+from service.workloads.attestation import Attestation
+from service.workloads.delivery import Delivery
+from service.workloads.replicas import Replicas
+from service.workloads.versions import Version
 
 
 class Now(NamedTuple):

@@ -4,11 +4,11 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from datetime import datetime
 
+from service.api.blockers import Blocker, Reason
 from service.api.meta import Condition
 from service.api.policy import Progress, Vanished
-from service.rotation.blockers import Blocker, Reason
-from service.rotation.keyring import COMPLETED, EtcdRecord, Keyring, Phase, Rotation
-from service.rotation.keys import PLAINTEXT
+from service.keys.key import PLAINTEXT
+from service.keys.keyring import COMPLETED, EtcdRecord, Keyring, Phase, Rotation
 
 _UNDER_WAY = {
     Phase.READ_ONLY_DEPLOY: "ReadOnlyRolloutInProgress",

@@ -8,12 +8,12 @@ and it goes on from the mark that is then in etcd.
 from collections.abc import Collection
 from dataclasses import dataclass, replace
 
-from service.rotation import canary
-from service.rotation.canary import Marking
+from service.keys import canary
+from service.keys.canary import Marking
+from service.keys.keyring import Keyring
 from service.rotation.gate import Evidence, Verdict
-from service.rotation.keyring import Keyring
-from service.rotation.replicas import Replicas
 from service.rotation.snapshot import SweepReport
+from service.workloads.replicas import Replicas
 
 FRESH_SECONDS = 60  # how long a finished sweep may wait for the gate
 _RUNS_KEPT = 16

@@ -9,12 +9,12 @@ from datetime import datetime
 
 from msgspec.structs import replace
 
-from service.rotation import canary, plugins
-from service.rotation.blockers import Blocker, Reason
+from service.api.blockers import Blocker, Reason
+from service.keys import canary, plugins
+from service.keys.key import Key
+from service.keys.keyring import Keyring, TakenBack
+from service.keys.plugins import Plugins
 from service.rotation.intent import Intent
-from service.rotation.keyring import Keyring, TakenBack
-from service.rotation.keys import Key
-from service.rotation.plugins import Plugins
 
 
 def adding(ring: Keyring, in_use: Collection[str]) -> tuple[str, ...]:

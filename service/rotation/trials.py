@@ -7,12 +7,12 @@ from dataclasses import dataclass
 
 from msgspec.structs import replace
 
-from service.rotation import canary, plugins, revocation, targets
-from service.rotation.blockers import Blocker, Reason
-from service.rotation.canary import Proof
-from service.rotation.keyring import Keyring
-from service.rotation.keys import Key
-from service.rotation.plugins import Plugins
+from service.api.blockers import Blocker, Reason
+from service.keys import canary, plugins, revocation, targets
+from service.keys.canary import Proof
+from service.keys.key import Key
+from service.keys.keyring import Keyring
+from service.keys.plugins import Plugins
 
 
 @dataclass(frozen=True, slots=True)

@@ -1,8 +1,8 @@
 """The check of a guest: its pods run our config and can read, and etcd is as the last sweep left it."""
 
-from service.rotation import canary
-from service.rotation.blockers import Reason
-from service.rotation.keyring import Keyring
+from service.api.blockers import Reason
+from service.keys import canary
+from service.keys.keyring import Keyring
 from service.rotation.status import NOT_CHECKED
 from service.rotation.view import View
 

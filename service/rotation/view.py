@@ -3,24 +3,27 @@
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
+from service.api.blockers import Blocked, Blocker, Reason
 from service.api.workloads import Pod
-from service.rotation import canary, gate, ghosts, hosts, ownership, versions, witness
+from service.census import witness
+from service.census.witness import Reading, Witnessed
+from service.keys import canary
+from service.keys.key import Key
+from service.keys.keyring import Keyring, Phase
+from service.keys.revision import Revision, short
+from service.rotation import gate, ghosts, ownership
 from service.rotation.adoption import Server
-from service.rotation.attestation import Attestation
-from service.rotation.blockers import Blocked, Blocker, Reason
-from service.rotation.delivery import Delivery
-from service.rotation.gate import Evidence, Expectation, Mode, Verdict
+from service.rotation.gate import Evidence, Expectation, Verdict
 from service.rotation.ghosts import Departures, Orphan
 from service.rotation.intent import Intent
-from service.rotation.keyring import Keyring, Phase
-from service.rotation.keys import Key
 from service.rotation.memory import Memory
 from service.rotation.ownership import Standing
-from service.rotation.replicas import Replicas
-from service.rotation.revision import Revision, short
 from service.rotation.snapshot import Answers, Request, Snapshot
 from service.rotation.status import Notice
-from service.rotation.witness import Reading, Witnessed
+from service.workloads import hosts, versions
+from service.workloads.attestation import Attestation
+from service.workloads.delivery import Delivery, Mode
+from service.workloads.replicas import Replicas
 
 _SHOWN_RIGHTS = 14
 _NO_KEY_HELPS = (
@@ -224,7 +227,9 @@ class View:
         """Raises `Blocked` where a new keyring could only lose a key, or write plaintext beside lost ones."""
         for blocker in () if request.previewing else self.verdict.unanswered:
             raise Blocked(blocker.reason, blocker.message)  # it may run a config whose keys are nowhere else
-        if self.evidence.hosts and not (request.previewing or self.delivery.refusal(self.verdict, None)):
+        if self.evidence.hosts and not (
+            request.previewing or self.delivery.refusal(self.evidence.answers, None)
+        ):
             for blocker in self._silent_hosts():
                 raise Blocked(blocker.reason, blocker.message)  # and so may a node that is down
         configs, active = self.delivery.configs, request.active_key

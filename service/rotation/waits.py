@@ -6,11 +6,11 @@ from datetime import datetime
 
 from msgspec.structs import replace
 
+from service.api.blockers import Blocked, Blocker, Reason
 from service.api.meta import Json, timestamp
+from service.keys.keyring import Keyring, Phase
 from service.rotation import hooks
-from service.rotation.blockers import Blocked, Blocker, Reason
 from service.rotation.intent import Intent
-from service.rotation.keyring import Keyring, Phase
 
 
 class Deferred(Blocked):

@@ -7,8 +7,8 @@ from zoneinfo import ZoneInfo
 from cronsim import CronSim, CronSimError
 
 from service.api import policy
+from service.api.blockers import Blocked, Reason
 from service.api.meta import span
-from service.rotation.blockers import Blocked, Reason
 
 _MACROS = {
     "@hourly": "0 * * * *",

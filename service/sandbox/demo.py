@@ -13,10 +13,10 @@ import anyio
 from service.api import crd_manifest
 from service.api.meta import Json
 from service.api.policy import EncryptionPolicy, PolicyStatus
+from service.census.stored import StoredKey, key_of
 from service.kube.client import JSON_PATCH, decode
 from service.kube.resources import ENCRYPTION_POLICIES
 from service.kube.watch import WatchEvent, watch
-from service.rotation.stored import StoredKey, key_of
 from service.sandbox import manifests
 from service.sandbox.errors import SandboxError
 from service.sandbox.guest import Guest, Server

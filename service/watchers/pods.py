@@ -7,12 +7,12 @@ from typing import Any
 
 import anyio
 
+from service.api.blockers import Blocked, Reason
 from service.api.meta import ObjectKey, Selector
 from service.api.workloads import Placement, PodIdentity, PodSummary
-from service.rotation.blockers import Blocked, Reason
-from service.rotation.ghosts import Departure, Watched
 from service.watchers.informer import Change, Informer
 from service.watchers.partial import PartialInformer
+from service.workloads.replicas import Departure, Watched
 
 _REMEMBER_SECONDS = 7200  # an identity Lease outlives its apiserver by an hour
 _REMEMBER_COUNT = 128  # per namespace, of each kind of ending

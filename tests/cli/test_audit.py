@@ -9,13 +9,13 @@ from datetime import UTC, datetime
 import pytest
 from msgspec.structs import replace
 
+from service.census.stored import resource_of
+from service.keys.key import Key
+from service.keys.keyring import Entry, Owner, new_keyring
 from service.kube.discovery import discover
 from service.kube.resources import DEPLOYMENTS, ENCRYPTION_POLICIES, SECRETS, Resource
 from service.reconcilers.encryption.reader import Reader
 from service.reconcilers.encryption.store import KeyringStore
-from service.rotation.keyring import Entry, Owner, new_keyring
-from service.rotation.keys import Key
-from service.rotation.stored import resource_of
 from service.sandbox import MountedConfig, manifests
 from service.sandbox.etcd import Etcd
 from service.sandbox.etcd_cluster import secret_data

@@ -12,14 +12,14 @@ import pytest
 import yaml
 from msgspec.structs import replace
 
+from service.keys import keyring
+from service.keys.key import Key
+from service.keys.keyring import Entry, Owner, Vanished
 from service.kube.resources import DEPLOYMENTS, ENCRYPTION_POLICIES, HOSTED_CONTROL_PLANES
 from service.operations import backups
 from service.operations.targets import Target
 from service.reconcilers.encryption.reader import Reader
 from service.reconcilers.encryption.store import KeyringStore
-from service.rotation import keyring
-from service.rotation.keyring import Entry, Owner, Vanished
-from service.rotation.keys import Key
 from service.sandbox import OWN_CRDS, binaries
 from tests.cli.running import Cli, finished, report
 from tests.support.rotation import Policy

@@ -17,11 +17,11 @@ from cryptography.hazmat.primitives import serialization
 from cryptography.hazmat.primitives.asymmetric import ec, ed25519, rsa
 from msgspec.structs import replace
 
+from service.keys import exports, keyring
+from service.keys.key import Key, Kms, Plugin
+from service.keys.keyring import Entry, Owner, Revoked
 from service.kube.resources import ENCRYPTION_POLICIES, SECRETS
 from service.reconcilers.encryption.store import KeyringStore, keyring_name
-from service.rotation import exports, keyring
-from service.rotation.keyring import Entry, Owner, Revoked
-from service.rotation.keys import Key, Kms, Plugin
 from tests.cli.running import Cli
 from tests.support.controller import ROOT
 from tests.support.rotation import Policy

@@ -6,10 +6,10 @@ import msgspec
 import pytest
 from msgspec.structs import replace
 
+from service.keys import exports, keyring
 from service.kube.resources import NAMESPACES
 from service.reconcilers.encryption.reader import Reader
 from service.reconcilers.encryption.store import KeyringStore
-from service.rotation import exports, keyring
 from tests.cli.test_exports import ACTIVE, RETIRED, export_of
 
 

@@ -4,12 +4,12 @@ import pytest
 import yaml
 
 from service.kube.resources import CONFIG_MAPS, DEPLOYMENTS, NODES, PODS, SECRETS
-from service.rotation.kubeadm import HOST_PATH
-from service.rotation.podspec import CONFIG_FLAG
-from service.rotation.staticpods import CONTROL_PLANE, MIRROR, NAMESPACE
 from service.sandbox import kms
 from service.sandbox.manifests import secret
 from service.sandbox.pki import Authority
+from service.workloads.kubeadm import HOST_PATH
+from service.workloads.podspec import CONFIG_FLAG
+from service.workloads.staticpods import CONTROL_PLANE, MIRROR, NAMESPACE
 from tests.cli.running import Cli, manifest
 from tests.rotation_e2e import steps
 from tests.rotation_e2e.test_docs import apply

@@ -15,9 +15,9 @@ from service.operations.drafting.keys import Wish
 from service.operations.errors import BadInput, Impossible
 from service.operations.policy_file import policies_in
 from service.operations.preflight import plugins
-from service.rotation.podspec import CONFIG_FLAG, RELOAD_FLAG, SecretFile
 from service.sandbox.kms import plugin_settings
 from service.sandbox.pki import Authority
+from service.workloads.podspec import CONFIG_FLAG, RELOAD_FLAG, SecretFile
 from tests.support.controller import ROOT
 from tests.support.rotation import config_text
 

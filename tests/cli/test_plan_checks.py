@@ -10,16 +10,15 @@ from service.api import policy
 from service.api.policy import KmsKey, PolicySpec
 from service.api.workloads import PodSpec, Workload
 from service.documents import DocumentError
+from service.keys.key import Key, Kms, Plugin
+from service.keys.keyring import Owner
+from service.keys.revision import NO_CONFIG, FoundConfig, for_rollout
 from service.operations.policy_file import policies_in
 from service.operations.preflight import outlook, plugins
+from service.operations.preflight.forecast import forecast
 from service.operations.preflight.plan import Plan
-from service.rotation.adoption import NO_CONFIG, FoundConfig
-from service.rotation.forecast import forecast
 from service.rotation.intent import Intent
-from service.rotation.keyring import Owner
-from service.rotation.keys import Key, Kms, Plugin
 from service.rotation.machine import Observed
-from service.rotation.revision import for_rollout
 from service.rotation.window import Window
 from tests.cli.running import manifest
 from tests.support.rotation import policy_body
@@ -105,7 +104,7 @@ def ahead(ring, wanted, **more):
     if ring:
         revision = for_rollout(ring)
         seen = Observed(NOW, [FoundConfig(revision.config_hash, ring.providers())], revision.__eq__)
-    return forecast(Intent(OWNER, wanted, **more), ring, seen, for_rollout)
+    return forecast(Intent(OWNER, key=wanted, **more), ring, seen, for_rollout)
 
 
 @pytest.mark.parametrize(
@@ -200,6 +199,6 @@ def test_the_last_step_of_a_revocation_is_that_the_key_is_gone_for_good():
 )
 def test_only_a_rotation_that_nothing_hurries_waits_for_the_window(wanted, more, waits):
     ring, window = ahead(None, key("a")).last, Window.parse(policy.Window("0 2 * * *", "1h"), NOW)
-    intent = Intent(OWNER, key(wanted), window=window, **more)
+    intent = Intent(OWNER, key=key(wanted), window=window, **more)
     opens = outlook.wait_for_window(intent, ring, ahead(ring, key(wanted), **more), NOW)
     assert opens == (NOW.replace(hour=2) if waits else None)

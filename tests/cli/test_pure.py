@@ -9,18 +9,17 @@ import pytest
 from jsonschema import Draft4Validator
 
 from service.api.policy import EncryptionPolicy, Progress
+from service.census.stored import StoredKey, resource_of
 from service.cli.common.text import duration, table
 from service.cli.status import view as status_view
 from service.documents import DocumentError
+from service.keys.key import Generated, Key, Kms
+from service.keys.keyring import Owner, Phase
+from service.keys.revision import NO_CONFIG, FoundConfig, for_reload, for_rollout
 from service.operations.policy_file import _schema, _violations, policies_in
-from service.rotation.adoption import NO_CONFIG, FoundConfig
-from service.rotation.forecast import forecast
+from service.operations.preflight.forecast import forecast
 from service.rotation.intent import Intent
-from service.rotation.keyring import Owner, Phase
-from service.rotation.keys import Generated, Key, Kms
 from service.rotation.machine import Observed
-from service.rotation.revision import for_reload, for_rollout
-from service.rotation.stored import StoredKey, resource_of
 from service.sandbox.demo import FINAL_KEY, SECRETS, Tally
 from tests.cli.running import manifest
 from tests.support.rotation import policy_body
@@ -148,13 +147,13 @@ def resumed(intent, ring, render):
 
 @pytest.mark.parametrize("render", [for_rollout, for_reload])
 def test_a_forecast_goes_on_from_wherever_the_keyring_stands(render):
-    intent = Intent(OWNER, Generated("aescbc"))
+    intent = Intent(OWNER, key=Generated("aescbc"))
     first = forecast(intent, None, Observed(NOW, [NO_CONFIG], lambda revision: False), render)
     assert steps(first) == ["Deliver ReadOnlyDeploy", "Deliver WritePromote", "Sweep Migrating"]
     assert steps(resumed(intent, first.stages[1].ring, render)) == ["Await WritePromote", "Sweep Migrating"]
     assert steps(resumed(intent, first.last, render)) == []
 
-    held = Intent(OWNER, VAULT, hold_before=frozenset({Phase.RETIRING}))
+    held = Intent(OWNER, key=VAULT, hold_before=frozenset({Phase.RETIRING}))
     assert steps(resumed(held, first.last, render)) == [
         *steps(first),
         "Hold Migrating",

@@ -7,16 +7,16 @@ from datetime import UTC, datetime
 import pytest
 from msgspec.structs import replace
 
+from service.api.blockers import Blocked
+from service.census.stored import KeyMatcher, StoredKey
 from service.etcd.messages import TYPES
 from service.etcd.values import Place
 from service.guest.audit import MAX_ROWS, Audit, Claim, Expected, Held
+from service.keys.key import PLAINTEXT, Key, Kms
+from service.keys.keyring import Entry, Owner, Revoked, new_keyring
 from service.operations.auditing.verdict import problem
 from service.reconcilers.encryption import etcd_access
-from service.rotation.blockers import Blocked
-from service.rotation.keyring import Entry, Owner, Revoked, new_keyring
-from service.rotation.keys import PLAINTEXT, Key, Kms
-from service.rotation.podspec import UNKNOWN
-from service.rotation.stored import KeyMatcher, StoredKey
+from service.workloads.podspec import UNKNOWN
 
 NOW = datetime(2026, 1, 1, tzinfo=UTC)
 VAULT = Key("kms", "vault", kms=Kms("unix:///vault.sock"))

@@ -10,9 +10,9 @@ from contextlib import suppress
 import pytest
 
 from service.etcd.values import EtcdError
+from service.keys.keyring import Phase
 from service.kube.errors import ApiError
 from service.kube.resources import SECRETS
-from service.rotation.keyring import Phase
 from tests.support import eventually
 from tests.support.proxy import cut, lose_reply, reply
 

@@ -4,7 +4,7 @@ import os
 import random
 import secrets
 
-from service.rotation.keyring import Phase
+from service.keys.keyring import Phase
 from tests.faults import faults
 from tests.faults.rig import Moment
 

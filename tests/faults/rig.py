@@ -13,8 +13,8 @@ from types import SimpleNamespace
 
 from yarl import URL
 
-from service.rotation import keyring
-from service.rotation.keyring import COMPLETED, Phase
+from service.keys import keyring
+from service.keys.keyring import COMPLETED, Phase
 from tests.support import eventually
 from tests.support.controller import Launcher
 from tests.support.proxy import Proxy

@@ -7,8 +7,8 @@ import secrets
 import pytest
 import yaml
 
+from service.keys.keyring import Phase
 from service.kube.resources import ENCRYPTION_POLICIES, EVENTS, SECRETS
-from service.rotation.keyring import Phase
 from service.runtime.logs import describe_exception
 from tests.faults.misbehaviour import raw
 from tests.faults.rig import Moment, Rig

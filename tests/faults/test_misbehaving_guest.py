@@ -9,10 +9,10 @@ import anyio
 import pytest
 
 from service.guest import questions
+from service.keys.keyring import Phase
 from service.kube.client import connect
 from service.kube.resources import SECRETS
-from service.rotation.attestation import CONFIG_INFO, KEY_ID_STATUS
-from service.rotation.keyring import Phase
+from service.workloads.attestation import CONFIG_INFO, KEY_ID_STATUS
 from tests.faults.misbehaviour import OUTLASTING, REFUSED_AT_ONCE, endless_pages, streaming
 from tests.faults.rig import Moment, Rig
 from tests.support import eventually

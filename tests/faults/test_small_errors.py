@@ -5,7 +5,7 @@ from collections import Counter
 
 import pytest
 
-from service.rotation.keyring import Phase
+from service.keys.keyring import Phase
 from tests.faults.rig import Moment, Rig
 from tests.rotation_e2e import steps
 from tests.support.proxy import lose_reply, reply

@@ -4,8 +4,8 @@ import secrets
 
 import pytest
 
+from service.keys.keyring import Phase
 from service.kube.resources import PODS
-from service.rotation.keyring import Phase
 from tests.faults.rig import Moment, Rig
 from tests.support import eventually
 from tests.support.proxy import reply

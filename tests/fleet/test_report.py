@@ -13,9 +13,9 @@ from service.api.meta import MODE_LABEL, timestamp
 from service.api.policy import EncryptionPolicy
 from service.api.workloads import Pod, Workload
 from service.cli.report import view as report_forms
+from service.fleet import inventory
+from service.fleet.inventory import Entry, Finding, Found, Report
 from service.kube.resources import DEPLOYMENTS, HOSTED_CONTROL_PLANES, STATEFUL_SETS
-from service.rotation.fleet import inventory
-from service.rotation.fleet.inventory import Entry, Finding, Found, Report
 from service.sandbox import OWN_CRDS
 from tests.cli.running import report
 from tests.fleet.sets import APISERVER, workload

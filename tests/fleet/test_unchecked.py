@@ -7,12 +7,12 @@ from unittest.mock import Mock
 import pytest
 
 from service import documents
+from service.api.blockers import Blocker, Reason
 from service.api.policy import EncryptionPolicy
+from service.keys.keyring import Owner, Phase, new_keyring
 from service.kube.resources import ENCRYPTION_POLICIES
 from service.reconcilers.encryption.report import Reporter
 from service.reconcilers.encryptionpolicy.status import last_check
-from service.rotation.blockers import Blocker, Reason
-from service.rotation.keyring import Owner, Phase, new_keyring
 from service.rotation.snapshot import Request
 from service.rotation.status import Notice, Status, Verification
 from tests.cli.conftest import dead_port  # noqa: F401

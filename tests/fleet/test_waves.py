@@ -8,8 +8,8 @@ import pytest
 from msgspec.structs import replace
 
 from service.api.policyset import APPLIED_ANNOTATION, SET_LABEL, SetStatus
-from service.rotation.fleet import waves
-from service.rotation.fleet.templates import Applied
+from service.fleet import waves
+from service.fleet.templates import Applied
 from tests.fleet.world import STATES, World, policy_set
 
 

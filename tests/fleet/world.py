@@ -17,7 +17,7 @@ from service.api.policyset import (
     SetStatus,
     Template,
 )
-from service.rotation.fleet import templates, tenants, waves
+from service.fleet import templates, tenants, waves
 
 LABELS = {"component": "kube-apiserver"}
 # For each state: the true condition, the blocker's reason and its approval token.

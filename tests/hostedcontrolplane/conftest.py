@@ -1,7 +1,7 @@
 import pytest
 
+from service.hypershift.rendering import CONFIG_SECRET
 from service.kube.resources import HOSTED_CONTROL_PLANES, SECRETS
-from service.rotation.hypershift.rendering import CONFIG_SECRET
 from service.sandbox import MountedConfig
 from tests.hostedcontrolplane.planes import IMAGES, MOUNT_PATH, Hosted, as_hypershift, deploy
 from tests.support import upstream

@@ -9,14 +9,14 @@ import msgspec
 import yaml
 
 from service.api.hypershift import HostedControlPlane
+from service.hypershift import rendering, wishes
+from service.hypershift.rendering import CONFIG_SECRET, HASH_ANNOTATION
+from service.hypershift.sources import kms_key
+from service.hypershift.wishes import Images
+from service.keys import config
+from service.keys.keyring import Entry, Owner, new_keyring
 from service.kube.client import JSON_PATCH
 from service.kube.resources import DEPLOYMENTS, EVENTS, HOSTED_CONTROL_PLANES, SECRETS
-from service.rotation import config
-from service.rotation.hypershift import rendering, wishes
-from service.rotation.hypershift.rendering import CONFIG_SECRET, HASH_ANNOTATION
-from service.rotation.hypershift.sources import kms_key
-from service.rotation.hypershift.wishes import Images
-from service.rotation.keyring import Entry, Owner, new_keyring
 from tests.support import eventually
 
 EXAMPLE = Path(__file__).parents[2] / "examples" / "hostedcontrolplane.yaml"

@@ -6,16 +6,16 @@ import msgspec
 import pytest
 from msgspec.structs import replace
 
+from service.api.blockers import Blocked, Reason
 from service.api.hypershift import EncryptionStatus, IbmKey, KeyReference, Migration
+from service.hypershift import ibm as key_lists
+from service.hypershift import names, recovery, status
+from service.hypershift.sightings import Server, Sighting, left_behind
+from service.hypershift.sources import aescbc_key, source_of
+from service.keys.key import PLAINTEXT, Key
+from service.keys.keyring import Entry, Phase, Rotation
+from service.keys.revision import FoundConfig
 from service.reconcilers.hostedcontrolplane.status import merge_patch
-from service.rotation.adoption import FoundConfig
-from service.rotation.blockers import Blocked, Reason
-from service.rotation.hypershift import ibm as key_lists
-from service.rotation.hypershift import names, recovery, status
-from service.rotation.hypershift.sightings import Server, Sighting, left_behind
-from service.rotation.hypershift.sources import aescbc_key, source_of
-from service.rotation.keyring import Entry, Phase, Rotation
-from service.rotation.keys import PLAINTEXT, Key
 from service.rotation.status import Status
 from tests.hostedcontrolplane.planes import (
     CONDITION,

@@ -5,10 +5,10 @@ import pytest
 
 from service.api.meta import Secret
 from service.api.workloads import Pod, Workload
-from service.rotation.gate import Verdict
-from service.rotation.hypershift.delivery import HostedRollout
-from service.rotation.hypershift.rendering import CONFIG_SECRET, HASH_ANNOTATION, render
+from service.hypershift.delivery import HostedRollout
+from service.hypershift.rendering import CONFIG_SECRET, HASH_ANNOTATION, render
 from service.sandbox import MountedConfig, manifests
+from service.workloads.attestation import Attestation
 from tests.hostedcontrolplane.planes import (
     IMAGES,
     MOUNT_PATH,
@@ -74,5 +74,8 @@ def test_the_keys_of_a_mirror_that_nothing_mounts_are_found_before_it_is_overwri
 def test_a_pod_too_old_to_attest_stalls_if_its_annotation_names_a_lost_config():
     pod = msgspec.convert({"metadata": {"name": "old", "annotations": {HASH_ANNOTATION: "sha256:0"}}}, Pod)
     delivery, _ = found([ONE], pods=[pod])
-    assert delivery.refusal(Verdict(), None) is None
-    assert "old was started on a config" in delivery.refusal(Verdict(too_old=("old",)), None).blocker.message
+    assert delivery.refusal({}, None) is None
+    assert (
+        "old was started on a config"
+        in delivery.refusal({"old": Attestation(version=(1, 33))}, None).blocker.message
+    )

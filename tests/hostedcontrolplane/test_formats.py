@@ -6,14 +6,14 @@ import pytest
 import yaml
 from msgspec.structs import replace
 
+from service.api.blockers import Blocked, Reason
 from service.api.hypershift import AWS_IMAGE_ANNOTATION, IBM_IMAGE_ANNOTATION, AzureKey, KeyStatus
 from service.api.workloads import PodSpec
-from service.rotation import config
-from service.rotation.blockers import Blocked, Reason
-from service.rotation.hypershift import names, rendering, running, wishes
-from service.rotation.hypershift.sources import Source, aescbc_key, source_of
-from service.rotation.hypershift.wishes import Images
-from service.rotation.keys import PLAINTEXT, Key, Kms
+from service.hypershift import names, rendering, running, wishes
+from service.hypershift.sources import Source, aescbc_key, source_of
+from service.hypershift.wishes import Images
+from service.keys import config
+from service.keys.key import PLAINTEXT, Key, Kms
 from tests.hostedcontrolplane.planes import THEIR_IMAGES, TWINS, aws, azure, ibm, key, ring_of, source
 from tests.support import upstream
 

@@ -2,8 +2,8 @@
 
 import pytest
 
+from service.hypershift.sources import aescbc_key
 from service.kube.resources import SECRETS
-from service.rotation.hypershift.sources import aescbc_key
 from tests.hostedcontrolplane.planes import aescbc
 from tests.support import eventually
 

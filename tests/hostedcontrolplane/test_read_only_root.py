@@ -2,9 +2,9 @@ import msgspec
 import pytest
 
 from service.api.workloads import Workload
-from service.rotation import template
-from service.rotation.hypershift import rendering, sidecars
+from service.hypershift import rendering, sidecars
 from service.sandbox import manifests
+from service.workloads import template
 from tests.hostedcontrolplane.planes import aws, azure, ibm, key, ring_of
 
 

@@ -6,12 +6,12 @@ from contextlib import asynccontextmanager, suppress
 
 import pytest
 
+from service.hypershift.rendering import HASH_ANNOTATION
+from service.hypershift.sources import aescbc_key
+from service.keys import config
+from service.keys.key import PLAINTEXT
 from service.kube.errors import Conflict
 from service.kube.resources import SECRETS
-from service.rotation import config
-from service.rotation.hypershift.rendering import HASH_ANNOTATION
-from service.rotation.hypershift.sources import aescbc_key
-from service.rotation.keys import PLAINTEXT
 from tests.hostedcontrolplane.planes import THEIR_IMAGES, aescbc, aws, azure, azure_key, chain, ibm, key
 from tests.support import eventually
 

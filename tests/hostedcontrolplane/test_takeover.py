@@ -7,9 +7,9 @@ from datetime import UTC, datetime, timedelta
 import pytest
 
 from service.api.meta import timestamp
+from service.hypershift.sources import aescbc_key
+from service.keys import config
 from service.kube.resources import SECRETS, Resource
-from service.rotation import config
-from service.rotation.hypershift.sources import aescbc_key
 from tests.hostedcontrolplane.planes import (
     THEIR_IMAGES,
     TWINS,

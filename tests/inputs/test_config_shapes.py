@@ -8,8 +8,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from service.documents import DocumentError
-from service.rotation import config
-from service.rotation.keys import PLAINTEXT, Key, Kms
+from service.keys import config
+from service.keys.key import PLAINTEXT, Key, Kms
 
 NAME, SECRET = "key-0123456789ab", base64.b64encode(bytes(range(32))).decode()
 LOOKALIKE = f"name: {NAME}\n    secret: {SECRET}\n"

@@ -7,10 +7,10 @@ import os
 import pytest
 import yaml
 
+from service.api.blockers import Blocked
 from service.documents import DocumentError
-from service.rotation import config
-from service.rotation.blockers import Blocked
-from service.rotation.keys import PLAINTEXT, Key, Kms, checked_secret
+from service.keys import config
+from service.keys.key import PLAINTEXT, Key, Kms, checked_secret
 
 SECRET = bytes(range(200, 232))
 TEXT = f"""\

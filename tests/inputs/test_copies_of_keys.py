@@ -6,16 +6,16 @@ import msgspec
 import pytest
 from msgspec.structs import replace
 
+from service.api.blockers import Blocked
 from service.api.meta import Secret
 from service.api.workloads import Pod, Workload
-from service.rotation import revocation
-from service.rotation.blockers import Blocked
-from service.rotation.delivery.copies import LAST_APPLIED, NOTHING, Clearing, config_prefix
-from service.rotation.delivery.reload import Leftovers
-from service.rotation.keyring import Entry, Owner, Phase, encode, new_keyring
-from service.rotation.keys import Key
-from service.rotation.replicas import Replicas
-from service.rotation.revision import for_reload, for_rollout
+from service.keys import revocation
+from service.keys.key import Key
+from service.keys.keyring import Entry, Owner, Phase, encode, new_keyring
+from service.keys.revision import for_reload, for_rollout
+from service.workloads.copies import LAST_APPLIED, NOTHING, Clearing, config_prefix
+from service.workloads.reload import Leftovers
+from service.workloads.replicas import Replicas
 
 NOW = datetime(2026, 1, 1, tzinfo=UTC)
 LEAKED, NEW = Key("aescbc", "leaked", b"1" * 32), Key("aescbc", "new", b"2" * 32)

@@ -10,14 +10,15 @@ from pathlib import Path
 import pytest
 
 from service import documents
+from service.api.blockers import Blocked
+from service.keys import config, keyring
+from service.keys.revision import for_rollout
 from service.kube.client import decode
 from service.kube.errors import KubeError
 from service.kube.guest_credentials import guest_credentials
 from service.kube.lines import LineSplitter
 from service.kube.watch import WatchEvent
-from service.rotation import attestation, config, keyring
-from service.rotation.blockers import Blocked
-from service.rotation.revision import for_rollout
+from service.workloads import attestation
 from tests.inputs.test_configs_and_keys import TEXT
 
 KEYRING = (Path(__file__).parent / "keyrings" / "v1-read-only-deploy.json").read_bytes()

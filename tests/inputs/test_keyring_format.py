@@ -5,8 +5,8 @@ from pathlib import Path
 
 import pytest
 
-from service.rotation import keyring
-from service.rotation.revision import for_rollout
+from service.keys import keyring
+from service.keys.revision import for_rollout
 
 FOLDER = Path(__file__).parent / "keyrings"
 # A release that rendered another revision from the same keyring would restart every apiserver it manages.

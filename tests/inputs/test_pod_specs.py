@@ -7,18 +7,17 @@ import subprocess
 import msgspec
 import pytest
 
+from service.api.blockers import Blocked
 from service.api.meta import ManagedMetadata, Secret
 from service.api.workloads import Pod, PodMetadata, Workload
+from service.keys.revision import Revision
 from service.reconcilers.encryption import sources
 from service.reconcilers.encryption.reader import Reader
-from service.rotation import podspec
-from service.rotation.blockers import Blocked
-from service.rotation.delivery.reload import Reload
-from service.rotation.delivery.rollout import Rollout
-from service.rotation.gate import Verdict
-from service.rotation.podspec import CONFIG_FLAG, RELOAD_FLAG, UNKNOWN, SecretFile, shell
-from service.rotation.replicas import Replicas
-from service.rotation.revision import Revision
+from service.workloads import podspec
+from service.workloads.podspec import CONFIG_FLAG, RELOAD_FLAG, UNKNOWN, SecretFile, shell
+from service.workloads.reload import Reload
+from service.workloads.replicas import Replicas
+from service.workloads.rollout import Rollout
 from tests.support.rotation import config_text, local_provider
 
 CONFIG = config_text(local_provider("aescbc", "old", b"k" * 32))
@@ -231,7 +230,7 @@ async def test_what_cannot_be_told_is_refused_with_a_way_on(it, said):
 
 async def test_a_projected_source_that_is_gone_may_have_held_the_config():
     delivery = await rollout(workload(volume=projected(secret("mine"), secret("gone"))))
-    assert "Secret gone" in delivery.refusal(Verdict(), None).blocker.message
+    assert "Secret gone" in delivery.refusal({}, None).blocker.message
 
 
 async def test_a_value_from_a_secret_reaches_neither_the_workload_nor_a_message():
@@ -243,7 +242,7 @@ async def test_a_value_from_a_secret_reaches_neither_the_workload_nor_a_message(
     assert (after["command"], after["env"]) == ([KAS, "--etcd-prefix=/$(P)", "$$(P)", OURS], env)
     assert "hunter2" not in str(after)
 
-    assert "hunter2" not in (await rollout(at("/enc/$(P)", env=env))).refusal(Verdict(), None).blocker.message
+    assert "hunter2" not in (await rollout(at("/enc/$(P)", env=env))).refusal({}, None).blocker.message
     with pytest.raises(Blocked, match=r"reads /\$\(P\), which"):
         await rollout(at("/$(P)", env=env))
 
@@ -290,9 +289,7 @@ async def test_variables_that_multiply_end_as_unknown():
 )
 async def test_reload_names_what_is_missing_wherever_the_flags_can_be_read(it, advice):
     target = await Stored().find(sources.SECRETS, "mine", Secret)
-    refusal = Reload(it, await container_of(it), SecretFile("mine", "c.yaml"), target).refusal(
-        Verdict(), None
-    )
+    refusal = Reload(it, await container_of(it), SecretFile("mine", "c.yaml"), target).refusal({}, None)
     assert advice in refusal.blocker.message if advice else refusal is None
 
 

@@ -3,6 +3,7 @@
 import pytest
 import yaml
 
+from service.api.blockers import Blocked
 from service.api.policy import ApiServer
 from service.kube.client import connect
 from service.kube.credentials import load_credentials
@@ -10,7 +11,6 @@ from service.kube.errors import TransportError
 from service.kube.resources import NAMESPACES
 from service.reconcilers.encryption.reader import Reader
 from service.reconcilers.encryption.sources import guest_of
-from service.rotation.blockers import Blocked
 from service.sandbox.pki import Authority
 from tests.support.proxy import Proxy, reply
 

@@ -10,14 +10,15 @@ from functools import partial
 import msgspec
 
 from service.api import meta, workloads
+from service.api.blockers import Blocker, Reason
 from service.api.policy import EncryptionPolicy
+from service.census.witness import Reading
+from service.keys.canary import Proof
 from service.rotation import ghosts
-from service.rotation.attestation import Attestation, Read
-from service.rotation.blockers import Blocker, Reason
-from service.rotation.canary import Proof
 from service.rotation.ownership import Claim, Whereabouts
 from service.rotation.snapshot import Answers, SweepReport
-from service.rotation.witness import Reading
+from service.workloads.attestation import Attestation, Read
+from service.workloads.replicas import Departure, Watched
 from tests.model.controller import RENEWING
 from tests.model.state import NAME, PENDING, READY, RELOADED, TERMINATING, UNREADY, Template
 
@@ -264,8 +265,8 @@ def _watched(departures, born, gaps):
     summaries = [
         (_pod(pod, workloads.PodSummary, collected), at, seen) for pod, collected, at, seen in departures
     ]
-    gone = [ghosts.Departure(pod, at) for pod, at, seen in summaries if seen]
-    return ghosts.Watched(
+    gone = [Departure(pod, at) for pod, at, seen in summaries if seen]
+    return Watched(
         [pod for pod, _, seen in summaries if not seen], gone, [str(uid + 1) for uid in range(born)], gaps
     )
 

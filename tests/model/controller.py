@@ -9,15 +9,15 @@ import hashlib
 import types
 from datetime import UTC, datetime
 
+from service.keys.keyring import Home
 from service.kube.errors import TransportError
 from service.reconcilers.encryption.cluster import Cluster
 from service.reconcilers.encryption.reader import Reader
 from service.reconcilers.encryption.shell import run_once
 from service.reconcilers.encryptionpolicy.status import project
 from service.reconcilers.encryptionpolicy.subject import subject_of
-from service.rotation.actions import AnnotatePods
-from service.rotation.keyring import Home
 from service.rotation.snapshot import Intervals, Now
+from service.workloads.writes import AnnotatePods
 from tests.model.state import LONG_AGO, Interned
 
 NOW = Now(datetime(2026, 1, 1, tzinfo=UTC), 0.0)

@@ -2,7 +2,7 @@
 
 import itertools
 
-from service.rotation.canary import Mark
+from service.keys.canary import Mark
 from tests.model import api, kubernetes
 from tests.model.state import GHOST, KEYRING, PENDING, READY, RELOADED, UNREADY, Departure, Pod
 from tests.model.world import BLANK

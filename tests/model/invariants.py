@@ -5,8 +5,8 @@ with one that the others lack. Only that server and that key are excused, and on
 which the search checks at the end of each run.
 """
 
-from service.rotation.blockers import Reason
-from service.rotation.keyring import Phase
+from service.api.blockers import Reason
+from service.keys.keyring import Phase
 from tests.model.api import REFUSED
 from tests.model.state import KEYRING
 

@@ -6,20 +6,8 @@ import textwrap
 from typing import NamedTuple
 
 from service.api.workloads import PodStatus
-from service.rotation import (
-    adoption,
-    canary,
-    gate,
-    ghosts,
-    machine,
-    reconcile,
-    recovery,
-    retention,
-    revision,
-    revocation,
-    sweeps,
-    view,
-)
+from service.keys import canary, recovery, retention, revision, revocation
+from service.rotation import adoption, gate, ghosts, machine, reconcile, sweeps, view
 from tests.model.state import Bounds
 
 

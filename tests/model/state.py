@@ -10,9 +10,9 @@ import re
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from service.rotation import config, keyring, patterns
-from service.rotation.canary import Mark
-from service.rotation.keys import PLAINTEXT
+from service.keys import config, keyring, patterns
+from service.keys.canary import Mark
+from service.keys.key import PLAINTEXT
 from service.rotation.ownership import Claim
 
 NAME, KEYRING, RELOADED = "kube-apiserver", "planekeeper-keyring-", "encryption-config"

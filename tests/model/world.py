@@ -4,11 +4,13 @@ import functools
 
 from msgspec.structs import replace
 
-from service.rotation import actions, config, keyring, recovery
+from service.api.blockers import Blocker, Reason
+from service.keys import config, keyring, recovery
+from service.keys.canary import Mark, Proof
+from service.rotation import actions
 from service.rotation.actions import Cause, Failure
-from service.rotation.blockers import Blocker, Reason
-from service.rotation.canary import Mark, Proof
 from service.rotation.memory import Memory
+from service.workloads import writes
 from tests.model import api, invariants, kubernetes
 from tests.model.controller import FAILED, NOW, Node, aged
 from tests.model.state import (
@@ -206,7 +208,7 @@ class World:
         """The ways in which the next request can fail."""
         node = run.node
         kind, *arguments = node.request
-        if kind == "perform" and isinstance(arguments[0], actions.Write | actions.Confirm):
+        if kind == "perform" and isinstance(arguments[0], actions.StoreKeyring | writes.Write):
             failed = run._replace(node=node.after(_ERROR, lambda: _ERROR))
             yield state, failed
             yield self.step(state, run)[0], failed  # only the reply is lost
@@ -237,7 +239,7 @@ class World:
             return self._effects[node, *key]
 
         match node.request[1]:
-            case actions.Confirm(kind, name, expected):
+            case writes.Confirm(kind, name, expected):
                 return (
                     state
                     if expected == (version(name) if kind == "Secret" else api.workload_version(state))
@@ -246,7 +248,7 @@ class World:
             case actions.StoreKeyring(ring, expected) if expected == version(self.keyring_name):
                 content = once(lambda: Content.holding({"keyring.json": keyring.encode(ring)}))
                 return self._backed_up(state.with_secret(self.keyring_name, content))
-            case actions.WriteSecret(name, data, expected, metadata) if expected == version(name):
+            case writes.WriteSecret(name, data, expected, metadata) if expected == version(name):
                 content = once(lambda: Content.holding(data, metadata if name != RELOADED else None))
                 after = state.with_secret(name, content)
                 if name != RELOADED:
@@ -254,18 +256,18 @@ class World:
                 if state.keyring is None and not state.damaged:
                     return self.tampered(after)
                 return self._delivered(state, after, run, state.secret(name) and state.secret(name).content)
-            case actions.PatchWorkload(patch, expected) if state.workload and expected in (
+            case writes.PatchWorkload(patch, expected) if state.workload and expected in (
                 None,
                 api.workload_version(state),
             ):
                 template = state.workload.template
                 after = state.with_template(once(lambda: api.patched(template, patch), template))
                 return self._delivered(state, after, run, template) if expected else state
-            case actions.DeleteSecret(name, uid) if (
+            case writes.DeleteSecret(name, uid) if (
                 not state.secret(name) or str(state.secret(name).uid) == uid
             ):
                 return state.with_secret(name, None)
-            case actions.DeletePod(name, expected):
+            case writes.DeletePod(name, expected):
                 pod = next((pod for pod in state.listed if pod.name == name), None)
                 return kubernetes.terminated(state, pod) if pod and api.pod_version(pod) == expected else None
             case actions.StartSweep(through, patterns, _, marking) if not run.deposed:

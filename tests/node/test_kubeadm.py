@@ -7,8 +7,9 @@ import pytest
 import yaml
 
 from service.guest.questions import attest
+from service.keys import config
 from service.kube.resources import LEASES, PODS
-from service.rotation import config, kubeadm
+from service.workloads import kubeadm
 from tests.node.scenario import PATIENCE, SECRETS, Scenario
 from tests.rigs.realnodes.cluster import RELEASE_NAMESPACE
 from tests.rigs.realnodes.kubeadm import KubeadmCluster

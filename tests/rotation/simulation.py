@@ -9,14 +9,14 @@ from datetime import UTC, datetime
 
 import yaml
 
-from service.rotation import config, keyring, patterns
-from service.rotation.adoption import NO_CONFIG, FoundConfig, Server
+from service.keys import config, keyring, patterns
+from service.keys.key import Generated, Key, Kms
+from service.keys.keyring import Owner
+from service.keys.revision import NO_CONFIG, FoundConfig, Revision, for_rollout, short
+from service.rotation.adoption import Server
 from service.rotation.gate import Verdict
 from service.rotation.intent import Intent
-from service.rotation.keyring import Owner
-from service.rotation.keys import Generated, Key, Kms
 from service.rotation.machine import Observed, decide
-from service.rotation.revision import Revision, for_rollout, short
 
 START = datetime(2026, 1, 1, tzinfo=UTC)
 RESOURCES = ("secrets", "configmaps", "pods", "jobs.batch", "widgets.example.com")
@@ -49,7 +49,7 @@ def assert_an_apiserver_accepts(content):
 
 class Simulation:
     def __init__(self, providers=None):
-        self.intent = Intent(Owner("EncryptionPolicy", "main"), GENERATED)
+        self.intent = Intent(Owner("EncryptionPolicy", "main"), key=GENERATED)
         self.now = START
         self.ring = None
         self.key_ids = {}

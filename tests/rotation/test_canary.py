@@ -3,9 +3,10 @@
 import pytest
 
 from service.api.meta import FieldManager, ManagedMetadata
-from service.rotation import attestation, config, keyring
-from service.rotation.canary import Proof
-from service.rotation.revision import for_reload
+from service.keys import config, keyring
+from service.keys.canary import Proof
+from service.keys.revision import for_reload
+from service.workloads import attestation
 from tests.rotation.simulation import GENERATED, Simulation, assert_an_apiserver_accepts, kms
 
 

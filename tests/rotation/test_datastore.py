@@ -4,12 +4,11 @@ import hashlib
 
 import pytest
 
+from service.api.blockers import Blocker, Reason
+from service.census.datastore import Census, Datastore
 from service.etcd.messages import TYPES
 from service.etcd.values import Access
-from service.rotation.blockers import Blocker, Reason
-from service.rotation.datastore import Census, Check
-from service.rotation.intent import Datastore
-from service.rotation.keyring import Phase
+from service.keys.keyring import Phase
 from tests.rotation.simulation import START, Simulation, kms, local
 
 STORE = Datastore(Access(("http://etcd:2379",)), "/registry/", "source")
@@ -30,7 +29,7 @@ def sweeping(old="old", **intent):
 
 
 def census(simulation, *values):
-    found = Census(Check.of(simulation.ring, simulation.intent), revision=7)
+    found = Census(simulation.intent.census(simulation.ring), revision=7)
     for path, name in values:
         found.add(path, under(name))
     return found
@@ -60,7 +59,7 @@ def test_only_what_would_be_stranded_keeps_a_key(path, key, limit, blocks, noted
 @pytest.mark.parametrize(("key_id", "stray"), [(b"1", True), (b"2", False)])
 def test_a_value_under_another_key_id_is_neither_swept_nor_erased(path, key_id, stray):
     simulation = Simulation().want(kms("vault"), datastore=STORE)
-    check = Check.of(simulation.until(Phase.MIGRATING).ring, simulation.intent)
+    check = simulation.intent.census(simulation.until(Phase.MIGRATING).ring)
     found = Census(check.under({"vault": f"sha256:{hashlib.sha256(b'2').hexdigest()}"}))
     value = b"k8s:enc:kms:v2:vault:" + TYPES["EncryptedObject"](key_id=key_id).SerializeToString()
     found.add(path, value)

@@ -7,10 +7,11 @@ import pytest
 from service.api.meta import Selector
 from service.api.policy import Vanished
 from service.api.workloads import Pod, Workload
-from service.rotation import attestation, versions
-from service.rotation.attestation import Attestation
-from service.rotation.gate import Evidence, Expectation, Mode, judge
+from service.rotation.gate import Evidence, Expectation, judge
 from service.rotation.ghosts import Departures, IdentityLease
+from service.workloads import attestation, versions
+from service.workloads.attestation import Attestation
+from service.workloads.delivery import Mode
 
 HASH = "sha256:" + "a" * 64
 REVISION = {"planekeeper.io/revision": "r2"}

@@ -7,7 +7,7 @@ import pytest
 
 from service.api.workloads import Pod
 from service.rotation import health
-from service.rotation.attestation import Attestation
+from service.workloads.attestation import Attestation
 from tests.rotation.test_plugins import with_sidecar
 from tests.rotation.test_recovery import through
 

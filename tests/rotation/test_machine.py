@@ -4,14 +4,14 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from service.rotation import config
+from service.api.blockers import Blocked, Blocker, Reason
+from service.keys import config
+from service.keys.key import PLAINTEXT, Generated, Key, Kms, Plugin
+from service.keys.keyring import Phase
+from service.keys.recovery import restore
 from service.rotation.adoption import Server
-from service.rotation.blockers import Blocked, Blocker, Reason
 from service.rotation.gate import Verdict
 from service.rotation.intent import Schedule
-from service.rotation.keyring import Phase
-from service.rotation.keys import PLAINTEXT, Generated, Key, Kms, Plugin
-from service.rotation.recovery import restore
 from tests.rotation.simulation import GENERATED, RESOURCES, Simulation, kms, local
 
 IDLE, READ_ONLY, PROMOTE, MIGRATING, RETIRING = Phase

@@ -5,11 +5,12 @@ from dataclasses import replace
 import msgspec
 import pytest
 
+from service.api.blockers import Blocker, Reason
 from service.api.workloads import Workload
-from service.rotation import keyring, ownership
-from service.rotation.blockers import Blocker, Reason
+from service.keys import keyring
+from service.keys.keyring import Home, Phase
+from service.rotation import ownership
 from service.rotation.gate import Verdict
-from service.rotation.keyring import Home, Phase
 from service.rotation.ownership import Claim, Standing, Whereabouts
 from tests.rotation.simulation import local
 from tests.rotation.test_recovery import names, through

@@ -4,16 +4,15 @@ import hashlib
 
 import pytest
 
-from service.rotation.adoption import FoundConfig
-from service.rotation.blockers import Blocker, Reason
-from service.rotation.canary import Proof
-from service.rotation.forecast import Action, forecast
+from service.api.blockers import Blocker, Reason
+from service.keys.canary import Proof
+from service.keys.key import Key, Kms, Plugin
+from service.keys.keyring import Phase
+from service.keys.plugins import Plugins
+from service.keys.revision import FoundConfig, for_rollout
+from service.operations.preflight.forecast import Action, forecast
 from service.rotation.gate import Verdict
-from service.rotation.keyring import Phase
-from service.rotation.keys import Key, Kms, Plugin
 from service.rotation.machine import Observed
-from service.rotation.plugins import Plugins
-from service.rotation.revision import for_rollout
 from tests.rotation.simulation import GENERATED, Simulation, kms
 from tests.rotation.test_recovery import names, through
 

@@ -4,16 +4,16 @@ from datetime import timedelta
 
 import pytest
 
-from service.rotation import config, keyring
-from service.rotation.adoption import NO_CONFIG, FoundConfig, Server
-from service.rotation.blockers import Blocked, Reason
-from service.rotation.canary import Mark
+from service.api.blockers import Blocked, Reason
+from service.keys import config, keyring
+from service.keys.canary import Mark
+from service.keys.key import PLAINTEXT, Key, Kms
+from service.keys.keyring import Phase
+from service.keys.plugins import Plugins
+from service.keys.recovery import rescue_config, restore
+from service.keys.revision import NO_CONFIG, FoundConfig, Revision, for_reload, short
+from service.rotation.adoption import Server
 from service.rotation.intent import Schedule
-from service.rotation.keyring import Phase
-from service.rotation.keys import PLAINTEXT, Key, Kms
-from service.rotation.plugins import Plugins
-from service.rotation.recovery import rescue_config, restore
-from service.rotation.revision import Revision, for_reload, short
 from tests.rotation.simulation import GENERATED, Simulation, kms, local
 
 

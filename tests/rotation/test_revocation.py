@@ -7,13 +7,13 @@ from dataclasses import replace
 import msgspec
 import pytest
 
-from service.rotation import keyring
-from service.rotation.blockers import Reason
-from service.rotation.canary import Mark
+from service.api.blockers import Reason
+from service.keys import keyring
+from service.keys.canary import Mark
+from service.keys.key import Key
+from service.keys.keyring import Phase
+from service.keys.recovery import restore
 from service.rotation.gate import Verdict
-from service.rotation.keyring import Phase
-from service.rotation.keys import Key
-from service.rotation.recovery import restore
 from service.rotation.status import Announced
 from tests.rotation.simulation import GENERATED, START, Simulation, kms, local
 

@@ -1,13 +1,13 @@
 import msgspec
 import pytest
 
+from service.api.blockers import Blocked
 from service.api.workloads import Workload
-from service.rotation import podspec, template
-from service.rotation.blockers import Blocked
-from service.rotation.keys import Plugin
-from service.rotation.podspec import CONFIG_FLAG
-from service.rotation.revision import Revision
-from service.rotation.template import Layout
+from service.keys.key import Plugin
+from service.keys.revision import Revision
+from service.workloads import podspec, template
+from service.workloads.podspec import CONFIG_FLAG
+from service.workloads.template import Layout
 
 APISERVER = {"name": "kas", "command": ["kube-apiserver"], "args": ["--v=2"], "futureField": 1}
 THEIRS = {"name": "audit", "image": "audit"}

@@ -8,11 +8,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from service.api import policy
+from service.api.blockers import Blocked, Reason
 from service.api.jobs import CronJob, Job
-from service.rotation.blockers import Blocked, Reason
+from service.keys.keyring import Phase
 from service.rotation.hooks import NEXT, Hook, Run
 from service.rotation.intent import Schedule
-from service.rotation.keyring import Phase
 from service.rotation.waits import Deferred
 from service.rotation.window import Window
 from tests.rotation.simulation import GENERATED, START, Simulation, kms, local

@@ -2,11 +2,11 @@
 
 import pytest
 
-from service.rotation import attestation
-from service.rotation.attestation import Attestation, Counters, Read
-from service.rotation.canary import Mark
-from service.rotation.keyring import Phase
-from service.rotation.witness import Witnessed
+from service.census.witness import Witnessed
+from service.keys.canary import Mark
+from service.keys.keyring import Phase
+from service.workloads import attestation
+from service.workloads.attestation import Attestation, Counters, Read
 from tests.rotation.simulation import Simulation, kms, local
 from tests.rotation.test_recovery import held_before_promotion, names, through
 

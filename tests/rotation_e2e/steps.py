@@ -5,10 +5,11 @@ import json
 import secrets
 from functools import partial
 
+from service.keys import config
 from service.kube.client import MERGE_PATCH
 from service.kube.resources import CONFIG_MAPS, ENCRYPTION_POLICIES, EVENTS, PODS, SECRETS
 from service.kube.transport import Request
-from service.rotation import config, template
+from service.workloads import template
 from tests.support import eventually
 from tests.support.rotation import condition, config_text, local_provider
 

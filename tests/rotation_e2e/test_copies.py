@@ -7,8 +7,8 @@ from contextlib import asynccontextmanager
 import anyio
 import pytest
 
+from service.keys.revision import serial_in
 from service.kube.resources import PODS, SECRETS
-from service.rotation.revision import serial_in
 from service.sandbox import MountedConfig
 from service.sandbox.scheduler import POOL_LABEL
 from tests.rotation_e2e import steps

@@ -6,8 +6,8 @@ import anyio
 import pytest
 import yaml
 
+from service.api.blockers import Reason
 from service.kube.client import JSON_PATCH
-from service.rotation.blockers import Reason
 from service.sandbox import binaries
 from tests.rotation_e2e import steps
 from tests.support.controller import ROOT

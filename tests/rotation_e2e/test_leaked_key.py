@@ -12,9 +12,9 @@ import pyrage
 import pytest
 import yaml
 
+from service.census.stored import key_of
 from service.etcd.snapshot import SnapshotFile
 from service.kube.resources import CRON_JOBS, SECRETS
-from service.rotation.stored import key_of
 from service.sandbox import MountedConfig, binaries
 from service.sandbox.etcd_cluster import secret_data
 from tests.rotation_e2e import steps

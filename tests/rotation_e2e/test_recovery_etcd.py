@@ -6,8 +6,8 @@ import subprocess
 import pytest
 from msgspec.structs import replace
 
-from service.rotation import keyring
-from service.rotation.keys import Key
+from service.keys import keyring
+from service.keys.key import Key
 from service.sandbox import MountedConfig
 from tests.rotation_e2e import steps
 from tests.rotation_e2e.recovering import recovered, rotate, run

@@ -2,8 +2,8 @@
 
 import pytest
 
+from service.census.stored import key_of, resource_of
 from service.kube.resources import CRDS, Resource
-from service.rotation.stored import key_of, resource_of
 from tests.rotation_e2e import steps
 from tests.rotation_e2e.steps import Objects
 from tests.support import eventually

@@ -1,7 +1,7 @@
 """The keyring alone is enough to go on from: not the process, the status or the policy."""
 
+from service.keys.keyring import Phase
 from service.kube.resources import ENCRYPTION_POLICIES
-from service.rotation.keyring import Phase
 from service.sandbox import MountedConfig
 from service.sandbox.network import free_port
 from tests.rotation_e2e import steps

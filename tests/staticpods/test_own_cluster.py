@@ -14,16 +14,16 @@ import msgspec
 import pytest
 
 from service.api import crd_manifest
+from service.census.stored import key_of, resource_of
+from service.keys import config, keyring
+from service.keys.key import PLAINTEXT, Key
 from service.kube.client import connect
 from service.kube.resources import ENCRYPTION_POLICIES, NODES, PODS, SECRETS
-from service.rotation import config, keyring
-from service.rotation.hosts import REPORTS_SECRET
-from service.rotation.keys import PLAINTEXT, Key
-from service.rotation.staticpods import CONTROL_PLANE, NAMESPACE
-from service.rotation.stored import key_of, resource_of
 from service.sandbox import binaries, manifests
 from service.sandbox.network import free_port
 from service.sandbox.pki import write_private
+from service.workloads.hosts import REPORTS_SECRET
+from service.workloads.staticpods import CONTROL_PLANE, NAMESPACE
 from tests.staticpods.world import NAME, mirror, node_object
 from tests.support import eventually
 from tests.support.controller import ROOT, Launcher, mint_token

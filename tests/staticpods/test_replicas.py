@@ -6,10 +6,10 @@ import yaml
 from msgspec.structs import replace
 
 from service.cli import agent
-from service.rotation import kubeadm, staticpods
-from service.rotation.hosts import Hosts
-from service.rotation.staticpods import Process
 from service.sandbox import binaries
+from service.workloads import kubeadm, staticpods
+from service.workloads.hosts import Hosts
+from service.workloads.staticpods import Process
 from tests.staticpods.world import FLAGS, FOLDER, NAME, mirror, node_object
 from tests.support.controller import ROOT, render
 

@@ -5,8 +5,8 @@ from functools import partial
 
 import pytest
 
-from service.rotation import hosts
-from service.rotation.hosts import ORDER_SECRET, REPORTS_SECRET, Report
+from service.workloads import hosts
+from service.workloads.hosts import ORDER_SECRET, REPORTS_SECRET, Report
 from tests.staticpods.world import FLAGS, KEYRING, World, by_hand, keys_in, mirror, with_another_key
 
 

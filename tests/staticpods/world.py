@@ -12,24 +12,27 @@ from service.agent.agent import Agent
 from service.api.meta import ManagedMetadata, Secret
 from service.api.policy import EncryptionPolicy
 from service.api.workloads import ControlPlaneNode, Pod
+from service.census.witness import Reading
 from service.guest import hosts as questions
+from service.keys import config, keyring
+from service.keys.key import PLAINTEXT, Key
+from service.keys.keyring import Home
 from service.reconcilers.encryption.cluster import Cluster
 from service.reconcilers.encryption.reader import Reader
 from service.reconcilers.encryption.shell import run_once
 from service.reconcilers.encryption.store import DATA_KEY, keyring_name
 from service.reconcilers.encryptionpolicy.subject import subject_of
-from service.rotation import actions, config, keyring
-from service.rotation.attestation import Attestation
-from service.rotation.ghosts import IdentityLease, Watched
-from service.rotation.hosts import ORDER_SECRET, REPORTS_SECRET, Order, Report
-from service.rotation.keyring import Home
-from service.rotation.keys import PLAINTEXT, Key
-from service.rotation.kubeadm import HOST_PATH
+from service.rotation import actions
+from service.rotation.ghosts import IdentityLease
 from service.rotation.memory import Memory
 from service.rotation.ownership import Whereabouts
 from service.rotation.snapshot import Answers, Intervals, Now, SweepReport
-from service.rotation.staticpods import MIRROR, NAMESPACE, Process
-from service.rotation.witness import Reading
+from service.workloads import writes
+from service.workloads.attestation import Attestation
+from service.workloads.hosts import ORDER_SECRET, REPORTS_SECRET, Order, Report
+from service.workloads.kubeadm import HOST_PATH
+from service.workloads.replicas import Watched
+from service.workloads.staticpods import MIRROR, NAMESPACE, Process
 
 NAME, FOLDER = "kube-apiserver", "/etc/kubernetes/encryption"
 KEYRING = keyring_name("StaticPod", NAME)
@@ -297,10 +300,10 @@ class World(Cluster):
             case actions.StoreKeyring(ring, version):
                 assert is_at(KEYRING, version)
                 self.put(KEYRING, {DATA_KEY: keyring.encode(ring)})
-            case actions.WriteSecret(name, data, version):
+            case writes.WriteSecret(name, data, version):
                 assert is_at(name, version)
                 self.put(name, data)
-            case actions.Confirm(_, name, version):
+            case writes.Confirm(_, name, version):
                 assert is_at(name, version)
             case actions.StartSweep(pods, _, delay):
                 through = [self._at(pod.status.pod_ip) for pod in pods]

@@ -8,11 +8,11 @@ from contextlib import asynccontextmanager, suppress
 
 import pytest
 
+from service.census.stored import key_of
+from service.keys import keyring
 from service.kube.client import JSON_PATCH
 from service.kube.resources import ENCRYPTION_POLICIES, SECRETS
 from service.reconcilers.encryption.store import DATA_KEY, keyring_name
-from service.rotation import keyring
-from service.rotation.stored import key_of
 from service.sandbox.traffic import Traffic
 from tests.support import eventually
 

@@ -10,11 +10,11 @@ from types import SimpleNamespace
 import pytest
 
 from service.api.meta import Secret
+from service.census.stored import key_of
 from service.guest import sweep
 from service.kube.errors import NotFound
 from service.kube.resources import API_SERVICES, CRDS, NAMESPACES, SECRETS, Resource
 from service.kube.transport import Request
-from service.rotation.stored import key_of
 from service.sandbox import MountedConfig
 from service.sandbox.pki import encode
 from tests.support import eventually

@@ -37,7 +37,7 @@ def test_a_walk_is_replayed_from_its_text_to_the_letter(capsys):
 
 
 def test_a_walk_is_shrunk_to_the_steps_that_matter(monkeypatch):
-    monkeypatch.setattr("service.rotation.retention.put_back", lambda ring, *_, **__: ring)
+    monkeypatch.setattr("service.keys.retention.put_back", lambda ring, *_, **__: ring)
     restore, settle = Step("restore_etcd", {"ago": 1000}), Step("settle", {"seed": 0})
     noise = [Step("fail_over", {}), Step("delete_pod", {"number": 0}), Step("back_up", {})]
     long = walk.Walk(Setup(previous_keys=0, replicas=2), [*noise, restore, *noise, settle, *noise])

@@ -1,21 +1,12 @@
 """Mends of past faults, each undone by replacing a function. They measure what the walks can find."""
 
+from service.census import coverage, datastore, witness
 from service.guest import reading
-from service.rotation import (
-    adoption,
-    coverage,
-    datastore,
-    ownership,
-    plugins,
-    reconcile,
-    recovery,
-    takeback,
-    trials,
-    witness,
-)
+from service.keys import plugins, recovery
+from service.rotation import adoption, ownership, reconcile, takeback, trials
 from service.rotation.asking import Asking
-from service.rotation.delivery import copies, reload
 from service.watchers import pods
+from service.workloads import copies, reload
 
 MENDS = {}
 _Rotation = reconcile._Rotation

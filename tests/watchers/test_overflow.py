@@ -10,10 +10,10 @@ from service.api.meta import ObjectKey, Selector
 from service.api.workloads import PodSummary, Workload
 from service.kube.resources import PODS
 from service.rotation.ghosts import Departures
-from service.rotation.replicas import Replicas
 from service.rotation.sweeps import Basis, Sweep
 from service.watchers.informer import Change
 from service.watchers.pods import PodTracker
+from service.workloads.replicas import Replicas
 from tests.rotation_e2e.test_ghosts import held_before_promotion, only_approval_lets_it_go_on
 
 MANY = 140

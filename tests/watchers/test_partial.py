@@ -6,10 +6,10 @@ from types import SimpleNamespace
 import anyio
 import pytest
 
+from service.api.blockers import Blocked
 from service.api.meta import Object, ObjectKey, Selector
 from service.api.workloads import PodSummary
 from service.kube.resources import CONFIG_MAPS, PODS, SECRETS
-from service.rotation.blockers import Blocked
 from service.watchers import partial, pods, reflector
 from service.watchers.informer import Informer
 from service.watchers.interests import Interests

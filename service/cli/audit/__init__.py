@@ -10,6 +10,7 @@ from typing import Any
 import click
 
 from service import documents
+from service.census.stored import StoredKey
 from service.cli.audit import view
 from service.cli.common import files
 from service.cli.common.cluster import Cluster, cluster_flags, output_flag, target_argument
@@ -18,16 +19,15 @@ from service.cli.common.selection import selection_flags
 from service.cli.common.terminal import Terminal, warn
 from service.etcd.values import Access
 from service.guest.audit import PLAIN, Claim, Expected
+from service.keys import patterns
+from service.keys.key import KEY_LENGTHS
+from service.keys.keyring import Phase
 from service.kube.resources import DEPLOYMENTS, HOSTED_CONTROL_PLANES, STATEFUL_SETS
 from service.operations.auditing import sources, verdict
 from service.operations.auditing.fleet import audit_fleet
 from service.operations.auditing.sources import Evidence, Subject
 from service.operations.targets import Selection, Target
 from service.reconcilers.encryption.etcd_access import folder
-from service.rotation import patterns
-from service.rotation.keyring import Phase
-from service.rotation.keys import KEY_LENGTHS
-from service.rotation.stored import StoredKey
 
 PASSWORD_VARIABLE = "PLANEKEEPER_ETCD_PASSWORD"
 _ENDPOINT = re.compile(r"(https?://)?([\w-]+(\.[\w-]+)*\.?|\[[0-9a-fA-F:]+\]):([0-9]{1,5})/?", re.ASCII)

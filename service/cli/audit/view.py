@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from rich.text import Text
 
 from service.api.meta import ObjectKey
+from service.census.stored import StoredKey
 from service.cli.common.text import Part, line, section, table
 from service.etcd.values import Place
 from service.guest.audit import PLAIN, Claim, Findings, Held, Row
@@ -13,7 +14,6 @@ from service.operations.auditing.fleet import FleetAudit
 from service.operations.auditing.sources import Evidence
 from service.operations.auditing.verdict import keys_needed, not_seen, problem
 from service.operations.wording import counted
-from service.rotation.stored import StoredKey
 
 _RED = "bold red"
 _HELD: dict[Held | None, Part] = {

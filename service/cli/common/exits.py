@@ -9,10 +9,10 @@ from typing import TypeVar
 import anyio
 import click
 
+from service.api.blockers import Blocked
 from service.kube.errors import CredentialsError, KubeError
 from service.operations.errors import BadInput, Impossible, OperationError, Unanswered
 from service.operations.wording import printable
-from service.rotation.blockers import Blocked
 
 T = TypeVar("T")
 

@@ -6,8 +6,8 @@ from datetime import datetime
 from rich.text import Text
 
 from service.api.meta import Json
+from service.census.stored import StoredKey
 from service.operations.wording import printable
-from service.rotation.stored import StoredKey
 
 Part = str | tuple[str, str] | Text  # a pair is text and its style
 

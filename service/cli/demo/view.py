@@ -8,9 +8,9 @@ from rich.table import Table
 from rich.text import Text
 
 from service.api.policy import PolicyStatus
+from service.census.stored import StoredKey
 from service.cli.common.text import Part, bar, duration, line, section, table
 from service.cli.status.view import MEANINGS, phase_track
-from service.rotation.stored import StoredKey
 from service.sandbox.demo import REPLICAS, SECRETS, Demo, Step, Tally
 from service.sandbox.pod import Pod
 

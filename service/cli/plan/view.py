@@ -4,9 +4,9 @@ from rich.text import Text
 
 from service.api.meta import Json
 from service.cli.common.text import Part, line, section, table
+from service.operations.preflight.forecast import Action
 from service.operations.preflight.plan import Plan
 from service.operations.wording import counted
-from service.rotation.forecast import Action
 
 _STYLES = {"ok": "green", "warning": "yellow", "failed": "bold red"}
 _SHOWN_RESOURCES = 12

@@ -7,10 +7,10 @@ from importlib.resources import files
 import msgspec
 from rich.text import Text
 
+from service.census.stored import StoredKey
 from service.cli.common.text import Part, between, duration, line, section, table
+from service.fleet.inventory import Entry, Report
 from service.operations.wording import counted, printable
-from service.rotation.fleet.inventory import Entry, Report
-from service.rotation.stored import StoredKey
 
 _HEADER = ("NAMESPACE", "WORKLOAD", "POLICY", "ENCRYPTED", "PROVIDER", "KEY AGE", "VERIFIED", "OUT OF POLICY")
 _UNKNOWN = "unknown"

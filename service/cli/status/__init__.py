@@ -9,6 +9,7 @@ import click
 import msgspec
 from rich.text import Text
 
+from service.api.blockers import Blocked
 from service.api.meta import Json, ObjectKey
 from service.api.policy import EncryptionPolicy
 from service.api.policyset import SET_LABEL, EncryptionPolicySet
@@ -20,13 +21,12 @@ from service.cli.common.terminal import Terminal
 from service.cli.common.text import line
 from service.cli.status import sets, view
 from service.cli.status.following import polled
+from service.fleet.standing import state
 from service.kube.client import decode
 from service.kube.errors import ApiError
 from service.kube.resources import ENCRYPTION_POLICY_SETS
 from service.operations.targets import Selection, Target, as_policy
 from service.reconcilers.encryption.reader import Reader
-from service.rotation.blockers import Blocked
-from service.rotation.fleet.standing import state
 
 
 @click.command("status")

@@ -18,10 +18,10 @@ from service.cli.common.terminal import Terminal, warn
 from service.cli.common.text import duration, line
 from service.cli.status import sets
 from service.cli.status.view import Pace, headline
+from service.fleet.standing import state
 from service.kube.errors import ApiError, TransportError
 from service.operations.targets import Selection, Target
 from service.reconcilers.encryption.reader import Reader
-from service.rotation.fleet.standing import state
 
 T = TypeVar("T")
 

@@ -6,7 +6,7 @@ from rich.text import Text
 
 from service.api.policyset import Counts, EncryptionPolicySet, Remark
 from service.cli.common.text import Part, bar, line, section, table
-from service.rotation.fleet.waves import Reason, sizes
+from service.fleet.waves import Reason, sizes
 
 _STATES = {
     Reason.UP_TO_DATE.value: ("Ready", "green"),

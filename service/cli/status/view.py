@@ -9,8 +9,8 @@ from service.api.policy import DatastoreStatus, EncryptionPolicy, Progress
 from service.api.policyset import SET_LABEL
 from service.api.workloads import Pod
 from service.cli.common.text import Part, bar, between, duration, key_name, line, section, table
-from service.rotation.fleet.standing import hold, holds, key_created, moment, rotated, state
-from service.rotation.template import REVISION_ANNOTATION
+from service.fleet.standing import hold, holds, key_created, moment, rotated, state
+from service.workloads.template import REVISION_ANNOTATION
 
 MEANINGS = {
     "ReadOnlyDeploy": "every apiserver learns to read the new key",

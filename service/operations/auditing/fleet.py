@@ -5,6 +5,7 @@ from datetime import UTC, datetime
 
 import anyio
 
+from service.api.blockers import Blocked
 from service.api.meta import Json, ObjectKey, timestamp
 from service.api.policy import EncryptionPolicy
 from service.etcd.values import Access
@@ -15,7 +16,6 @@ from service.operations.auditing.sources import Evidence
 from service.operations.errors import Impossible, OperationError
 from service.operations.targets import Selection, Target
 from service.reconcilers.encryption.reader import Reader
-from service.rotation.blockers import Blocked
 
 _AT_ONCE = 4
 

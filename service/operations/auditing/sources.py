@@ -5,6 +5,7 @@ from dataclasses import dataclass, field, replace
 from datetime import UTC, datetime
 from pathlib import Path
 
+from service.api.blockers import Blocked
 from service.api.meta import Json
 from service.api.policy import Datastore, EncryptionPolicy
 from service.etcd.client import connect
@@ -19,8 +20,7 @@ from service.reconcilers.encryption import etcd_access, sources
 from service.reconcilers.encryption.etcd_access import DEFAULT_PREFIX, HYPERSHIFT_PREFIX, folder
 from service.reconcilers.encryption.reader import Reader
 from service.reconcilers.encryption.store import KeyringStore
-from service.rotation import podspec
-from service.rotation.blockers import Blocked
+from service.workloads import podspec
 
 USUAL_PREFIXES = (folder(DEFAULT_PREFIX), folder(HYPERSHIFT_PREFIX))
 

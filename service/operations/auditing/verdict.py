@@ -3,11 +3,11 @@
 from collections import Counter
 
 from service.api.meta import Json, timestamp
+from service.census.stored import StoredKey
 from service.etcd.values import Place
 from service.guest.audit import MAX_ROWS, PLAIN, Claim, Findings, Held, Offender, Row
 from service.operations.auditing.sources import Evidence
 from service.operations.wording import counted
-from service.rotation.stored import StoredKey
 
 _FAULTS = {
     Claim.EXPECTED: ("object", "not under the expected key"),

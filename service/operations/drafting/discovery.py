@@ -17,7 +17,7 @@ from service.operations.policy_file import as_written
 from service.reconcilers.encryption.reader import Reader
 from service.reconcilers.encryption.sources import apiserver_container, config_in_template
 from service.reconcilers.encryption.store import KeyringStore
-from service.rotation import podspec, staticpods, versions
+from service.workloads import podspec, staticpods, versions
 
 _SHORT_KINDS = {"deploy": "deployment", "sts": "statefulset"}
 

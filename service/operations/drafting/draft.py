@@ -10,8 +10,12 @@ import msgspec
 from msgspec.structs import astuple
 
 from service import documents
+from service.api.blockers import Blocked
 from service.api.meta import Json, Secret
 from service.api.policy import KmsKey
+from service.keys import config
+from service.keys.key import Plugin
+from service.keys.keyring import Keyring
 from service.kube.resources import ENCRYPTION_POLICIES
 from service.operations import kms_plugins
 from service.operations.drafting import keys, snippets
@@ -19,12 +23,9 @@ from service.operations.drafting.planes import Plane, Vendor
 from service.operations.drafting.snippets import Snippet
 from service.operations.errors import BadInput, Impossible
 from service.operations.wording import printable
-from service.rotation import config, kubeadm, podspec, template
-from service.rotation.blockers import Blocked
-from service.rotation.keyring import Keyring
-from service.rotation.keys import Plugin
-from service.rotation.podspec import CONFIG_FLAG, CONFIG_MAP, SecretFile
-from service.rotation.versions import Version
+from service.workloads import kubeadm, podspec, template
+from service.workloads.podspec import CONFIG_FLAG, CONFIG_MAP, SecretFile
+from service.workloads.versions import Version
 
 
 @dataclass(frozen=True, slots=True)

@@ -14,11 +14,12 @@ from cryptography.x509.oid import NameOID
 from service import documents
 from service.api.meta import Json, Secret
 from service.api.workloads import Workload
+from service.keys import config
 from service.kube.errors import CredentialsError
 from service.kube.guest_credentials import guest_credentials
 from service.operations.errors import BadInput, Impossible
-from service.rotation import config, podspec
-from service.rotation.podspec import SecretFile
+from service.workloads import podspec
+from service.workloads.podspec import SecretFile
 
 _ADMINS = {"system:masters", "kubeadm:cluster-admins"}
 

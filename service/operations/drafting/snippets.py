@@ -6,12 +6,12 @@ from typing import Any, assert_never
 import yaml
 
 from service.api.meta import Json
+from service.keys.key import Plugin
 from service.operations.drafting.planes import Plane, Vendor
-from service.rotation import kubeadm
-from service.rotation.delivery.reload import CONFIG_FOLDER
-from service.rotation.keys import Plugin
-from service.rotation.podspec import CONFIG_FLAG, RELOAD_FLAG, SecretFile
-from service.rotation.versions import Version
+from service.workloads import kubeadm
+from service.workloads.podspec import CONFIG_FLAG, RELOAD_FLAG, SecretFile
+from service.workloads.reload import CONFIG_FOLDER
+from service.workloads.versions import Version
 
 
 @dataclass(frozen=True, slots=True)

@@ -5,9 +5,12 @@ from contextlib import suppress
 from dataclasses import replace
 
 from service import documents
+from service.api.blockers import Blocked, Blocker, Reason
 from service.api.meta import Json, Named
 from service.api.policy import EncryptionPolicy, KmsKey, PolicySpec
 from service.api.workloads import PodSpec, Workload
+from service.census.stored import StoredKey
+from service.keys.keyring import Keyring, Phase
 from service.kube.client import Client, connect
 from service.kube.errors import BAD_CERTIFICATE, ApiError, Fenced, KubeError
 from service.kube.resources import CONFIG_MAPS, CRON_JOBS, SECRETS, WORKLOADS, Resource
@@ -15,6 +18,7 @@ from service.kube.transport import Options
 from service.operations import kms_plugins
 from service.operations.preflight import outlook, plugins
 from service.operations.preflight.controller import Account, check_controller
+from service.operations.preflight.forecast import Action, forecast
 from service.operations.preflight.guest import check_guest
 from service.operations.preflight.plan import Plan
 from service.operations.wording import counted
@@ -22,19 +26,15 @@ from service.reconcilers.encryption.cluster import Cluster
 from service.reconcilers.encryption.reader import Reader
 from service.reconcilers.encryption.shell import decide
 from service.reconcilers.encryptionpolicy.subject import subject_of
-from service.rotation import kubeadm, podspec, versions
-from service.rotation.actions import PatchWorkload
-from service.rotation.blockers import Blocked, Blocker, Reason
 from service.rotation.decision import Decision
-from service.rotation.delivery import Delivery
-from service.rotation.delivery.rollout import Rollout
-from service.rotation.forecast import Action, forecast
-from service.rotation.gate import Mode, Verdict
-from service.rotation.keyring import Keyring, Phase
+from service.rotation.gate import Verdict
 from service.rotation.memory import Memory
-from service.rotation.replicas import Replicas
 from service.rotation.snapshot import Intervals, Snapshot
-from service.rotation.stored import StoredKey
+from service.workloads import kubeadm, podspec, versions
+from service.workloads.delivery import Delivery, Mode
+from service.workloads.replicas import Replicas
+from service.workloads.rollout import Rollout
+from service.workloads.writes import PatchWorkload
 
 # One look cannot tell a ghost from the Lease of a pod that has exited, and the rest are told elsewhere.
 _NOT_WORTH_TELLING = {Reason.GHOST_APISERVER, Reason.ATTESTATION_FAILED, Reason.GUEST_UNREACHABLE}

@@ -7,12 +7,13 @@ from service.api.policy import PolicySpec
 from service.guest import canary
 from service.guest.access import TIMEOUT, Guest
 from service.guest.coverage import covered
+from service.keys import patterns
 from service.kube.client import Client, connect
 from service.kube.errors import ApiError, CertificateError, KubeError
 from service.kube.resources import LEASES, Resource
 from service.operations.preflight.plan import Plan
 from service.operations.wording import counted, first_few
-from service.rotation import patterns, versions
+from service.workloads import versions
 
 _SHOWN = 5
 

@@ -3,15 +3,15 @@
 from collections.abc import Iterator
 from datetime import datetime
 
+from service.api.blockers import Blocker
 from service.api.policy import PolicySpec
 from service.api.workloads import Workload
+from service.keys import revocation
+from service.keys.key import PLAINTEXT, Key
+from service.keys.keyring import Keyring, Phase
+from service.operations.preflight.forecast import Forecast
 from service.operations.preflight.plan import Check
-from service.rotation import revocation
-from service.rotation.blockers import Blocker
-from service.rotation.forecast import Forecast
 from service.rotation.intent import Intent
-from service.rotation.keyring import Keyring, Phase
-from service.rotation.keys import PLAINTEXT, Key
 
 
 def check_strategy(workload: Workload) -> Iterator[Check]:

@@ -7,10 +7,10 @@ from typing import Literal
 
 from service.api.meta import Json, timestamp
 from service.api.policy import Datastore, Hook
-from service.rotation.forecast import Action, Forecast, Stage, held_phase
-from service.rotation.keyring import Entry, Keyring, Phase
-from service.rotation.keys import Key
-from service.rotation.stored import StoredKey
+from service.census.stored import StoredKey
+from service.keys.key import Key
+from service.keys.keyring import Entry, Keyring, Phase
+from service.operations.preflight.forecast import Action, Forecast, Stage, held_phase
 
 Result = Literal["ok", "warning", "failed"]
 Check = tuple[Result, str]

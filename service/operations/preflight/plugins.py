@@ -7,11 +7,11 @@ from service.api.arguments import words_of
 from service.api.meta import Json
 from service.api.policy import KmsKey
 from service.api.workloads import PodSpec
+from service.keys.key import Key
+from service.keys.keyring import Keyring
 from service.operations import kms_plugins
 from service.operations.preflight.plan import Check
-from service.rotation import podspec
-from service.rotation.keyring import Keyring
-from service.rotation.keys import Key
+from service.workloads import podspec
 
 _WORKING_DIRECTORY = "/proc/self/cwd"
 _READ_ONLY = {"secret", "configMap", "projected", "downwardAPI", "image"}

@@ -13,11 +13,13 @@ import structlog
 from service.api.meta import Json, Named, ObjectKey
 from service.api.policy import ApiServer
 from service.api.workloads import Pod, Workload
+from service.census.witness import Reading
 from service.guest import canary, mark, questions, reading
 from service.guest.access import TIMEOUT, Guest
 from service.guest.etcd import Erasure
 from service.guest.sweep import SweepPlan
 from service.guest.sweeper import Sweeper
+from service.keys.canary import Proof
 from service.kube.client import connect
 from service.kube.errors import ApiError, Conflict, Details, KubeError, NotFound
 from service.kube.resources import JOBS, PODS, SECRETS, WORKLOADS
@@ -28,13 +30,11 @@ from service.reconcilers.encryption.sources import guest_of
 from service.reconcilers.encryption.store import KeyringStore, keyring_name
 from service.rotation import actions
 from service.rotation.actions import Action, AskPods, Cause, Failure, ReadAll, TryKey
-from service.rotation.canary import Proof
-from service.rotation.ghosts import Watched
 from service.rotation.ownership import Whereabouts
-from service.rotation.replicas import Replicas
 from service.rotation.snapshot import Answers, ErasureReport, Now, SweepReport
-from service.rotation.witness import Reading
 from service.watchers.pods import PodTracker
+from service.workloads import writes
+from service.workloads.replicas import Replicas, Watched
 
 log = structlog.get_logger()
 
@@ -152,33 +152,33 @@ class ControlledCluster(Cluster):
                     raise
                 except KubeError as error:
                     log.info("guest not claimed", error=str(error))
-            case actions.Confirm(kind, name, version):
+            case writes.Confirm(kind, name, version):
                 now = await self.reader.find(WORKLOADS.get(kind, SECRETS), name, Named)
                 if (now and now.metadata.resource_version) != version:
                     raise Conflict(f"{kind} {name}", 409, "it has changed since it was read", Details(), 0)
             case actions.StoreKeyring(ring, version):
                 name = keyring_name(workload_kind, workload)
                 await KeyringStore(client, namespace, name, version=version or "").write(ring)
-            case actions.WriteSecret(name, data, None, metadata, immutable):
+            case writes.WriteSecret(name, data, None, metadata, immutable):
                 body = {"metadata": {"name": name, **metadata}, "data": data}
                 await client.create(SECRETS, namespace, body | ({"immutable": True} if immutable else {}))
-            case actions.WriteSecret(name, data, version, metadata):
+            case writes.WriteSecret(name, data, version, metadata):
                 await client.patch(
                     SECRETS, namespace, name, {"metadata": metadata, "data": data}, if_version=version
                 )
                 log.info("config written", secret=name)
-            case actions.DeleteSecret(name, uid):
+            case writes.DeleteSecret(name, uid):
                 await client.delete(SECRETS, namespace, name, if_uid=uid)
-            case actions.PatchWorkload(patch, version):
+            case writes.PatchWorkload(patch, version):
                 workloads, dry_run = WORKLOADS[workload_kind], version is None
                 await client.patch(
                     workloads, namespace, workload, patch, if_version=version, dry_run=dry_run, strict=True
                 )
                 log.info("revision rehearsed" if dry_run else "revision delivered")
-            case actions.DeletePod(name, version):
+            case writes.DeletePod(name, version):
                 log.info("deleting an unready pod on a superseded revision", pod=name)
                 await client.delete(PODS, namespace, name, if_version=version)
-            case actions.AnnotatePods(names, annotations):
+            case writes.AnnotatePods(names, annotations):
                 patch = {"metadata": {"annotations": annotations}}
                 with anyio.move_on_after(_ANNOTATE_SECONDS):
                     for name in names:

@@ -3,13 +3,13 @@
 import posixpath
 from dataclasses import dataclass
 
+from service.api.blockers import Blocked, Reason
 from service.api.meta import Json, Secret
 from service.api.policy import Datastore
 from service.etcd.values import Access
 from service.kube.resources import SECRETS
 from service.reconcilers.encryption.reader import Reader
-from service.rotation import podspec
-from service.rotation.blockers import Blocked, Reason
+from service.workloads import podspec
 
 DEFAULT_PREFIX = "/registry"
 HYPERSHIFT_PREFIX = "/kubernetes.io"

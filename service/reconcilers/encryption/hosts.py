@@ -5,15 +5,15 @@ from dataclasses import replace
 
 import anyio
 
+from service.api.blockers import Blocked
 from service.api.meta import Secret
 from service.api.policy import ApiServer
 from service.guest import hosts as questions
 from service.kube.resources import SECRETS
 from service.reconcilers.encryption.cluster import Cluster
-from service.rotation.blockers import Blocked
-from service.rotation.delivery.hostfiles import static_replicas
-from service.rotation.hosts import REPORTS_SECRET, Hosts
-from service.rotation.replicas import Replicas
+from service.workloads.hostfiles import static_replicas
+from service.workloads.hosts import REPORTS_SECRET, Hosts
+from service.workloads.replicas import Replicas
 
 
 async def with_hosts(cluster: Cluster, spec: ApiServer, path: str, replicas: Replicas) -> Replicas:

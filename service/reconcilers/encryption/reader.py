@@ -4,14 +4,14 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import TypeVar
 
+from service.api.blockers import Blocked, Reason
 from service.api.meta import Secret
 from service.api.policy import STATIC_POD
 from service.api.workloads import ControlPlaneNode, Pod, Workload
 from service.kube.client import Client
 from service.kube.errors import ApiError, KubeError
 from service.kube.resources import NODES, PODS, SECRETS, WORKLOADS, Resource
-from service.rotation import staticpods
-from service.rotation.blockers import Blocked, Reason
+from service.workloads import staticpods
 
 T = TypeVar("T")
 

@@ -6,12 +6,12 @@ from datetime import UTC, datetime
 
 from prometheus_client import Histogram
 
+from service.api.blockers import Reason
 from service.api.meta import ObjectKey
+from service.fleet import standing
+from service.keys.keyring import Phase
 from service.kube.resources import Resource
 from service.reconcilers.encryption.shell import Subject
-from service.rotation.blockers import Reason
-from service.rotation.fleet import standing
-from service.rotation.keyring import Phase
 from service.rotation.status import NOT_CHECKED, Notice, Status
 from service.runtime.manager import Manager
 from service.runtime.metrics import Family, Sample

@@ -3,9 +3,11 @@
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, replace
 
+from service.api.blockers import Blocked, Blocker, Reason
 from service.api.meta import Object, Secret
 from service.api.policy import ApiServer
 from service.guest.hosts import heard
+from service.keys.keyring import Keyring, Owner
 from service.kube.errors import KubeError
 from service.kube.resources import SECRETS, Resource
 from service.reconcilers.encryption.cluster import Cluster
@@ -14,15 +16,13 @@ from service.reconcilers.encryption.reader import Reader
 from service.reconcilers.encryption.sources import apiserver_container
 from service.reconcilers.encryption.store import KeyringStore, still_claims
 from service.rotation.actions import ReadAll, TryKey
-from service.rotation.blockers import Blocked, Blocker, Reason
 from service.rotation.decision import Decision, cut_short
-from service.rotation.delivery import Delivery
 from service.rotation.intent import Intent
-from service.rotation.keyring import Keyring, Owner
 from service.rotation.memory import Memory
 from service.rotation.reconcile import reconcile
-from service.rotation.replicas import Replicas
 from service.rotation.snapshot import Intervals, Request, Snapshot
+from service.workloads.delivery import Delivery
+from service.workloads.replicas import Replicas
 
 
 @dataclass(frozen=True, slots=True)

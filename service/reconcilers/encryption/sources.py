@@ -2,21 +2,20 @@
 
 from collections.abc import Sequence
 
+from service.api.blockers import Blocked, Reason
 from service.api.meta import Json, ManagedMetadata, Model, Secret
 from service.api.policy import ApiServer
 from service.api.workloads import Pod, Workload
 from service.guest.access import Guest
+from service.hypershift.rendering import CONFIG_SECRET
+from service.keys.keyring import Keyring, workload_slug
 from service.kube.resources import CONFIG_MAPS, PODS, SECRETS
 from service.reconcilers.encryption.reader import Reader
 from service.reconcilers.encryption.store import keyring_name
-from service.rotation import podspec
-from service.rotation.blockers import Blocked, Reason
-from service.rotation.delivery import copies
-from service.rotation.delivery.rollout import CONFIG_LABEL, readers
-from service.rotation.hypershift.rendering import CONFIG_SECRET
-from service.rotation.keyring import Keyring, workload_slug
-from service.rotation.podspec import CONFIG_MAP, Holders, SecretFile
-from service.rotation.replicas import Replicas
+from service.workloads import copies, podspec
+from service.workloads.podspec import CONFIG_MAP, Holders, SecretFile
+from service.workloads.replicas import Replicas
+from service.workloads.rollout import CONFIG_LABEL, readers
 
 OWN_CLUSTER_NAMESPACE = "kube-system"
 

@@ -2,14 +2,14 @@
 
 from dataclasses import dataclass
 
+from service.api.blockers import Blocked, Reason
 from service.api.meta import MANAGED_BY, MODE_LABEL, Object, Secret
+from service.keys import keyring
+from service.keys.keyring import Keyring, Owner, workload_slug
 from service.kube.client import Client
 from service.kube.resources import ENCRYPTION_POLICIES, HOSTED_CONTROL_PLANES, SECRETS
 from service.reconcilers.encryption.reader import Reader
-from service.rotation import keyring
-from service.rotation.blockers import Blocked, Reason
-from service.rotation.delivery.copies import WITHOUT_LAST_APPLIED
-from service.rotation.keyring import Keyring, Owner, workload_slug
+from service.workloads.copies import WITHOUT_LAST_APPLIED
 
 DATA_KEY = "keyring.json"
 KEYRING_LABEL = "planekeeper.io/keyring"

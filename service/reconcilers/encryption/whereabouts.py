@@ -6,14 +6,14 @@ from dataclasses import replace
 from service.api.meta import Secret
 from service.guest import identity
 from service.guest.access import Guest
+from service.keys.keyring import Home
 from service.kube.client import connect
 from service.kube.errors import KubeError
 from service.kube.resources import SECRETS
 from service.reconcilers.encryption.reader import Reader
-from service.rotation import podspec
-from service.rotation.keyring import Home
 from service.rotation.ownership import Whereabouts
-from service.rotation.replicas import Replicas
+from service.workloads import podspec
+from service.workloads.replicas import Replicas
 
 
 async def completed(

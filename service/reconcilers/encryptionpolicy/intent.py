@@ -4,19 +4,20 @@ from dataclasses import replace
 from datetime import UTC, datetime
 
 from service.api import policy as policy_api
+from service.api.blockers import Blocked, Blocker, Reason
 from service.api.jobs import CronJob, Job
 from service.api.meta import Json
 from service.api.policy import NOW_ANNOTATION, EncryptionPolicy, KeySource, approvals
+from service.census.datastore import Datastore
+from service.keys.canary import digest
+from service.keys.key import PLAINTEXT, Generated, Key, Kms, Plugin, checked_secret
+from service.keys.keyring import Keyring, Owner, Phase
 from service.kube.errors import ApiError, KubeError
 from service.kube.resources import CRON_JOBS, ENCRYPTION_POLICIES, JOBS
 from service.reconcilers.encryption.etcd_access import etcd_of
 from service.reconcilers.encryption.reader import Reader
-from service.rotation.blockers import Blocked, Blocker, Reason
-from service.rotation.canary import digest
 from service.rotation.hooks import NEXT, Hook, Run
-from service.rotation.intent import Datastore, Intent, Schedule
-from service.rotation.keyring import Keyring, Owner, Phase
-from service.rotation.keys import PLAINTEXT, Generated, Key, Kms, Plugin, checked_secret
+from service.rotation.intent import Intent, Schedule
 from service.rotation.window import Window
 
 
@@ -26,7 +27,7 @@ async def intent_of(
     spec, rotation = policy.spec, policy.spec.rotation
     intent = Intent(
         Owner(ENCRYPTION_POLICIES.kind, policy.name),
-        None,
+        key=None,
         resources=spec.resources,
         trigger=rotation.trigger,
         schedule=Schedule.parse(rotation.every, str(policy.key)) if rotation.every else None,

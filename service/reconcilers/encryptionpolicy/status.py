@@ -8,9 +8,10 @@ from msgspec.structs import replace
 
 from service.api.meta import Condition, Json, timestamp
 from service.api.policy import BlockerStatus, DatastoreStatus, EncryptionPolicy, PolicyStatus
-from service.rotation import revocation, verification
-from service.rotation.fleet import standing
-from service.rotation.keyring import EtcdRecord, Phase
+from service.fleet import standing
+from service.keys import revocation
+from service.keys.keyring import EtcdRecord, Phase
+from service.rotation import verification
 from service.rotation.status import NOT_CHECKED, Status, Verification
 
 _MAX_BLOCKERS = 25

@@ -1,27 +1,28 @@
 """Translates an EncryptionPolicy for the engine."""
 
+from service.api.blockers import Blocker, Reason
 from service.api.meta import Secret
 from service.api.policy import EncryptionPolicy, approvals
 from service.api.workloads import Pod
+from service.keys import patterns
+from service.keys.key import Generated, KeyRef
+from service.keys.keyring import Keyring, Phase
 from service.kube.resources import ENCRYPTION_POLICIES, PODS
 from service.reconcilers.encryption.reader import Reader
 from service.reconcilers.encryption.shell import Subject
 from service.reconcilers.encryption.sources import clearing_of_copies, config_secrets, labelled_configs
 from service.reconcilers.encryptionpolicy.intent import intent_of
 from service.reconcilers.encryptionpolicy.status import last_check
-from service.rotation import patterns
-from service.rotation.blockers import Blocker, Reason
-from service.rotation.delivery import Delivery, copies
-from service.rotation.delivery.hostfiles import HostFiles
-from service.rotation.delivery.reload import Leftovers, Reload
-from service.rotation.delivery.rollout import Rollout
-from service.rotation.hosts import ORDER_SECRET
 from service.rotation.intent import Intent
-from service.rotation.keyring import Keyring, Phase
-from service.rotation.keys import Generated, KeyRef
-from service.rotation.podspec import SecretFile
-from service.rotation.replicas import Replicas
 from service.rotation.snapshot import Request
+from service.workloads import copies
+from service.workloads.delivery import Delivery
+from service.workloads.hostfiles import HostFiles
+from service.workloads.hosts import ORDER_SECRET
+from service.workloads.podspec import SecretFile
+from service.workloads.reload import Leftovers, Reload
+from service.workloads.replicas import Replicas
+from service.workloads.rollout import Rollout
 
 
 def subject_of(policy: EncryptionPolicy) -> Subject:

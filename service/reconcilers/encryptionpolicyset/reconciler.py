@@ -11,12 +11,12 @@ import structlog
 from service import documents
 from service.api.meta import Json, Object, ObjectKey
 from service.api.policyset import SET_LABEL, Counts, EncryptionPolicySet, Labelled, RawPolicy, SetStatus
+from service.fleet import tenants, waves
+from service.fleet.templates import Template, Write
+from service.fleet.waves import Decision, Reason, Rejection
 from service.kube.client import JSON_PATCH, decode
 from service.kube.errors import ApiError, Conflict
 from service.kube.resources import ENCRYPTION_POLICIES, ENCRYPTION_POLICY_SETS, NAMESPACES, WORKLOADS
-from service.rotation.fleet import tenants, waves
-from service.rotation.fleet.templates import Template, Write
-from service.rotation.fleet.waves import Decision, Reason, Rejection
 from service.runtime.controller import Result
 from service.runtime.manager import Manager
 from service.runtime.metrics import Family, Sample

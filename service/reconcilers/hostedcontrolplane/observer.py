@@ -6,11 +6,16 @@ from dataclasses import dataclass, field, replace
 
 import anyio
 
+from service.api.blockers import Blocked, Blocker, Reason
 from service.api.meta import Json, Object, ObjectKey
 from service.api.policy import approvals
 from service.api.workloads import Pod, Workload
 from service.guest.access import Guest
 from service.guest.questions import identity_leases
+from service.hypershift.rendering import HASH_ANNOTATION
+from service.hypershift.sightings import Server, Sighting, left_behind
+from service.keys import config
+from service.keys.revision import short
 from service.kube.client import connect
 from service.kube.resources import DEPLOYMENTS, HOSTED_CONTROL_PLANES
 from service.reconcilers.encryption.cluster import Cluster
@@ -19,14 +24,10 @@ from service.reconcilers.encryption.reader import Reader
 from service.reconcilers.encryption.report import BLOCKERS
 from service.reconcilers.encryption.sources import apiserver_container, config_in_template
 from service.reconcilers.hostedcontrolplane.subject import API_SERVER
-from service.rotation import config, gate, ghosts
+from service.rotation import gate, ghosts
 from service.rotation.actions import AskPods
-from service.rotation.blockers import Blocked, Blocker, Reason
 from service.rotation.gate import Evidence, Expectation, Verdict
 from service.rotation.ghosts import GHOST_SECONDS, Departures, Orphan
-from service.rotation.hypershift.rendering import HASH_ANNOTATION
-from service.rotation.hypershift.sightings import Server, Sighting, left_behind
-from service.rotation.revision import short
 from service.runtime.controller import Result
 from service.runtime.manager import Manager
 from service.runtime.metrics import Family, Sample

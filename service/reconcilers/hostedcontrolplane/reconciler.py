@@ -2,8 +2,10 @@ from contextlib import suppress
 from dataclasses import replace
 from datetime import UTC, datetime
 
+from service.api.blockers import Reason
 from service.api.hypershift import HostedControlPlane
 from service.api.meta import MODE_LABEL, Named, Object, ObjectKey
+from service.hypershift.wishes import Images
 from service.kube.client import UnexpectedReply
 from service.kube.errors import Conflict
 from service.kube.resources import DEPLOYMENTS, HOSTED_CONTROL_PLANES, SECRETS
@@ -12,8 +14,6 @@ from service.reconcilers.encryption.store import keyring_name
 from service.reconcilers.hostedcontrolplane import status
 from service.reconcilers.hostedcontrolplane.observer import Observer
 from service.reconcilers.hostedcontrolplane.subject import API_SERVER, Translation
-from service.rotation.blockers import Reason
-from service.rotation.hypershift.wishes import Images
 from service.rotation.status import Status
 from service.runtime.controller import Result
 from service.runtime.manager import Manager

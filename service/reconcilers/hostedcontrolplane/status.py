@@ -8,8 +8,8 @@ from msgspec.structs import replace
 
 from service.api.hypershift import EncryptionStatus, HostedControlPlane
 from service.api.meta import Condition, Json
-from service.rotation.hypershift import status
-from service.rotation.keyring import COMPLETED, Phase
+from service.hypershift import status
+from service.keys.keyring import COMPLETED, Phase
 from service.rotation.status import Status
 from service.runtime.metrics import Family, Sample
 

@@ -5,26 +5,26 @@ from datetime import UTC, datetime
 
 from msgspec.structs import replace
 
+from service.api.blockers import Blocked, Reason
 from service.api.hypershift import IBM, Aescbc, HostedControlPlane, Kms, Reference
 from service.api.meta import Secret
 from service.api.policy import ApiServer, CanaryUse, KubeconfigRef, approvals
+from service.hypershift import ibm, wishes
+from service.hypershift.delivery import AESCBC_DATA_KEY, HostedRollout
+from service.hypershift.rendering import CONFIG_SECRET
+from service.hypershift.sidecars import KUBECONFIG_VOLUME
+from service.hypershift.sources import aescbc_key, kms_key
+from service.hypershift.wishes import Images
+from service.keys.key import Key, checked_secret
+from service.keys.keyring import Keyring, Owner
 from service.kube.resources import HOSTED_CONTROL_PLANES, SECRETS
 from service.reconcilers.encryption.reader import Reader
 from service.reconcilers.encryption.shell import Subject
 from service.reconcilers.encryption.sources import clearing_of_copies, config_secrets
 from service.reconcilers.secretproviderclass import identities
-from service.rotation.blockers import Blocked, Reason
-from service.rotation.hypershift import ibm, wishes
-from service.rotation.hypershift.delivery import AESCBC_DATA_KEY, HostedRollout
-from service.rotation.hypershift.rendering import CONFIG_SECRET
-from service.rotation.hypershift.sidecars import KUBECONFIG_VOLUME
-from service.rotation.hypershift.sources import aescbc_key, kms_key
-from service.rotation.hypershift.wishes import Images
 from service.rotation.intent import Intent
-from service.rotation.keyring import Keyring, Owner
-from service.rotation.keys import Key, checked_secret
-from service.rotation.replicas import Replicas
 from service.rotation.snapshot import Request
+from service.workloads.replicas import Replicas
 
 API_SERVER = ApiServer("kube-apiserver", KubeconfigRef("service-network-admin-kubeconfig"))
 # Off unless asked for, so that the config stays exactly HyperShift's.
@@ -97,7 +97,7 @@ class Translation:
         wishes.refuse_collisions(keys, [*in_use, *retired])
         return Intent(
             self._owner,
-            keys[0],
+            key=keys[0],
             resources=wishes.KMS_RESOURCES if keys[0].kms else wishes.AESCBC_RESOURCES,
             trigger=trigger or (ring.trigger if ring else ""),
             previous_keys_limit=0,

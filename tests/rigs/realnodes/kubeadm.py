@@ -20,11 +20,11 @@ from service.kube.client import Client
 from service.kube.errors import KubeError
 from service.kube.resources import CONFIG_MAPS, NODES
 from service.kube.transport import Request
-from service.rotation import staticpods
 from service.sandbox.binaries import KUBERNETES_VERSION
 from service.sandbox.pki import write_private
 from service.sandbox.processes import Process
 from service.sandbox.waiting import task_group
+from service.workloads import staticpods
 from tests.rigs.realnodes import images
 from tests.rigs.realnodes.cluster import Cluster, acting_as, folder_of
 from tests.rigs.realnodes.controlplane import ETCD_PORT, PORT

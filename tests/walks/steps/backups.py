@@ -4,8 +4,8 @@ from contextlib import suppress
 
 import msgspec
 
-from service.rotation import keyring, recovery
-from service.rotation.blockers import Blocked
+from service.api.blockers import Blocked
+from service.keys import keyring, recovery
 from tests.walks.steps import blame, people
 from tests.walks.steps.registry import step
 from tests.walks.world.management import as_manifest, secret

@@ -5,7 +5,7 @@ Its keyring lies in the management cluster like any other, and not in the etcd t
 
 from service.agent.agent import Agent
 from service.api.meta import ManagedMetadata, Secret
-from service.rotation.hosts import ORDER_SECRET, REPORTS_SECRET, Order, Report
+from service.workloads.hosts import ORDER_SECRET, REPORTS_SECRET, Order, Report
 from tests.walks.world.apiserver import Apiserver
 from tests.walks.world.management import data_of, secret
 from tests.walks.world.manifests import CONFIG_FLAG, HOST_FOLDER, HOST_PATH, NAME, RELOAD_FLAG

@@ -1,0 +1,64 @@
+"""A resource that was not served was not swept: the objects of a group that is switched off stay in etcd."""
+
+from collections.abc import Collection
+
+from msgspec.structs import replace
+
+from service.api.blockers import Blocker, Reason
+from service.census import stored
+from service.keys import canary, patterns
+from service.keys.canary import Mark
+from service.keys.key import PLAINTEXT
+from service.keys.keyring import Keyring
+
+MAX_SERVED = 500
+
+
+def switchable(ring: Keyring) -> list[str]:
+    """The patterns that may cover such a group."""
+    return [pattern for pattern in ring.resources if patterns.group(pattern)]
+
+
+def noted(
+    ring: Keyring,
+    served: Collection[str],
+    mark: Mark | None,
+    approvals: Collection[str],
+    *,
+    first_contact: bool,
+) -> Keyring:
+    """A built-in resource that was being encrypted before we came counts as having been served."""
+    adopted = (p for p in switchable(ring) if first_contact and _is_built_in(p) and _is_swept(ring, p))
+    marked = (
+        (name for name in mark.served[:MAX_SERVED] if name in ring.resources or _is_built_in(name))
+        if mark
+        else ()
+    )
+    kept = (name for name in (*ring.served, *marked) if _token(ring, name) not in approvals)
+    return replace(ring, served=tuple(sorted({*kept, *filter(patterns.group, served), *adopted})))
+
+
+def required(ring: Keyring) -> dict[str, Blocker]:
+    """What a sweep has to go through, and what to say of each if the guest no longer serves it."""
+    remedy = "Switch its API group on or install its CRD, or approve if its objects may be lost"
+    return {
+        name: Blocker(
+            Reason.SWEEP_BLOCKED,
+            f"{name} is no longer served, so its stored objects cannot be rewritten. {remedy}",
+            _token(ring, name),
+        )
+        for name in ring.served
+        if _is_swept(ring, name)
+    }
+
+
+def _is_built_in(pattern: str) -> bool:
+    return stored.resource_of(f"{pattern.partition('.')[0]}/name") == pattern
+
+
+def _is_swept(ring: Keyring, name: str) -> bool:
+    return ring.entry(name).configured != (PLAINTEXT.id,)
+
+
+def _token(ring: Keyring, name: str) -> str:
+    return f"Unserved-{canary.digest(patterns.group(name), ring.swept_at)[:8]}"

@@ -1,0 +1,227 @@
+"""What etcd's own bytes are held against, and what comes of that.
+
+A sweep goes through an apiserver, so it cannot see an API group that is switched off, or the objects of an
+aggregated server. With a datastore, it ends with a census of etcd, which can.
+"""
+
+import dataclasses
+import hashlib
+from collections import Counter
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from datetime import datetime
+from typing import NamedTuple
+
+from msgspec.structs import replace
+
+from service.api.blockers import Blocker, Reason
+from service.census import stored
+from service.etcd.values import Access
+from service.keys import patterns, retention, revocation
+from service.keys.key import PLAINTEXT, Key, KeyRef
+from service.keys.keyring import EtcdRecord, Keyring
+from service.keys.wish import Wish
+
+_SHOWN, _COUNTED, _PATH_LENGTH = 10, 1000, 300
+_BEYOND_ERASURE = (
+    "Earlier values remain in each member's WAL, until some 320 MB more have been written or the member is "
+    "replaced, and in earlier backups, until you delete them"
+)
+
+
+@dataclass(frozen=True, slots=True)
+class Datastore:
+    """The guest's etcd."""
+
+    access: Access | Blocker
+    prefix: str  # with a slash at each end
+    source: str  # a digest of the endpoints and the prefix
+    erase: bool = False
+    elsewhere: tuple[str, ...] = ()  # resources that the apiserver keeps in another etcd
+
+    @property
+    def digest(self) -> bytes:
+        """Of the credentials too."""
+        return hashlib.sha256(repr(dataclasses.astuple(self)).encode()).digest()
+
+
+class Stray(NamedTuple):
+    """Values of one resource under a key that does not write it."""
+
+    resource: str
+    key: KeyRef
+    other_key_id: bool = False  # the key has the right name, but its KMS has rotated it in place
+
+
+@dataclass(frozen=True, slots=True)
+class Check:
+    """What a sweep's census must find, for one keyring."""
+
+    datastore: Datastore
+    writers: Mapping[str, KeyRef]  # by pattern
+    known: frozenset[KeyRef]
+    matcher: stored.KeyMatcher = field(compare=False)
+    leaving: Mapping[str, frozenset[KeyRef]]  # by pattern
+    gone: frozenset[KeyRef]  # from the whole config, or from the keyring
+    key_ids: Mapping[str, str] = field(default_factory=dict)  # as in the keyring
+
+    @classmethod
+    def of(cls, ring: Keyring, wish: Wish, datastore: Datastore | None) -> "Check | None":
+        if datastore is None:
+            return None
+        after = retention.without_excess(ring, wish)
+        refs = {id_: _named(key.ref) for id_, key in ring.keys.items()}
+        staying = {id_ for entry in after.resources.values() for id_ in entry.configured} | {PLAINTEXT.id}
+        leaving = {id_ for entry in after.resources.values() for id_ in entry.leaving}
+        leaving |= {key.id for key in revocation.held(ring)}
+        forgotten = (Key(each.ref.provider, each.ref.name) for each in ring.revoked)
+        known = [*ring.keys.values(), *forgotten]
+        return cls(
+            datastore,
+            {pattern: refs[entry.write] for pattern, entry in ring.resources.items()},
+            frozenset(_named(key.ref) for key in known),
+            stored.KeyMatcher(known),
+            {p: frozenset(refs[id_] for id_ in entry.leaving) for p, entry in after.resources.items()},
+            frozenset(refs[id_] for id_ in leaving - staying),
+        )
+
+    def under(self, key_ids: Mapping[str, str]) -> "Check":
+        """With the key_ids that the sweep writes with. They are no part of the digest."""
+        return dataclasses.replace(self, key_ids=dict(key_ids))
+
+    @property
+    def required(self) -> bool:
+        """Whether anything rests on it. If not, an etcd that cannot be read holds nothing up."""
+        return bool(self.gone or any(self.leaving.values()) or self.datastore.erase)
+
+    @property
+    def digest(self) -> bytes:
+        leaving = sorted((pattern, sorted(map(str, keys))) for pattern, keys in self.leaving.items())
+        parts = (self.datastore.digest, self.writers, leaving, sorted(map(str, self.gone)))
+        return hashlib.sha256(repr(parts).encode()).digest()
+
+    def stray(self, path: bytes, value: bytes) -> Stray | None:
+        name = path.decode(errors="replace").removeprefix(self.datastore.prefix)
+        resource = stored.resource_of(name, self.writers)
+        if resource is None:
+            return None
+        key, writer = self._key_of(value), patterns.lookup(self.writers, resource, None)
+        if self._has_other_key_id(key, value) and (key == writer or not writer):
+            return Stray(resource, key, other_key_id=True)
+        if writer:
+            return None if key == writer else Stray(resource, key)
+        # An aggregated server may have a copy of our config, or keys of its own.
+        earlier = key in self.known and key.provider != "identity" and key not in self.writers.values()
+        return Stray(resource, key) if earlier else None
+
+    def would_strand(self, stray: Stray) -> bool:
+        """The end of a sweep tells the KMS's owner that earlier versions of the key may go."""
+        leaving: frozenset[KeyRef] = patterns.lookup(self.leaving, stray.resource, frozenset())
+        return stray.other_key_id or stray.key in self.gone or stray.key in leaving
+
+    def _has_other_key_id(self, key: KeyRef, value: bytes) -> bool:
+        if key.name not in self.key_ids:
+            return False
+        from service.etcd.messages import key_id_of  # protobuf costs memory, and few policies need it
+
+        return stored.is_other_key_id(self.key_ids, key.name, key_id_of(value))
+
+    def _key_of(self, value: bytes) -> KeyRef:
+        known = self.matcher.match(value)
+        provider, name = (known[0].provider, known[0].name) if known else stored.key_of(value)
+        return KeyRef(provider, "", name)
+
+
+def _named(key: KeyRef) -> KeyRef:
+    """A stored value has only the name, so two keys with one name count as one."""
+    return replace(key, fingerprint="")
+
+
+@dataclass(slots=True)
+class Census:
+    """Of one revision of etcd, in bounded memory."""
+
+    check: Check
+    revision: int = 0
+    failure: Blocker | None = None  # it could not be taken
+    counts: Counter[Stray] = field(default_factory=Counter)
+    examples: dict[Stray, str] = field(default_factory=dict)
+
+    def add(self, path: bytes, value: bytes) -> None:
+        if stray := self.check.stray(path, value):
+            full = stray not in self.counts and len(self.counts) >= _COUNTED
+            if full and (not self.check.would_strand(stray) or self.stranded):  # one is enough to block
+                return
+            self.counts[stray] += 1
+            self.examples.setdefault(stray, path.decode(errors="replace")[:_PATH_LENGTH])
+
+    @property
+    def stranded(self) -> list[Stray]:
+        return list(filter(self.check.would_strand, self.counts))
+
+    @property
+    def blockers(self) -> list[Blocker]:
+        if self.failure:
+            return [self.failure] * self.check.required
+        return [self._blocker(stray) for stray in self.stranded[:_SHOWN]]
+
+    def record(self, now: datetime) -> EtcdRecord:
+        datastore = self.check.datastore
+        if self.failure:
+            return EtcdRecord(datastore.source, notes=(self.failure.message,))
+        notes = [f"{self._about(stray)}, and no sweep reaches them" for stray in list(self.counts)[:_SHOWN]]
+        if datastore.elsewhere:
+            moved = ", ".join(datastore.elsewhere)
+            notes.append(f"--etcd-servers-overrides keeps {moved} in another etcd, which was not read")
+        unswept = {
+            next(filter(self.check.writers.__contains__, patterns.coverers(stray.resource)), "")
+            for stray in self.counts
+        }
+        return EtcdRecord(datastore.source, now, self.revision, tuple(notes), tuple(sorted(unswept - {""})))
+
+    def _blocker(self, stray: Stray) -> Blocker:
+        so = "keep that version of the key in the KMS" if stray.other_key_id else "the key stays"
+        remedy = "Have an apiserver serve them, or delete them from etcd"
+        return Blocker(Reason.KEY_STILL_IN_USE, f"{self._about(stray)}, so {so}. {remedy}")
+
+    def _about(self, stray: Stray) -> str:
+        under = "in plaintext" if stray.key.provider == "identity" else f"under {stray.key}"
+        if stray.other_key_id:
+            under += " with another key_id than the sweep's"
+        return f"etcd holds {self.counts[stray]} of {stray.resource} {under}, such as {self.examples[stray]}"
+
+
+def wants_a_census(ring: Keyring, datastore: Datastore | None) -> bool:
+    """A datastore that is new is tried at once. Nothing is erased in one that has not proven to be ours."""
+    record = ring.etcd
+    if datastore is None or isinstance(datastore.access, Blocker) or not ring.swept_at:
+        return False
+    return not record or record.source != datastore.source or (datastore.erase and not record.checked_at)
+
+
+def owes_erasure(ring: Keyring, datastore: Datastore | None) -> bool:
+    record = ring.etcd
+    proven = record and record.checked_at and not (ring.sweep_owed or wants_a_census(ring, datastore))
+    return bool(
+        datastore and datastore.erase and record and proven and not (record.erased_at or record.remains)
+    )
+
+
+def erased(record: EtcdRecord, remains: str, now: datetime) -> EtcdRecord:
+    """One that left something is not tried again by itself, as each try holds up every member in turn."""
+    if remains:
+        return replace(record, remains=remains)
+    return replace(record, erased_at=now, notes=(*record.notes, _BEYOND_ERASURE))
+
+
+def with_erasure_noted(
+    ring: Keyring, datastore: Datastore | None, left: str | None, now: datetime
+) -> Keyring:
+    """`left` is what an erasure that has ended could not remove. Turning `erase` off forgets that."""
+    if ring.etcd is None:
+        return ring
+    if datastore is None or not datastore.erase:
+        return replace(ring, etcd=replace(ring.etcd, remains="") if datastore else None)
+    if left is not None and owes_erasure(ring, datastore):
+        return replace(ring, etcd=erased(ring.etcd, left, now))
+    return ring

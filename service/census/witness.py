@@ -1,0 +1,76 @@
+"""What an apiserver's counters say of the objects in etcd.
+
+Its watch cache decrypts every object at start, and every later write by anyone. So a read under a key that
+does not write shows an object that needs a sweep, and a failed read is cause to list them all.
+"""
+
+from collections import Counter
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+from service.api.workloads import Pod
+from service.keys import canary, patterns
+from service.keys.key import PLAINTEXT
+from service.keys.keyring import Keyring
+from service.workloads.attestation import Attestation, Read
+
+
+@dataclass(frozen=True, slots=True)
+class Reading:
+    """How a list of every encrypted object through one pod ended. With no field set, it read them all."""
+
+    unreadable: str = ""  # what it could not decrypt
+    lacks_key: bool = False  # because no key in its config fits
+    unknown: str = ""  # why the list did not end
+
+
+@dataclass(frozen=True, slots=True)
+class Witnessed:
+    """By process, then by the name of a KMS key or "" for any key: reads under keys that do not write."""
+
+    counts: dict[str, dict[str, int]] = field(default_factory=dict)
+    keys: frozenset[str] = frozenset()  # the names of all that have read something
+
+    @classmethod
+    def of(cls, ring: Keyring, answers: Mapping[str, Attestation]) -> "Witnessed":
+        """`answers` are by process."""
+        keys = frozenset(read.key for answer in answers.values() for read in answer.reads or ()) - {""}
+        return cls({name: counts for name, it in answers.items() if (counts := _stale(ring, it))}, keys)
+
+    def since(self, ring: Keyring) -> set[str]:
+        """What has been read since the last sweep. A process that began after it has no count there."""
+        before = self.counts if ring.witnessed is None else ring.witnessed
+        return {
+            key
+            for process, counts in self.counts.items()
+            for key, count in counts.items()
+            if count != before.get(process, {}).get(key)
+        }
+
+
+def sees_all(ring: Keyring) -> bool:
+    """A new pod counts no custom resource before its first request, and none that its config leaves out."""
+    return all(not patterns.group(name) and name in ring.swept_patterns() for name in ring.resources)
+
+
+def process(pod: Pod) -> str:
+    return f"{pod.metadata.uid}/{pod.restarts}"
+
+
+def _stale(ring: Keyring, answer: Attestation) -> dict[str, int]:
+    counts, held = Counter[str](), {key.name for key in ring.keys.values() if key.kms}
+    for read, count in (answer.reads or {}).items():
+        if _is_stale(ring, read, answer.key_ids):
+            counts.update(dict.fromkeys({"", read.key if read.key in held else ""}, count))
+    return dict(sorted(counts.items()))
+
+
+def _is_stale(ring: Keyring, read: Read, key_ids: Mapping[str, str]) -> bool:
+    if canary.is_ours(read.key):
+        return False
+    if read.key_id:
+        return read.key_id != key_ids.get(read.key, read.key_id)
+    # Before Kubernetes 1.34 the resource may not be told.
+    entry = patterns.lookup(ring.resources, read.resource, None) if read.resource else None
+    writers = [ring.keys[each.write] for each in ([entry] if entry else ring.resources.values())]
+    return not any(key.is_called(read.key) for key in writers or [PLAINTEXT])

@@ -1,0 +1,378 @@
+"""The keyring: everything that is true of one workload's encryption. Status is a projection of it."""
+
+import hashlib
+import re
+from datetime import datetime
+from enum import StrEnum
+
+import msgspec
+from msgspec.structs import replace
+
+from service import documents
+from service.api.meta import Model
+from service.api.policy import Vanished
+from service.keys import patterns
+from service.keys.key import KEY_LENGTHS, PLAINTEXT, Key, KeyRef, Kms
+
+FORMAT_VERSION = 4
+HISTORY_LIMIT = 5
+ARCHIVE_LIMIT = 10
+
+# For each resource, the keys in its config. The first one writes.
+Providers = dict[str, tuple[Key, ...]]
+
+
+class Phase(StrEnum):
+    IDLE = "Idle"
+    READ_ONLY_DEPLOY = "ReadOnlyDeploy"
+    WRITE_PROMOTE = "WritePromote"
+    MIGRATING = "Migrating"
+    RETIRING = "Retiring"
+
+
+COMPLETED, INTERRUPTED = "Completed", "Interrupted"
+
+
+class Owner(Model, frozen=True):
+    kind: str
+    name: str
+
+
+class Home(Model, frozen=True):
+    """The namespace that a keyring lives in."""
+
+    namespace: str
+    uid: str = ""  # empty if we may not read it
+
+
+class Rotation(Model, frozen=True):
+    from_: KeyRef = msgspec.field(name="from")
+    to: KeyRef
+    state: str  # the phase that it has reached, then Completed or Interrupted
+    started_time: datetime
+    completion_time: datetime | None = None
+
+
+class Entry(Model, frozen=True):
+    """The keys of one resource, by id."""
+
+    write: str = PLAINTEXT.id
+    target: str | None = None  # in the config, to be promoted
+    read: tuple[str, ...] = ()  # in the config, and may have written
+    leaving: tuple[str, ...] = ()  # just dropped; pods that have them may still be serving
+    earlier: tuple[str, ...] = ()  # every key that may have written before, newest first
+    promoting: bool = False  # `write` was promoted, and the gate has yet to open on that
+
+    @property
+    def configured(self) -> tuple[str, ...]:
+        """In an order that depends only on which keys there are, so equal entries give equal configs."""
+        others = [key for key in self.earlier if key in self.read] + ([self.target] if self.target else [])
+        return tuple(dict.fromkeys([self.write, *sorted(others, key=lambda key: key == PLAINTEXT.id)]))
+
+    @property
+    def retired(self) -> list[str]:
+        return [key for key in dict.fromkeys(self.earlier) if key not in self.configured]
+
+    def reading(self, *keys: str) -> "Entry":
+        """With these among the keys that may have written."""
+        new = [key for key in dict.fromkeys(keys) if key != self.write]
+        return replace(
+            self,
+            read=(*self.read, *(key for key in new if key not in self.read)),
+            leaving=tuple(key for key in self.leaving if key not in new),
+            earlier=(*self.earlier, *(key for key in new if key not in self.earlier)),
+        )
+
+    def writing(self, key: str) -> "Entry":
+        """With `key` as the write key, one rotation later.
+
+        A resource that stays in plaintext counts the rotation too, so that its old keys age out.
+        """
+        earlier = (other for other in self.earlier if other != key or key == PLAINTEXT.id)
+        read = tuple(other for other in (self.write, *self.read) if other != key)
+        return replace(self, write=key, target=None, read=read, earlier=(self.write, *earlier))
+
+
+class Imported(Model, frozen=True):
+    """Where an export stood, by which the configs that pods may still run can be recognised."""
+
+    serial: int
+    resources: dict[str, Entry]
+    whole: bool = False  # the keyring was lost, so its write keys are the export's and may be out of date
+
+
+class Trial(Model, frozen=True):
+    """The test of a KMS key: see `canary`."""
+
+    resource: str
+    samples: int = 0  # how many a lone replica has left for its successor
+    sampled_with: str = ""  # a digest of the plugin's settings at the last one
+    key_id: str = ""  # that the last one was written with
+    # In a comparison, the key that writes each sample. The next config has the target read it, or else
+    # this same key with other settings.
+    against: str = ""
+    settings: Kms | None = None
+
+    @property
+    def reading(self) -> bool:
+        return bool(self.samples % 2 if self.against else self.samples)
+
+
+class TakenBack(Model, frozen=True):
+    """KMS plugins that a pod would not load, and that are therefore out of the config again."""
+
+    keys: tuple[str, ...]
+    message: str
+    asked_for: str  # a digest of the spec and the pod template, a change of which is worth another try
+    serial: int  # of the config that was refused
+
+
+class Revoked(Model, frozen=True):
+    """Enough to know a key again once its bytes are gone."""
+
+    id: str
+    ref: KeyRef
+    material: str
+    at: datetime
+    key_id: str = ""  # of a KMS key, hashed
+
+
+class EtcdRecord(Model, frozen=True):
+    """What etcd's own bytes showed after the last sweep: see `datastore`."""
+
+    source: str  # a digest of the endpoints and the prefix
+    checked_at: datetime | None = None  # None: it could not be read
+    revision: int = 0
+    notes: tuple[str, ...] = ()
+    unswept: tuple[str, ...] = ()  # the patterns with objects that no sweep reaches
+    erased_at: datetime | None = None
+    remains: str = ""  # what an erasure could not remove
+
+
+class Keyring(Model, frozen=True, kw_only=True):
+    version: int
+    owner: Owner
+    keys: dict[str, Key]
+    resources: dict[str, Entry]
+    active: str = PLAINTEXT.id
+    target: str | None = None
+    phase: Phase = Phase.IDLE
+    phase_since: datetime
+    history: tuple[Rotation, ...] = ()
+    rotated_at: datetime  # when the last rotation completed, or the keyring was made
+    swept_at: datetime | None = None
+    sweep_owed: bool = False
+    trigger: str = ""  # the last one that was acted on
+    pending_trigger: str = ""  # the one that the rotation in ReadOnlyDeploy answers
+    key_ids: dict[str, str] = {}  # by KMS name, the hash of the key_id that the last sweep wrote with
+    serial: int = 0  # goes up with every change of config
+    replaces: str = ""  # in Reload, the resourceVersion of the Secret that this serial's config is to replace
+    settled: str = ""  # the revision that the gate last opened on
+    issued: tuple[str, ...] = ()  # hashes of the configs accounted for since then
+    vanished: tuple[Vanished, ...] = ()
+    renewed_at: datetime | None = None  # when the key was last new, if that was before `rotated_at`
+    mark: str = ""  # the id of the mark that the last sweep left in the guest
+    trial: Trial | None = None
+    names_serial: bool = False  # in Reload, each config names itself for pods that cannot report its hash
+    imported: Imported | None = None  # until the controller has held it against what is running
+    revoked: tuple[Revoked, ...] = ()
+    hooks_done: tuple[str, ...] = ()  # in this rotation
+    etcd: EtcdRecord | None = None
+    guest: str = ""  # the uid of its kube-system namespace, which a restore of etcd keeps
+    home: Home | None = None  # None until the controller has looked, as after an import
+    doubts: dict[str, str] = {}  # of its ownership, by approval token, for an owner whose status has no room
+    witnessed: dict[str, dict[str, int]] | None = None  # at the end of the last sweep: see `witness`
+    served: tuple[str, ...] = ()  # the built-in or named resources that the guest has been seen to serve
+    tried: dict[str, str] = {}  # by KMS name, the hash of a key_id that has decrypted since the last sweep
+    same_key: bool | None = None  # the target and the active key, if they have one key_id
+    adding: tuple[str, ...] = ()  # in Reload, the KMS keys that no config had when the gate last opened
+    taken_back: TakenBack | None = None
+
+    def is_revoked(self, key: Key) -> bool:
+        return any(each.material == key.material for each in self.revoked)
+
+    def providers(self) -> Providers:
+        return {
+            pattern: tuple(self.keys[key] for key in entry.configured)
+            for pattern, entry in self.resources.items()
+        }
+
+    def entry(self, pattern: str) -> Entry:
+        return patterns.lookup(self.resources, pattern, Entry())
+
+    def previous_keys(self) -> list[Key]:
+        """The keys other than the active and the target that some pod may still need."""
+        ids = (key for entry in self.resources.values() for key in (*entry.read, *entry.leaving))
+        bases = {base.id: base for base in (self.keys[key].base for key in ids)}
+        return [key for id_, key in bases.items() if id_ not in (self.active, self.target)]
+
+    def kms_names(self) -> frozenset[str]:
+        """The KMS v2 providers that write, or are about to."""
+        keys = (self.keys[key] for e in self.resources.values() for key in (e.write, e.target) if key)
+        return frozenset(key.name for key in keys if key.kms and key.kms.api_version == "v2")
+
+    @property
+    def key_since(self) -> datetime:
+        """A sweep under an unchanged key does not move this."""
+        return self.renewed_at or self.rotated_at
+
+    def decrypting(self) -> list[str]:
+        """The resources that are about to be written in plaintext again."""
+        return [p for p, entry in self.resources.items() if entry.target == PLAINTEXT.id != entry.write]
+
+    def swept_patterns(self) -> list[str]:
+        return [pattern for pattern, e in self.resources.items() if e.configured != (PLAINTEXT.id,)]
+
+    @property
+    def rotation(self) -> Rotation | None:
+        """The history entry that is still open."""
+        return self.history[0] if self.history and not self.history[0].completion_time else None
+
+    def with_keys(self, keys: list[Key], now: datetime) -> "Keyring":
+        """A key that is here already is never overwritten."""
+        new = {key.id: replace(key, created=key.created or now) for key in reversed(keys)}
+        return replace(self, keys=self.keys | {id_: key for id_, key in new.items() if id_ not in self.keys})
+
+    def entering(self, phase: Phase, now: datetime) -> "Keyring":
+        if phase is self.phase:
+            return self
+        history = self.history
+        if self.rotation:
+            history = (replace(self.rotation, state=phase.value), *history[1:])
+        resources = self.resources
+        if phase is not Phase.WRITE_PROMOTE:
+            resources = {pattern: replace(entry, promoting=False) for pattern, entry in resources.items()}
+        ring = replace(self, phase=phase, phase_since=now, history=history, resources=resources, trial=None)
+        return replace(ring, hooks_done=()) if phase is Phase.IDLE else ring
+
+    def closing(self, state: str, now: datetime) -> "Keyring":
+        """With the open history entry, if there is one, ended."""
+        if not self.rotation:
+            return self
+        closed = replace(self.rotation, state=state, completion_time=now)
+        return replace(self, target=None, same_key=None, history=(closed, *self.history[1:]))
+
+    def completed(self, key_ids: dict[str, str], now: datetime) -> "Keyring":
+        """After a sweep under these key_ids. A new name for the same key does not make it any younger."""
+        if self.target is None:
+            return self
+        ring = replace(self.closing(COMPLETED, now), active=self.target, rotated_at=now, renewed_at=None)
+        ids, old_ids = set(key_ids.values()), set(self.key_ids.values())
+        if not (self.target == self.active or self.same_key) or (old_ids and not ids <= old_ids):
+            return ring
+        same_key = replace(self.keys[self.target], created=self.keys[self.active].created)
+        return replace(ring, renewed_at=self.key_since, keys=self.keys | {self.target: same_key})
+
+    def interrupted(self, now: datetime) -> "Keyring":
+        resources = {pattern: replace(entry, target=None) for pattern, entry in self.resources.items()}
+        return replace(self.closing(INTERRUPTED, now), resources=resources).entering(Phase.IDLE, now)
+
+    def promoted(self) -> "Keyring":
+        resources = {}
+        for pattern, entry in self.resources.items():
+            key = entry.target or entry.write
+            counts = key != entry.write or (key == PLAINTEXT.id and self.target != self.active)
+            promoted = entry.writing(key) if counts else replace(entry, target=None)
+            resources[pattern] = replace(promoted, promoting=key != entry.write)
+        return replace(self, resources=resources, trigger=self.pending_trigger, pending_trigger="")
+
+    def unpromoted(self, resources: list[str], now: datetime) -> "Keyring":
+        """Takes back a WritePromote that no apiserver has loaded.
+
+        The key stays among those that may have written: a deposed leader may yet deliver it.
+        """
+        entries = dict(self.resources)
+        for pattern in resources:
+            entry = entries[pattern]
+            write, *earlier = entry.earlier
+            read = tuple(key for key in entry.read if key != write)
+            entries[pattern] = Entry(write, entry.write, read, earlier=tuple(earlier)).reading(entry.write)
+        ring = replace(self, resources=entries, pending_trigger=self.trigger)
+        return ring.entering(Phase.READ_ONLY_DEPLOY, now)
+
+    def unretired(self, now: datetime) -> "Keyring":
+        """Takes back a Retiring whose sweep can no longer be called fresh."""
+        if self.phase is not Phase.RETIRING:
+            return self
+        resources = {pattern: entry.reading(*entry.leaving) for pattern, entry in self.resources.items()}
+        return replace(self, resources=resources).entering(Phase.MIGRATING, now)
+
+
+def workload_slug(kind: str, name: str) -> str:
+    """Names a workload within the 63 characters of a label's value."""
+    slug = f"{kind.lower()}-{name}"
+    return (
+        slug
+        if len(slug) <= 63
+        else f"{slug[:52].rstrip('.-')}-{hashlib.sha256(slug.encode()).hexdigest()[:10]}"
+    )
+
+
+def new_keyring(owner: Owner, trigger: str, now: datetime) -> Keyring:
+    return Keyring(
+        version=FORMAT_VERSION,
+        owner=owner,
+        keys={PLAINTEXT.id: PLAINTEXT},
+        resources={},
+        phase_since=now,
+        rotated_at=now,
+        trigger=trigger,
+    )
+
+
+class UnreadableKeyring(Exception):
+    pass
+
+
+class _Header(Model, frozen=True):
+    version: int
+
+
+def encode(ring: Keyring) -> bytes:
+    return msgspec.json.encode(ring)
+
+
+def decode(data: bytes) -> Keyring:
+    if len(data) > documents.MAX_BYTES:
+        raise UnreadableKeyring(f"it is larger than the limit of {documents.MAX_BYTES >> 20} MiB")
+    try:
+        version = msgspec.json.decode(data, type=_Header).version
+        if not 1 <= version <= FORMAT_VERSION:
+            raise UnreadableKeyring(
+                f"it has format version {version} but this release knows only 1 to {FORMAT_VERSION}"
+            )
+        # Each version only adds fields, whose defaults say what the one before meant.
+        ring = replace(msgspec.json.decode(data, type=Keyring), version=FORMAT_VERSION)
+    except msgspec.DecodeError as error:
+        raise UnreadableKeyring(documents.explain(error)) from None
+    except (UnicodeDecodeError, RecursionError):
+        raise UnreadableKeyring("it is not valid JSON") from None
+    _check(ring)
+    return ring
+
+
+def _check(ring: Keyring) -> None:
+    for id_, key in ring.keys.items():
+        local = len(key.secret) in KEY_LENGTHS.get(key.provider, ())
+        if key.id != id_ or not (local or key.provider == "identity" or (key.provider == "kms" and key.kms)):
+            raise UnreadableKeyring("one of its keys has been altered")
+        if key.kms and not key.kms.plugin.is_named():
+            raise UnreadableKeyring("one of its sidecars, volumes or mounts has no name")
+    used = {PLAINTEXT.id, ring.active, ring.target, (ring.trial and ring.trial.against) or None}
+    for entry in (*ring.resources.values(), *(ring.imported.resources.values() if ring.imported else ())):
+        used |= {entry.write, entry.target, *entry.earlier}
+        if not {*entry.read, *entry.leaving} <= set(entry.earlier):
+            raise UnreadableKeyring("it lists a read key that is not among the earlier keys")
+    if not used - {None} <= ring.keys.keys():
+        raise UnreadableKeyring("it refers to a key that it does not hold")
+    rotating = ring.phase in (Phase.READ_ONLY_DEPLOY, Phase.WRITE_PROMOTE)
+    dates = (
+        ring.phase_since,
+        ring.rotated_at,
+        ring.key_since,
+        *(rotation.started_time for rotation in ring.history),
+    )
+    if ring.trial and not re.fullmatch(r"trial-[0-9a-f]{10}", ring.trial.resource):
+        raise UnreadableKeyring("its trial has no valid name")
+    if (rotating and not (ring.target and ring.rotation)) or not all(date.tzinfo for date in dates):
+        raise UnreadableKeyring("its phase, target and history do not agree")

@@ -1,0 +1,122 @@
+"""Which earlier keys stay in the config, and which stay in the keyring."""
+
+import itertools
+from collections.abc import Collection
+from datetime import datetime
+
+from msgspec.structs import replace
+
+from service.keys.canary import Mark, is_restored
+from service.keys.key import PLAINTEXT
+from service.keys.keyring import ARCHIVE_LIMIT, Entry, Keyring
+from service.keys.wish import Wish
+
+
+def retained(ring: Keyring, wish: Wish, now: datetime) -> Keyring:
+    """Brings archived keys back, up to the limit and by name. Adding a read key is safe in any phase."""
+    backups = list(wish.backup_keys) if ring.swept_at is None else []
+    resources = {}
+    for pattern, entry in ring.resources.items():
+        extra = (key.id for key in backups if key.provider == ring.keys[entry.write].provider)
+        resources[pattern] = entry.reading(*_kept(ring, entry, wish), *extra)
+    return replace(ring.with_keys(backups, now), resources=resources)
+
+
+def put_back(
+    ring: Keyring, mark: Mark | None, read: Collection[str], now: datetime, *, lacks_key: bool
+) -> Keyring:
+    """Brings back the retired keys that objects may need, until a sweep has moved those.
+
+    `read` names the KMS keys that a pod has read with since the last sweep.
+    """
+    named = set(mark.keys) if mark and is_restored(ring, mark) else set()
+    resources = {}
+    for pattern, entry in ring.resources.items():
+        # The backup may be from the rotation after its mark.
+        likely = named | {newer for newer, older in itertools.pairwise(entry.earlier) if older in named}
+        needed = []
+        for key in (ring.keys[id_] for id_ in entry.retired):
+            if key.kms:  # a dead plugin would keep every pod unready, so something has to point to it
+                wanted = lacks_key and (key.id in (*likely, *entry.leaving) or key.name in read)
+            else:
+                wanted = lacks_key or (key.id in likely and not ring.is_revoked(key))
+            needed += [key.id] if wanted else []
+        if lacks_key:  # plaintext too, and a target that was given up as never having written
+            needed += [id_ for id_, key in ring.keys.items() if not key.kms and id_ not in entry.configured]
+        resources[pattern] = entry.reading(*needed)
+    return (
+        ring
+        if resources == ring.resources
+        else replace(ring, resources=resources, sweep_owed=True).unretired(now)
+    )
+
+
+def with_written_target(ring: Keyring, mark: Mark | None, read: Collection[str]) -> Keyring:
+    """A keyring that was restored does not know that its target went on to write, and would give it up.
+
+    `read` names the keys that the pods have found objects under.
+    """
+    if ring.target == ring.active:  # it only gains resources
+        return ring
+    marked = mark.keys if mark and mark.id != ring.mark else ()
+    resources = {
+        pattern: entry.reading(entry.target)
+        if entry.target and (entry.target in marked or ring.keys[entry.target].name in read)
+        else entry
+        for pattern, entry in ring.resources.items()
+    }
+    return ring if resources == ring.resources else replace(ring, resources=resources, sweep_owed=True)
+
+
+def missing(ring: Keyring, wish: Wish) -> list[str]:
+    """The names in `keepKeys` of which the keyring holds no key that may be kept."""
+    keys = (key for key in ring.keys.values() if not ring.is_revoked(key))
+    return sorted(wish.keep_keys - {each.name for key in keys for each in (key, key.base)})
+
+
+def has_excess(ring: Keyring, wish: Wish) -> bool:
+    return any(_excess(ring, entry, wish) for entry in ring.resources.values())
+
+
+def without_excess(ring: Keyring, wish: Wish) -> Keyring:
+    """Only ever straight after a whole sweep."""
+    resources = {}
+    for pattern, entry in ring.resources.items():
+        leaving = _excess(ring, entry, wish)
+        resources[pattern] = replace(
+            entry, read=tuple(k for k in entry.read if k not in leaving), leaving=leaving
+        )
+    return replace(ring, resources=resources)
+
+
+def archived(ring: Keyring) -> Keyring:
+    """Once no pod has the dropped keys: keeps the last ten, and forgets what nothing names any more."""
+    resources = {}
+    for pattern, entry in ring.resources.items():
+        retired = entry.retired
+        # An adopted key ranks last however lately it wrote, so what has just left stays for one more round.
+        kept = [key for key in entry.earlier if key in entry.leaving or key not in retired[ARCHIVE_LIMIT:]]
+        # Plaintext repeats, to count rotations; past the highest limit the count no longer matters.
+        recent, older = kept[:ARCHIVE_LIMIT], dict.fromkeys(kept[ARCHIVE_LIMIT:])
+        resources[pattern] = replace(
+            entry, leaving=(), earlier=(*recent, *(k for k in older if k not in recent))
+        )
+    named = {PLAINTEXT.id, ring.active, ring.target}
+    named.update(key for entry in resources.values() for key in (*entry.configured, *entry.earlier))
+    in_history = {rotation.to for rotation in ring.history}
+    keys = {id_: key for id_, key in ring.keys.items() if id_ in named or key.ref in in_history}
+    return replace(ring, resources=resources, keys=keys)
+
+
+def _kept(ring: Keyring, entry: Entry, wish: Wish) -> tuple[str, ...]:
+    named = [id_ for id_, key in ring.keys.items() if {key.name, key.base.name} & wish.keep_keys]
+    listed = {id_ for each in ring.resources.values() for id_ in (*each.configured, *each.earlier)}
+    # A key that only the history still names may have written any resource.
+    by_name = (id_ for id_ in named if id_ in entry.earlier or id_ not in listed)
+    kept = (*entry.earlier[: wish.previous_keys_limit], *by_name)
+    return tuple(id_ for id_ in kept if not ring.is_revoked(ring.keys[id_]))
+
+
+def _excess(ring: Keyring, entry: Entry, wish: Wish) -> tuple[str, ...]:
+    kept = {*_kept(ring, entry, wish), *([PLAINTEXT.id] if wish.fixed_layout else [])}
+    return tuple(key for key in entry.read if key not in kept)
