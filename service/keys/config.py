@@ -8,7 +8,6 @@ import itertools
 import re
 from collections import Counter
 from collections.abc import Callable
-from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
@@ -62,14 +61,6 @@ class _Configuration(Model, frozen=True):
     resources: list[_Group]
 
 
-# YAML is slow, and the configs of a fleet differ only in their generated keys. So it is done once for each
-# shape, with stand-ins for those. A name and a secret of this form are plain scalars, whatever they hold.
-_NAME, _SECRET = rb"key-[0-9a-f]{12}", rb"[A-Za-z0-9+/]{43}="
-_KEY_IN_YAML = re.compile(rb"(name: )(%b)(\n +secret: )(%b)(?=\n)" % (_NAME, _SECRET))
-_KEY_IN_JSON = re.compile(rb'("name":")(%b)(","secret":")(%b)' % (_NAME, _SECRET))
-_MAX_SHAPE_BYTES = 16 << 10
-
-
 def digest(config: bytes) -> str:
     """As the apiserver reports it."""
     return f"sha256:{hashlib.sha256(config).hexdigest()}"
@@ -83,7 +74,7 @@ def parse(config: bytes) -> Providers:
 @functools.lru_cache(maxsize=16)  # each poll of a rotation reads the same few again
 def _parse(config: bytes) -> Providers:
     providers: Providers = {}
-    for group in _load(config).resources:
+    for group in documents.load(config, _Configuration).resources:
         keys = tuple(key for provider in group.providers for key in _keys(provider))
         if not keys or not group.resources:
             raise documents.DocumentError("one of its groups has no resources or no providers")
@@ -93,40 +84,6 @@ def _parse(config: bytes) -> Providers:
             if patterns.group(pattern) != patterns.CANARY_GROUP:
                 providers[pattern] = providers.get(pattern, ()) + keys
     return providers
-
-
-def _load(config: bytes) -> _Configuration:
-    loaded = _by_shape(config, _KEY_IN_YAML, _to_json, _KEY_IN_JSON)
-    return (
-        msgspec.json.decode(loaded, type=_Configuration) if loaded else documents.load(config, _Configuration)
-    )
-
-
-@functools.lru_cache(maxsize=64)
-def _to_json(shape: bytes) -> bytes:
-    """Empty if it is not valid, or if JSON cannot hold it."""
-    with suppress(documents.DocumentError, TypeError, ValueError, OverflowError):
-        encoded = msgspec.json.encode(loaded := documents.load(shape, _Configuration))
-        if len(encoded) <= _MAX_SHAPE_BYTES and msgspec.json.decode(encoded, type=_Configuration) == loaded:
-            return encoded
-    return b""
-
-
-def _by_shape(
-    text: bytes, key: re.Pattern[bytes], convert: Callable[[bytes], bytes], converted_key: re.Pattern[bytes]
-) -> bytes | None:
-    """`convert(text)`, by way of stand-ins. None unless the result has just those keys, in order."""
-    if len(text) > _MAX_SHAPE_BYTES:
-        return None
-    parts = key.split(text)  # for each key: what precedes it, and the four groups
-    names, secrets = parts[2::5], parts[4::5]
-    parts[2::5] = stand_ins = [b"key-%012x" % number for number in range(len(names))]
-    parts[4::5] = [blank := b"A" * 43 + b"="] * len(names)
-    parts = converted_key.split(convert(b"".join(parts)))
-    if parts[2::5] != stand_ins or any(secret != blank for secret in parts[4::5]):
-        return None
-    parts[2::5], parts[4::5] = names, secrets
-    return b"".join(parts)
 
 
 def _keys(provider: _Provider) -> list[Key]:
@@ -184,13 +141,7 @@ def _write(encoded: bytes, reloads: bool) -> bytes:
         "kind": "EncryptionConfiguration",
         "resources": [{"providers": _providers(s.keys), "resources": s.resources} for s in sections],
     }
-    as_json = msgspec.json.encode(document)
-    return _by_shape(as_json, _KEY_IN_JSON, _to_yaml, _KEY_IN_YAML) or _to_yaml(as_json)
-
-
-@functools.lru_cache(maxsize=64)
-def _to_yaml(document: bytes) -> bytes:
-    return yaml.dump(msgspec.json.decode(document), Dumper=_Dumper, encoding="utf-8", width=1 << 20)
+    return yaml.dump(document, Dumper=_Dumper, encoding="utf-8", width=1 << 20)
 
 
 def _ids(keys: tuple[Key, ...]) -> tuple[str, ...]:
