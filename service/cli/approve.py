@@ -63,7 +63,8 @@ def command(
                 raise Failure(Exit.NO, f"{target} is not waiting for approval")
             written = await reader.client.patch(target.resource, *owner.key, _approving(owner, pending))
             for token, what in pending.items():
-                terminal.say(f"{target}: {'already ' * (token in approvals(owner))}approved {what}")
+                verb = "already approved" if token in approvals(owner) else "approved"
+                terminal.say(f"{target}: {verb} {what}")
             if not waits:
                 return Exit.OK
             return await following.wait(reader, target, as_policy(written), terminal, timeout)

@@ -107,7 +107,7 @@ class _Request:
 
     def _confirm(self, policies: list[EncryptionPolicy], how: str) -> None:
         listing = status_view.fleet(policies, datetime.now(UTC), namespaces=True)
-        windows = ", whatever their windows say" * self.now
+        windows = ", whatever their windows say" if self.now else ""
         confirm(listing, f"Rotate {counted(len(policies), 'control plane')} {how}{windows}?", yes=self.yes)
 
     async def _ask(self, policy: EncryptionPolicy, name: str) -> Json:

@@ -266,7 +266,8 @@ def _explain(code: grpc.StatusCode, details: str, method: str, timeout: float) -
     if "user name is empty" in details:
         return Refused, "it needs a username and password, or a client certificate that names a user"
     if re.search("(auth|etcdserver): (permission denied|user (name )?not found)", details):
-        return _Denied, f"this user is not permitted to call {method}" + " there" * (method == "Range")
+        where = " there" if method == "Range" else ""
+        return _Denied, f"this user is not permitted to call {method}{where}"
     if code is grpc.StatusCode.DEADLINE_EXCEEDED:
         return EtcdError, f"no answer to {method} in {timeout:g} s"
     if code is grpc.StatusCode.RESOURCE_EXHAUSTED and "larger than max" in details:

@@ -30,15 +30,12 @@ def plugin_settings(arguments: Sequence[str], env: Mapping[str, str]) -> PluginS
     if socket := value_of(arguments, "--listen"):  # AWS, and the generic form
         keys = [value_of(arguments, "--key")]
     elif socket := value_of(arguments, "--listen-addr"):  # Azure
-        parts = [
-            value_of(arguments, name) or "" for name in ("--keyvault-name", "--key-name", "--key-version")
-        ]
+        names = ("--keyvault-name", "--key-name", "--key-version")
+        parts = [value_of(arguments, name) or "" for name in names]
         suffix = "/ManagedHSM" if "--managed-hsm" in arguments else ""
         keys = ["/".join(parts) + suffix if all(parts) else None]
-    elif (key := value_of(arguments, "--transit-key")) and (
-        socket := value_of(arguments, "--socket")
-    ):  # Vault
-        keys, bare_key_id = [key], True
+    elif (key := value_of(arguments, "--transit-key")) and (socket := value_of(arguments, "--socket")):
+        keys, bare_key_id = [key], True  # Vault
     elif socket := env.get("UNIX_SOCKET_PATH"):  # IBM Cloud, where the highest version writes
         try:
             entries = sorted(json.loads(env["KP_DATA_JSON"]).items(), key=lambda entry: -int(entry[0]))

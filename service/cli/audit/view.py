@@ -28,13 +28,7 @@ _PLACES = {Place.LIVE: "live", Place.HISTORY: "history", Place.FREE_PAGES: "free
 def lines(evidence: Evidence, *, everything: bool) -> list[Text]:
     """Without `everything`, resources that are in plaintext and may be so are summed up in one line."""
     found = evidence.findings
-    offenders = table(
-        (
-            [path, _label(row.key, row.key_id), *[_PLACES[row.place]] * (found.claim is Claim.ERASED)]
-            for path, row in found.offenders
-        ),
-        indent=2,
-    )
+    offenders = table((_offender(path, row, found) for path, row in found.offenders), indent=2)
     if offenders and found.offending > len(offenders):
         offenders.append(line(f"  and {found.offending - len(offenders):,} more"))
     title = (
@@ -65,6 +59,11 @@ def fleet_lines(fleet: FleetAudit) -> list[Text]:
         f"{len(fleet.unread):,} could not be read, {len(fleet.skipped):,} skipped for want of spec.datastore."
     )
     return [*table(rows, header=("NAMESPACE", "NAME", "RESULT")), line(), line(summary)]
+
+
+def _offender(path: str, row: Row, found: Findings) -> list[str]:
+    cells = [path, _label(row.key, row.key_id)]
+    return [*cells, _PLACES[row.place]] if found.claim is Claim.ERASED else cells
 
 
 def _conclusion(found: Findings) -> Text:

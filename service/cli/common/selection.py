@@ -64,9 +64,8 @@ def confirm(listing: Iterable[Text], question: str, *, yes: bool) -> None:
     if not (answer.endswith(b"\n") and sys.stdin.isatty()):
         terminal.write("\n")
     if answer.strip().lower() not in (b"y", b"yes"):
-        raise Failure(
-            Exit.NO, "nothing was changed" + "; to go on without an answer, pass --yes" * (not answer)
-        )
+        hint = "" if answer else "; to go on without an answer, pass --yes"
+        raise Failure(Exit.NO, f"nothing was changed{hint}")
 
 
 async def change_each(

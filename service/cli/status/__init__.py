@@ -110,7 +110,8 @@ class _View:
             if (versions or {}).get(policy.key) == policy.metadata.resource_version:
                 continue
             if self.output:
-                self.terminal.write("---\n" * (self.output == "yaml"))
+                if self.output == "yaml":
+                    self.terminal.write("---\n")
                 self.terminal.dump(seen.documents[index], self.output)
             elif self.target:
                 self.terminal.show([view.headline(policy, self._seconds_left(policy))])
@@ -162,7 +163,8 @@ class _SetView:
             async for document, owner, picture in polled(self._read, 2 if self.wide else 1):
                 if self.output:
                     if owner != last:
-                        self.terminal.write("---\n" * (self.output == "yaml"))
+                        if self.output == "yaml":
+                            self.terminal.write("---\n")
                         self.terminal.dump(document, self.output)
                 elif self.terminal.interactive:
                     draw(Text("\n").join(picture))

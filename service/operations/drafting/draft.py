@@ -98,9 +98,10 @@ def following(policy: Json, found: Findings | None, wish: keys.Wish | None, trig
     if wish and (key.get("kms", {}).get("name") == wish.name or any(map(wish.is_served_by, sidecars))):
         raise BadInput(f"that is the key which the policy has already, as {key['kms']['name']}")
     if wish and "kms" in key:
+        who = " Planekeeper sees to that." if sidecars else ""
         draft.notes.append(
             f"Key {wish.name} follows {key['kms']['name']}, whose plugin has to run beside it for as long as "
-            "status.previousKeys names it." + " Planekeeper sees to that." * bool(sidecars)
+            f"status.previousKeys names it.{who}"
         )
     elif wish:
         draft.notes.append(f"Key {wish.name} follows the present key, which stays readable beside it.")

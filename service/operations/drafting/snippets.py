@@ -86,8 +86,11 @@ def for_workload(plane: Plane, file: SecretFile | None, plugin: Plugin, *, mount
                 }
             }
         case Vendor.PLAIN | Vendor.KUBEADM:
-            steps = [f"apply this to {plane.workload} with `kubectl patch --patch-file`"] * bool(patch)
-            steps += [f"make container {plane.container} give kube-apiserver {' '.join(words)}"] * bool(words)
+            steps = []
+            if patch:
+                steps.append(f"apply this to {plane.workload} with `kubectl patch --patch-file`")
+            if words:
+                steps.append(f"make container {plane.container} give kube-apiserver {' '.join(words)}")
             how, body = f"Now {', then '.join(steps)}.", patch
         case _:
             assert_never(plane.vendor)

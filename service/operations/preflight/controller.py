@@ -74,13 +74,16 @@ def _needs(policy: EncryptionPolicy, account: Account, reads_config_maps: bool) 
     verbs = [
         (ENCRYPTION_POLICIES, "get"),
         (_STATUS, "patch"),
-        (SECRETS, "get create patch" + " delete" * rolls),
+        (SECRETS, "get create patch delete" if rolls else "get create patch"),
+        (resources.EVENTS, "create patch"),
+        (PODS, "get") if kind == STATIC_POD else (WORKLOADS[kind], "get patch" if rolls else "get"),
     ]
-    verbs += [(resources.EVENTS, "create patch")]
-    verbs += [(PODS, "get")] if kind == STATIC_POD else [(WORKLOADS[kind], "get" + " patch" * rolls)]
-    verbs += [(PODS, "delete")] * (rolls and kind == "StatefulSet")
-    verbs += [(resources.CONFIG_MAPS, "get")] * reads_config_maps
-    verbs += [(resources.CRON_JOBS, "get"), (resources.JOBS, "get create")] * bool(spec.rotation.hooks)
+    if rolls and kind == "StatefulSet":
+        verbs.append((PODS, "delete"))
+    if reads_config_maps:
+        verbs.append((resources.CONFIG_MAPS, "get"))
+    if spec.rotation.hooks:
+        verbs += [(resources.CRON_JOBS, "get"), (resources.JOBS, "get create")]
     needs = [Right(verb, resource, here) for resource, each in verbs for verb in each.split()]
     for resource in (ENCRYPTION_POLICIES, SECRETS, PODS, *WORKLOADS.values()):
         needs += [

@@ -74,7 +74,8 @@ async def _check_access(
 ) -> bool:
     needs = [canary.Right(verb, each) for each in resources for verb in ("list", "patch")]
     needs.append(canary.Right("list", LEASES, "kube-system"))
-    needs += [canary.Right("get", "/metrics")] * (spec.api_server.attestation == "Auto")
+    if spec.api_server.attestation == "Auto":
+        needs.append(canary.Right("get", "/metrics"))
     denied = await canary.denied(client, needs)
     if denied:
         plan.note("failed", f"{who} may not {first_few(sorted(denied), _SHOWN)}")
