@@ -1,38 +1,7 @@
-"""The canary's sections of a config, and what is read from an apiserver's answers."""
-
-import pytest
+"""What is read from an apiserver's answers."""
 
 from service.api.meta import FieldManager, ManagedMetadata
-from service.keys import config, keyring
-from service.keys.canary import Proof
-from service.keys.revision import for_reload
 from service.workloads import attestation
-from tests.rotation.simulation import GENERATED, Simulation, assert_an_apiserver_accepts, kms
-
-
-@pytest.mark.parametrize("resources", [("secrets",), ("*.*",), ("secrets", "*.example.com")])
-def test_the_canarys_sections_are_valid_beside_any_resources_and_are_never_adopted(resources):
-    ring = Simulation().want(kms("a"), resources=resources).decide(canary=True).ring
-    content = for_reload(keyring.replace(ring, names_serial=True)).config
-    assert_an_apiserver_accepts(content)
-    assert b"a~canary" in content
-    assert b"serial-1-" in content
-    assert config.parse(content).keys() == set(resources)
-
-
-def test_a_rotation_between_local_keys_has_the_same_configs_with_the_canary():
-    with_it, without = Simulation().want(GENERATED), Simulation().want(GENERATED)
-    for _ in range(5):
-        assert with_it.step(canary=True).revision == without.step().revision
-
-
-def test_a_rotation_that_began_without_the_canary_gets_its_trial_before_the_promotion():
-    simulation = Simulation().want(kms("a"))
-    simulation.step()
-    assert simulation.step(canary=True).ring.trial
-    assert simulation.step(canary=True).wants_proof
-    ring = simulation.step(canary=True, proof=Proof()).ring
-    assert (ring.phase, ring.trial) == ("WritePromote", None)
 
 
 def counter(prefix, count):

@@ -1,122 +1,138 @@
 """What etcd's own bytes are held against."""
 
-import hashlib
-
 import pytest
 
-from service.api.blockers import Blocker, Reason
-from service.census.datastore import Census, Datastore
-from service.etcd.messages import TYPES
-from service.etcd.values import Access
-from service.keys.keyring import Phase
-from tests.rotation.simulation import START, Simulation, kms, local
+from tests.oracle.configs import Provider
+from tests.walks.scenario import DATASTORE, IDLE, MIGRATING, RETIRING, by_hand, kms, own, provider
+from tests.walks.world import wire
+from tests.walks.world.etcd import sealed
 
-STORE = Datastore(Access(("http://etcd:2379",)), "/registry/", "source")
-ERASING = Datastore(STORE.access, STORE.prefix, STORE.source, erase=True)
-WIDGET, SECRET, ROUTE = (
-    b"/registry/" + path for path in (b"example.com/widgets/a", b"secrets/a/b", b"x.io/routes/a")
-)
+ERASING = DATASTORE | {"erase": True}
+RESOURCES = ["secrets", "*.example.com"]
+# No apiserver serves these. The routes are an aggregated server's, which may have a copy of the config.
+GADGETS, ROUTES = "gadgets.example.com", "routes.x.io"
 
 
-def under(name):
-    return f"k8s:enc:aescbc:v1:{name}:".encode() + bytes(32) if name else b"k8s\0"
+def plant(it, resource, data, name="a"):
+    it.guest.out_of_sight.add(resource)
+    it.guest.etcd.put(resource, name, data, {})
+    return it
 
 
-def sweeping(old="old", **intent):
-    simulation = Simulation().want(local(old), resources=("secrets", "*.example.com"), previous_keys_limit=0)
-    simulation.settle()
-    return simulation.want(local("new"), **{"datastore": STORE} | intent).until(Phase.MIGRATING)
+def under_a_stranger(name):
+    return sealed(Provider("aescbc", name, b"x" * 32), None, 1)
 
 
-def census(simulation, *values):
-    found = Census(simulation.intent.census(simulation.ring), revision=7)
-    for path, name in values:
-        found.add(path, under(name))
-    return found
+def sweeping(start, **spec):
+    it = start(own("old"), resources=RESOURCES, previousKeysLimit=0)
+    return it.edit(own("new"), **{"datastore": DATASTORE} | spec).until(MIGRATING)
+
+
+def notes(it):
+    return it.status.get("datastore", {}).get("notes", [])
 
 
 @pytest.mark.parametrize(
-    ("path", "key", "limit", "blocks", "noted"),
+    ("resource", "key", "limit", "blocks", "noted"),
     [
-        (SECRET, "new", 0, False, False),
-        (WIDGET, "old", 0, True, True),
-        (WIDGET, "old", 1, False, True),  # the key stays anyway
-        (ROUTE, "old", 0, True, True),  # an aggregated server with a copy of the config
-        (ROUTE, "new", 0, False, False),
-        (ROUTE, "theirs", 0, False, False),
-        (ROUTE, None, 0, False, False),
-        (WIDGET, "lost", 0, False, True),  # unreadable already
-        (b"/registry/canary.planekeeper.io/serials/a", "old", 0, False, False),
+        (GADGETS, "new", 0, False, False),
+        (GADGETS, "old", 0, True, False),
+        (GADGETS, "old", 1, False, True),  # the key stays anyway
+        (ROUTES, "old", 0, True, False),
+        (ROUTES, "new", 0, False, False),
+        (ROUTES, "theirs", 0, False, False),
+        (ROUTES, "plaintext", 0, False, False),
+        (GADGETS, "lost", 0, False, True),  # unreadable already
+        ("serials.canary.planekeeper.io", "old", 0, False, False),
     ],
 )
-def test_only_what_would_be_stranded_keeps_a_key(path, key, limit, blocks, noted):
-    found = census(sweeping(previous_keys_limit=limit), (path, key))
-    assert [path.decode() in blocker.message for blocker in found.blockers] == [True] * blocks
-    assert bool(found.record(START).notes) is noted
+def test_only_what_would_be_stranded_keeps_a_key(start, resource, key, limit, blocks, noted):
+    it = sweeping(start, previousKeysLimit=limit)
+    plant(it, resource, it.under(key) if key in it.held else under_a_stranger(key)).settle()
+    path = "/registry/{2}/{0}/a".format(*resource.partition("."))
+    assert (it.says("KeyStillInUse", path), it.ready) == (blocks, not blocks)
+    assert ("old" in it.configured(), any(path in note for note in notes(it))) == (
+        blocks or bool(limit),
+        noted,
+    )
 
 
-@pytest.mark.parametrize("path", [SECRET, ROUTE])
-@pytest.mark.parametrize(("key_id", "stray"), [(b"1", True), (b"2", False)])
-def test_a_value_under_another_key_id_is_neither_swept_nor_erased(path, key_id, stray):
-    simulation = Simulation().want(kms("vault"), datastore=STORE)
-    check = simulation.intent.census(simulation.until(Phase.MIGRATING).ring)
-    found = Census(check.under({"vault": f"sha256:{hashlib.sha256(b'2').hexdigest()}"}))
-    value = b"k8s:enc:kms:v2:vault:" + TYPES["EncryptedObject"](key_id=key_id).SerializeToString()
-    found.add(path, value)
-    assert (bool(found.check.stray(path, value)), bool(found.stranded)) == (stray, stray)
-    assert ["key_id" in blocker.message for blocker in found.blockers] == [True] * stray
-    assert (found.check.digest, check.stray(path, value)) == (check.digest, None)
+@pytest.mark.parametrize("resource", [GADGETS, ROUTES])
+@pytest.mark.parametrize("stray", [True, False])
+def test_a_value_under_another_key_id_keeps_a_sweep_from_counting(start, resource, stray):
+    it = start(kms("a"), resources=RESOURCES, datastore=DATASTORE)
+    (server,) = it.guest.processes
+    before = server.encrypt(GADGETS)
+    it.kms.rotate("a")
+    server.ask_plugins()
+    plant(it, resource, before if stray else server.encrypt(GADGETS)).until(MIGRATING).settle()
+    assert (it.says("KeyStillInUse", "key_id"), it.ready) == (stray, not stray)
 
 
-def test_a_key_whose_name_begins_with_the_new_ones_is_not_taken_for_it():
-    assert census(sweeping("new:1"), (WIDGET, "new:1")).blockers
+def test_a_key_whose_name_begins_with_the_new_ones_is_not_taken_for_it(start):
+    keys = [provider("old", "new:1"), "new"]
+    it = start(config=by_hand(sections=dict.fromkeys(RESOURCES, keys)), previousKeysLimit=0)
+    it.edit(own("new"), datastore=DATASTORE).until(MIGRATING)
+    assert plant(it, GADGETS, it.under("old")).settle().says("KeyStillInUse", "new:1")
 
 
-def test_a_retired_key_that_is_revoked_is_kept_for_an_object_too():
-    simulation = sweeping(datastore=None)
-    simulation.settle()
-    simulation.want(datastore=STORE, revoked_keys=frozenset(["old"])).until(Phase.MIGRATING)
-    assert census(simulation, (WIDGET, "old")).blockers
+def test_a_retired_key_that_is_revoked_is_kept_for_an_object_too(start):
+    it = sweeping(start).finish()
+    plant(it, GADGETS, it.under("old")).edit(revokedKeys=[it.name_of("old")]).settle()
+    assert (it.reasons, "old" in it.held) == (["KeyStillInUse"], True)
 
 
-def test_a_stranded_object_is_named_however_many_other_kinds_there_are():
-    others = [(b"/registry/example.com/kind%d/a" % number, "lost") for number in range(1500)]
-    found = census(sweeping(), *others, (WIDGET, "old"))
-    assert (len(found.blockers), len(found.counts)) == (1, 1001)
+def test_a_stranded_object_is_named_however_many_other_kinds_there_are(start):
+    it = sweeping(start)
+    for number in range(1500):
+        plant(it, f"kind{number}.example.com", under_a_stranger("lost"))
+    plant(it, GADGETS, it.under("old")).until(lambda: it.says("KeyStillInUse", "gadgets"), ticks=5)
+    assert len(it.blockers) == 1
 
 
-@pytest.mark.parametrize(("wish", "blocks"), [({}, True), ({"previous_keys_limit": 5}, False)])
-def test_an_etcd_that_cannot_be_read_blocks_only_if_something_rests_on_it(wish, blocks):
-    failed = Census(census(sweeping(**wish)).check, failure=Blocker(Reason.DATASTORE_UNREADABLE, "refused"))
-    assert (bool(failed.blockers), failed.record(START).checked_at) == (blocks, None)
+@pytest.mark.parametrize(("limit", "blocks"), [(0, True), (5, False)])
+def test_an_etcd_that_cannot_be_read_blocks_only_if_something_rests_on_it(start, limit, blocks):
+    it = sweeping(start, datastore={"endpoints": ["http://nowhere:2379"]}, previousKeysLimit=limit).settle()
+    assert (it.says("DatastoreUnreadable"), it.ready) == (blocks, not blocks)
+    assert ("old" in it.configured(), "checkedTime" in it.status.get("datastore", {})) == (True, False)
 
 
-def test_no_key_leaves_on_a_sweep_without_a_census_of_those_very_keys():
-    simulation = sweeping(previous_keys_limit=5)
-    lenient = census(simulation, (WIDGET, "old"))
-    simulation.want(previous_keys_limit=0)
-    for stale in (None, lenient):
-        assert simulation.decide(swept=True, census=stale).ring.phase is Phase.MIGRATING
-    assert simulation.decide(swept=True, census=census(simulation)).ring.phase is Phase.RETIRING
+def test_no_key_leaves_on_a_sweep_without_a_census_of_those_very_keys(start):
+    for earlier in ({"previousKeysLimit": 5}, {"datastore": None}):
+        it = sweeping(start, **earlier)
+        plant(it, GADGETS, it.under("old"))
+        it.amid_the_next_sweep(lambda it=it: it.edit(previousKeysLimit=0, datastore=DATASTORE)).settle()
+        assert (it.phase, it.reasons) == (MIGRATING, ["KeyStillInUse"])
+        it.guest.etcd.delete(GADGETS, "a")
+        assert it.until(RETIRING).configured() == ["new"]
 
 
-def test_a_new_datastore_is_tried_at_once_and_erased_only_when_it_has_proven_to_be_the_guests():
-    simulation = sweeping(datastore=None)
-    simulation.settle()
-    step = simulation.want(datastore=ERASING).step()
-    assert (step.ring.phase, step.erase) == (Phase.MIGRATING, False)
-    step = simulation.step(swept=True, census=census(simulation))
-    assert (step.ring.phase, step.erase, step.settled) == (Phase.IDLE, True, False)
-    step = simulation.step(erasure_left="")
-    assert (step.erase, step.settled, "WAL" in step.ring.etcd.notes[-1]) == (False, True, True)
+@pytest.fixture
+def erasures(monkeypatch):
+    """When each began."""
+    times, erase = [], wire._erase
+
+    async def counted(world, *arguments):
+        times.append(world.time)
+        return await erase(world, *arguments)
+
+    monkeypatch.setattr(wire, "_erase", counted)
+    return times
 
 
-def test_an_erasure_that_left_something_stalls_and_is_repeated_only_when_asked():
-    simulation = sweeping(datastore=ERASING, previous_keys_limit=5)
-    simulation.step(swept=True, census=census(simulation))
-    simulation.settle()
-    simulation.step(erasure_left="3 live")
-    step = simulation.settle()
-    assert (step.erase, step.blockers) == (False, (Blocker(Reason.ERASURE_FAILED, "3 live"),))
-    assert simulation.want(datastore=STORE).settle().settled
-    assert simulation.want(datastore=ERASING).settle().erase
+def test_a_new_datastore_is_tried_at_once_and_erased_only_when_it_has_proven_to_be_the_guests(
+    start, erasures
+):
+    it = start(own("a")).edit(datastore=ERASING).until(MIGRATING, ticks=1)
+    assert erasures == []
+    it.finish()
+    assert (it.phases, len(erasures), "Erased" in it.events) == ([MIGRATING, IDLE], 1, True)
+    assert "WAL" in notes(it)[-1]
+
+
+def test_an_erasure_that_left_something_stalls_and_is_repeated_only_when_asked(start, erasures):
+    it = sweeping(start, datastore=ERASING, previousKeysLimit=5)
+    plant(it, GADGETS, it.under("old")).settle().await_a_check()
+    assert (it.reasons, len(erasures)) == (["ErasureFailed"], 1)
+    it.edit(datastore=DATASTORE).finish().edit(datastore=ERASING).settle()
+    assert len(erasures) == 2

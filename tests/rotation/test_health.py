@@ -1,41 +1,50 @@
 """When a KMS plugin counts as dead, so that new settings apply untried."""
 
-from types import SimpleNamespace
-
-import msgspec
 import pytest
 
-from service.api.workloads import Pod
-from service.rotation import health
-from service.workloads.attestation import Attestation
-from tests.rotation.test_plugins import with_sidecar
-from tests.rotation.test_recovery import through
+from tests.oracle import configs
+from tests.walks.scenario import kms
+from tests.walks.world.world import Setup
 
-RING = through(with_sidecar()).ring
-RUNNING, CRASHING = {"ready": True, "state": {"running": {}}}, {"state": {"waiting": {"reason": "Error"}}}
+SIDECAR = {"name": "kms", "image": "1", "args": ["--key=a"]}
+OTHER = SIDECAR | {"args": ["--key=b"]}
+
+
+def test_a_plugin_that_its_apiserver_finds_unhealthy_is_repaired_with_the_gate_shut(start):
+    it = start(kms("a"))
+    it.kms.plugins["unix:///a.sock"].alive = False
+    it.tick().edit(kms("a", "a2")).tick(frozen=True)
+    assert (b"a2.sock" in it.config, b"/a.sock" in it.config) == (True, False)
+
+
+def test_a_shut_gate_alone_lets_no_new_settings_in(start):
+    it = start(kms("a"))
+    it.plane.pods[0].delete()
+    assert it.edit(kms("a", "a2")).tick(4, frozen=True).deliveries == []
 
 
 @pytest.mark.parametrize(
-    ("sidecar", "answer", "is_dead"),
+    ("sidecar", "is_dead"),
     [
-        (RUNNING, Attestation(unhealthy={"a": "denied"}), True),
-        (CRASHING, None, True),
-        (RUNNING, None, False),  # the apiserver is down for a reason of its own
-        ({"state": {"waiting": {"reason": "PodInitializing"}}}, None, False),
-        (RUNNING, Attestation(unhealthy={"a~canary": "the settings on trial"}), False),
-        (RUNNING, Attestation(reload_failed=True), False),
+        ({"state": {"waiting": {"reason": "Error"}}}, True),
+        ({"ready": True, "state": {"running": {}}}, False),  # the apiserver is down for a reason of its own
+        ({"state": {"waiting": {"reason": "PodInitializing"}}}, False),
     ],
 )
-def test_a_plugin_is_dead_only_on_evidence_about_itself(sidecar, answer, is_dead):
+def test_with_the_apiserver_down_a_plugin_is_dead_only_if_its_own_sidecar_fails(start, sidecar, is_dead):
+    it = start(kms("a", sidecars=[SIDECAR]))
+    (pod,) = it.plane.pods
+    pod.stop()
     status = {"initContainerStatuses": [{"name": "kms"} | sidecar]}
-    pod = msgspec.convert({"metadata": {"name": "pod", "uid": "1"}, "spec": {}, "status": status}, Pod)
-    workload = SimpleNamespace(metadata=SimpleNamespace(generation=1))
-    view = SimpleNamespace(
-        snapshot=SimpleNamespace(ring=RING, answers=True),
-        evidence=SimpleNamespace(answers={"pod": answer} if answer else {}, active=[pod], workload=workload),
-        verdict=SimpleNamespace(key_ids={}),
-        proven={"1"},
-        carried=True,
-        readings={},
-    )
-    assert bool(health.of_plugins(view, [pod]).dead) == is_dead
+    it.world.management.patch("pods", it.plane.namespace, pod.name, {"status": status})
+    it.edit(kms("a", sidecars=[OTHER])).tick(5, frozen=True)
+    assert (it.sidecars[0]["args"] == OTHER["args"]) == is_dead
+
+
+@pytest.mark.parametrize("reloads", [False, True], ids=["unhealthy", "refused"])
+def test_a_failure_of_the_settings_on_trial_is_none_of_the_plugin_in_force(start, reloads):
+    it = start(kms("a"), setup=Setup(reloads=reloads)).edit(kms("a", "nothing")).tick(15)
+    assert {configs.providers(config, "secrets")[0].endpoint for config in it.deliveries} == {
+        "unix:///a.sock"
+    }
+    assert any(b"nothing.sock" in config for config in it.deliveries)

@@ -1,22 +1,22 @@
 """One guest, one owner, with no I/O."""
 
 from dataclasses import replace
+from datetime import UTC, datetime
 
 import msgspec
 import pytest
 
-from service.api.blockers import Blocker, Reason
 from service.api.workloads import Workload
 from service.keys import keyring
-from service.keys.keyring import Home, Phase
+from service.keys.keyring import Home, Owner
 from service.rotation import ownership
 from service.rotation.gate import Verdict
 from service.rotation.ownership import Claim, Standing, Whereabouts
-from tests.rotation.simulation import local
-from tests.rotation.test_recovery import names, through
 
 HOME, OWNER = Home("a", "1"), "a/statefulset-api/1"
-RING = keyring.replace(through("a").ring, guest="guest", home=HOME)
+NOW = datetime(2026, 1, 1, tzinfo=UTC)
+UNPLACED = keyring.replace(keyring.new_keyring(Owner("EncryptionPolicy", "main"), "", NOW), swept_at=NOW)
+RING = keyring.replace(UNPLACED, guest="guest", home=HOME)
 AS_EVER = Whereabouts(HOME, "guest", Claim(OWNER, 1, "7"), tied=True)
 SPEC = {"selector": {}, "template": {"spec": {"containers": []}}}
 WORKLOAD = msgspec.convert({"kind": "StatefulSet", "metadata": {"name": "api"}, "spec": SPEC}, Workload)
@@ -59,7 +59,7 @@ def test_a_right_that_is_missing_is_no_doubt(found):
 
 
 def test_an_earlier_releases_keyring_learns_and_claims_its_guest_with_no_approval():
-    standing = judge(through("a").ring, claim=Claim(version="7"), tied=None)
+    standing = judge(UNPLACED, claim=Claim(version="7"), tied=None)
     assert standing == Standing("guest", HOME, claim=Claim(OWNER, 1, "7"))
 
 
@@ -77,26 +77,3 @@ def test_a_guest_that_nothing_ties_to_the_pods_is_neither_learnt_nor_claimed():
 def test_a_failed_read_holds_the_gate_and_lifts_no_doubt(unread):
     assert judge(**{unread: None}).unread
     assert judge(keyring.replace(RING, doubts={"token": ""}), gate_open=False, **{unread: None}).unread
-
-
-@pytest.mark.parametrize("phase", list(Phase))
-def test_in_doubt_nothing_moves_on_but_a_revert_is_repaired(phase):
-    simulation = through("a")
-    first = simulation.revision
-    simulation.want(local("b"))
-    if phase is not Phase.IDLE:
-        simulation.until(phase)
-    before, doubt = simulation.ring, Blocker(Reason.KEYRING_MOVED, "so", "token")
-    for _ in range(3):
-        step = simulation.step(standing=Standing(doubts=[doubt]))
-        assert (step.ring.phase, names(step.ring), step.sweep) == (phase, names(before), False)
-        assert doubt in step.blockers
-
-    simulation.revert_to(first if phase is not Phase.IDLE else None)
-    assert simulation.decide(standing=Standing(doubts=[doubt]), gate_open=False).deliver
-
-
-def test_a_keyring_that_has_moved_is_ready_while_there_is_nothing_to_do():
-    moved, claimed = (Blocker(reason, "so") for reason in (Reason.KEYRING_MOVED, Reason.GUEST_CLAIMED))
-    assert through("a").decide(standing=Standing(doubts=[moved])).settled
-    assert not through("a").decide(standing=Standing(doubts=[claimed])).settled

@@ -9,7 +9,7 @@ import pytest
 from service.agent.agent import Agent
 from service.agent.hostfile import HostFile
 from service.workloads.hosts import MAX_FILE_BYTES, Order
-from tests.staticpods.world import by_hand
+from tests.walks.scenario import by_hand
 
 THEIRS = by_hand("theirs")
 

@@ -24,7 +24,7 @@ from service.sandbox.network import free_port
 from service.sandbox.pki import write_private
 from service.workloads.hosts import REPORTS_SECRET
 from service.workloads.staticpods import CONTROL_PLANE, NAMESPACE
-from tests.staticpods.world import NAME, mirror, node_object
+from tests.staticpods.objects import NAME, mirror, node_object
 from tests.support import eventually
 from tests.support.controller import ROOT, Launcher, mint_token
 from tests.support.rotation import Policy

@@ -10,7 +10,7 @@ from service.sandbox import binaries
 from service.workloads import kubeadm, staticpods
 from service.workloads.hosts import Hosts
 from service.workloads.staticpods import Process
-from tests.staticpods.world import FLAGS, FOLDER, NAME, mirror, node_object
+from tests.staticpods.objects import FLAGS, FOLDER, NAME, mirror, node_object
 from tests.support.controller import ROOT, render
 
 ENABLED = {"staticPods": {"enabled": True}}

@@ -1,363 +1,387 @@
-"""What befalls nodes in the middle of a rotation. The world checks the invariants at each tick."""
+"""What befalls nodes in the middle of a rotation."""
 
 import base64
-from functools import partial
+import json
+from dataclasses import replace
 
 import pytest
+import yaml
 
-from service.workloads import hosts
-from service.workloads.hosts import ORDER_SECRET, REPORTS_SECRET, Report
-from tests.staticpods.world import FLAGS, KEYRING, World, by_hand, keys_in, mirror, with_another_key
+from tests.oracle import configs
+from tests.oracle.oracle import Violation
+from tests.walks.scenario import GENERATED, MIGRATING, PHASES, PROMOTE, by_hand, keys_in, provider
+from tests.walks.world import wire
+from tests.walks.world.etcd import sealed
+from tests.walks.world.management import as_manifest, data_of
+from tests.walks.world.manifests import ORDER
+from tests.walks.world.static_pods import Node
+from tests.walks.world.world import Setup
+
+KEYRING, REPORTS = "planekeeper-keyring-staticpod-kube-apiserver", "planekeeper-host-reports"
 
 
 @pytest.fixture
-def make(monkeypatch):
-    return partial(World, monkeypatch)
+def make(start):
+    """Three nodes with one file, or with none and no flags. With no mark, a void sweep shows as a second."""
+
+    def make(config=None, *, minor=34, canary="Disabled", **spec):
+        setup = Setup(kind="StaticPod", replicas=3, minor=minor)
+        it = start(setup=setup, config=config, **{"previousKeysLimit": 0} | spec)
+        for node in () if config else it.plane.pods:
+            node.file.write(None)
+            node.rewire(())
+        return it.edit_api_server(canary=canary)
+
+    return make
 
 
 @pytest.fixture
-async def world(make):
+def it(make):
     """Idle, on a key of ours."""
-    world = make([by_hand("old")] * 3)
-    await world.ready()
-    return world
+    return make(by_hand("old")).finish().count_afresh()
 
 
-async def rotate_until(world, phase):
-    world.rotate()
-    await world.until(lambda: world.phase == phase)
+def finish(it):
+    it.finish()
+    assert all(it.active.encode() in value.data for value in it.guest.etcd.of("secrets"))
+    assert {(node.file.content, node.process.config) for node in it.plane.listed} == {(it.config, it.config)}
+    return it
 
 
-async def half_swept(world):
-    world.rotate()
-    await world.until(lambda: world.sweeping and len(world.sweeping["left"]) == 4)
+def stays(it, ticks=8):
+    phase = it.phase
+    for _ in range(ticks):
+        assert (it.tick().phase, it.ready) == (phase, False)
+    return it
 
 
-async def test_the_flags_are_asked_for_only_once_every_node_has_the_file(make):
-    world = make()
-    late, world.nodes[2].agent = world.nodes[2].agent, None
-    await world.until(lambda: world.says("AttestationFailed", "node cp-3"))
-    assert ORDER_SECRET not in world.secrets
-    world.nodes[2].agent = late
-    await world.tick()
-    assert world.says("NotMounted", "change no flag")
-    await world.until(lambda: world.says("NotMounted", "Every node has the file"))
-    assert [keys_in(node.file.content) for node in world.nodes] == [["identity"]] * 3
-    world.nodes[2].agent = None
-    await world.until(lambda: world.says("NotMounted", "change no flag"), ticks=1)
-    world.nodes[2].agent = late
-    for node in world.nodes:
-        await world.stays(3)
-        assert world.ring is None
+def write(it, node, content):
+    with it.meddling():
+        node.file.write(content)
+
+
+def with_another_key(config, label):
+    document = yaml.safe_load(config)
+    document["resources"][0]["providers"].append(provider(label))
+    return json.dumps(document).encode()
+
+
+def write_unseen(it, config):
+    """As an apiserver did that had this config for a minute. Nothing excuses its loss."""
+    data = sealed(configs.providers(config, "secrets")[0], None, it.guest.etcd.number())
+    it.guest.etcd.put("secrets", "default/idle", data, {})
+
+
+def reported(it):
+    reports = (json.loads(report) for report in data_of(it.plane.secret(REPORTS)).values() if report)
+    return [base64.b64decode(report["content"]) for report in reports]
+
+
+def test_the_flags_are_asked_for_only_once_every_node_has_the_file(make):
+    it = make()
+    late = it.plane.pods[2]
+    late.agent = None
+    it.plane.put("secrets", it.plane.secret(REPORTS) | {"data": {}})
+    it.until(lambda: it.says("AttestationFailed", "node cp-3"))
+    assert not it.plane.secret(ORDER)
+    late.start_agent()
+    assert it.tick().says("NotMounted", "change no flag")
+    it.until(lambda: it.says("NotMounted", "Every node has the file"))
+    assert [keys_in(node.file.content) for node in it.plane.pods] == [["plaintext"]] * 3
+    late.agent = None
+    assert it.tick().says("NotMounted", "change no flag")
+    late.start_agent()
+    for node in it.plane.pods:
+        assert stays(it, 3).keyring is None
         node.rewire()
-    await world.ready()
-    assert world.sweeps == 1, "a sweep rewrites our own Secrets too, which must not void it"
+    assert finish(it).sweeps == 1
 
 
-async def test_a_node_that_got_its_flags_too_early_is_given_the_file(make):
-    world = make()
-    world.nodes[0].rewire()
-    assert not world.nodes[0].serving
-    await world.until(lambda: world.nodes[0].serving)
+def test_a_sweep_that_rewrites_our_own_secrets_is_not_void(it):
+    def rewrite():
+        for name in it.plane.secrets:
+            it.world.management.patch("secrets", "kube-system", name, {"metadata": {"labels": {"a": "b"}}})
+
+    assert finish(it.rotate().amid_the_next_sweep(rewrite)).sweeps == 1
 
 
-async def test_files_that_differ_by_hand_are_all_adopted(make):
-    world = make([by_hand("a", "b"), by_hand("b", "a", "c"), by_hand("a", "b", "d")])
-    await world.until(lambda: world.ring)
-    assert {"a", "b", "c", "d"} < set(keys_in(world.order.config))
-    await world.ready()
-
-
-@pytest.mark.parametrize("old", [False, True])
-async def test_a_config_that_lies_elsewhere_is_never_shadowed_by_an_empty_one(make, old):
-    world = make([by_hand("a")] * 3, old=old)
-    for node in world.nodes:
-        node.mirror = mirror(node.name, host="/etc/kubernetes/pki")
-        node.file.write(None)
-    await world.stays(3)
-    assert world.says("ConfigUnreadable", "copy it there")
-    assert ORDER_SECRET not in world.secrets
-    for node in world.nodes:
-        node.file.write(by_hand("a"))
-    await world.until(lambda: world.says("NotMounted", "Every node has the file"))
-
-
-async def test_a_copy_that_is_not_what_the_apiserver_runs_does_not_pass(make):
-    world = make([by_hand("a")] * 3)
-    node = world.nodes[1]
-    node.mirror, node.reloads, node.damaged = mirror(node.name, host="/elsewhere"), False, True
-    node.file.write(by_hand("b"))
-    await world.stays(3)
-    assert world.says("ConfigUnreadable", "node cp-2")
-
-
-@pytest.mark.parametrize("silent", ["on", "agent"])
-async def test_nothing_is_adopted_while_a_node_is_silent(make, silent):
-    world = make([by_hand("a")] * 3, paused=True)
-    await world.tick()
-    setattr(world.nodes[1], silent, None)
-    world.spec["paused"] = False
-    await world.stays(5)
-    assert world.ring is None
-    assert "cp-2" in world.status.blockers[0].message
-
-
-@pytest.mark.parametrize("phase", ["ReadOnlyDeploy", "WritePromote", "Migrating", "Retiring"])
-async def test_a_node_that_is_down_holds_the_gate_whatever_its_mirror_says(world, phase):
-    await rotate_until(world, phase)
-    world.nodes[1].on = False
-    await world.stays()
-    assert world.says("PodNotReady", "kube-apiserver-cp-2 is not ready: it does not answer")
-    world.nodes[1].on = True
-    world.nodes[1].restart()
-    await world.ready()
-
-
-async def test_a_report_counts_only_while_its_agent_confirms_it(world):
-    await half_swept(world)
-    node = world.nodes[0]
-    node.agent = None
-    await world.stays()
-    assert world.says("AttestationFailed", "cp-1 did not confirm")
-    node.start_agent()
-    await world.ready()
-
-
-async def test_an_edit_that_is_undone_unseen_still_voids_the_sweep(world):
-    await half_swept(world)
-    node, sweeps = world.nodes[0], world.sweeps
-    ours, node.damaged = node.file.content, True
-    node.file.write(node.file.past[-2])
-    world.stored[4] = keys_in(node.file.content)[0]  # as if it had been loaded meanwhile
-    node.file.write(ours)
-    await world.ready()
-    assert world.sweeps == sweeps + 1
-
-
-async def test_a_restart_during_a_sweep_is_seen_though_the_mirror_shows_none(world):
-    await half_swept(world)
-    sweeps = world.sweeps
-    world.nodes[2].restart()
-    await world.ready()
-    assert world.sweeps == sweeps + 1
-
-
-async def test_a_key_added_on_one_node_reaches_all_and_is_swept_out(world):
-    node = world.nodes[1]
-    node.file.write(with_another_key(node.file.content, "mine"))
-    await world.until(lambda: all("mine" in keys_in(each.loaded) for each in world.nodes))
-    await world.ready()
-    assert "mine" not in keys_in(world.order.config)
-
-
-async def test_a_file_that_is_no_config_is_left_alone_and_named(world):
-    node = world.nodes[1]
-    node.reloads, node.damaged = False, True
-    node.file.write(b"kind: [")
-    await world.stays(3)
-    assert world.says("ConfigUnreadable", "config.yaml on node cp-2")
-    assert node.file.content == b"kind: ["
-    node.file.write(None)
-    node.reloads = True
-    await world.ready()
-
-
-async def test_a_tool_that_keeps_putting_its_file_back_is_named_by_its_node(world):
-    node, theirs = world.nodes[2], with_another_key(world.order.config, "theirs")
-    for _ in range(5):
-        node.file.write(theirs)
-        await world.tick()
-        await world.tick()
-    assert world.says("RepeatedlyReverted", "node cp-3")
-
-
-async def test_nodes_that_join_get_the_file_however_many_they_are(world):
-    await rotate_until(world, "WritePromote")
-    for _ in range(6):
-        node = world.join()
-        await world.until(lambda node=node: node.serving, ticks=3)
-    await world.ready()
-
-
-async def test_a_manifest_that_lost_its_flags_stalls_and_the_files_are_still_kept(world):
-    node = world.nodes[0]
-    node.damaged = True
-    node.rewire([])
-    world._check = lambda: None  # it writes plaintext at once, which nothing could prevent
-    await world.until(lambda: world.says("NotMounted", "kube-apiserver-cp-1 does not read"))
-    world.nodes[1].file.write(None)
-    await world.until(lambda: world.nodes[1].file.content, ticks=3)
-    assert keys_in(world.order.config)[1:] == ["identity"]
+def test_a_node_that_got_its_flags_too_early_is_given_the_file(make):
+    it = make()
+    node = it.plane.pods[0]
     node.rewire()
-    await world.ready()
+    assert not it.tick().plane.pods[0].process
+    assert keys_in(it.until(lambda: node.process, ticks=3).config) == ["plaintext"]
 
 
-async def test_a_manifest_that_names_another_file_is_not_sent_back_without_its_keys(world):
-    await rotate_until(world, "WritePromote")
-    world.nodes[0].mirror = mirror("cp-1", host="/elsewhere")
-    await world.stays()
-    assert world.says("NotMounted", "copy the file that it does read")
+def test_files_that_differ_by_hand_are_all_adopted(make):
+    it = make(by_hand("a", "b"))
+    it.plane.pods[1].file.write(by_hand("b", "a", "c"))
+    it.plane.pods[2].file.write(by_hand("a", "b", "d"))
+    assert {"a", "b", "c", "d"} < set(it.until(lambda: it.keyring).configured())
+    finish(it)
 
 
-async def test_a_node_that_left_holds_the_gate_while_it_serves_and_its_report_goes(world):
-    gone = world.nodes[2]
-    await rotate_until(world, "WritePromote")
-    gone.registered = False
-    await world.stays()
-    assert world.says("GhostAPIServer", "cp-3")
-    gone.on = False
-    await world.ready()
-    reports = [Report.decode(data) for data in world.secrets[REPORTS_SECRET].data.values()]
-    assert [report.content for report in reports if report] == [world.order.config] * 2
-
-
-async def test_a_revoked_key_is_left_in_no_secret_not_even_in_the_report_of_a_node_that_left(world):
-    key = world.ring.keys[world.ring.active]
-
-    def holders():
-        secrets = {name: list(secret.data.values()) for name, secret in world.secrets.items()}
-        secrets[REPORTS_SECRET] = [Report.decode(data).content for data in secrets[REPORTS_SECRET] if data]
-        return {name for name, data in secrets.items() if base64.b64encode(key.secret) in b"".join(data)}
-
-    assert holders() == {KEYRING, ORDER_SECRET, REPORTS_SECRET}
-    world.nodes[2].registered = world.nodes[2].on = False
-    world.spec |= {"revokedKeys": [key.name], "previousKeysLimit": 3}
-    await world.until(lambda: not holders())
-    await world.ready()
-
-
-async def test_without_identity_leases_a_node_that_left_needs_approval(world):
-    world.has_leases = False
-    await rotate_until(world, "WritePromote")
-    world.nodes[2].registered = world.nodes[2].on = False
-    await world.stays()
-    (blocker,) = world.status.blockers
-    assert (blocker.reason, "cp-3" in blocker.message) == ("PodVanished", True)
-    world.approvals.append(blocker.approval)
-    await world.ready()
-
-
-async def test_a_deleted_mirror_holds_the_gate_and_needs_no_approval(world):
-    await rotate_until(world, "WritePromote")
-    node = world.nodes[0]
-    node.mirror = None
-    await world.stays(5)
-    assert world.says("PodNotReady", "shows no such mirror")
-    node.mirror = mirror(node.name)
-    await world.ready()
-
-
-@pytest.mark.parametrize("lost", [[KEYRING], [ORDER_SECRET], [REPORTS_SECRET], [KEYRING, ORDER_SECRET]])
-async def test_our_secrets_are_made_again_from_the_files(world, lost):
-    await rotate_until(world, "Migrating")
-    for name in lost:
-        del world.secrets[name]
-    await world.ready()
-
-
-async def test_a_restore_of_etcd_takes_our_secrets_back_and_no_file(make):
-    world = make([by_hand("old")] * 3, previousKeysLimit=1)
-    await world.ready()
-    backup = dict(world.secrets), dict(world.stored), dict(world.spec)
-    world.rotate()
-    await world.ready()
-    _, older = keys_in(world.order.config)
-    since = len(world.nodes[0].file.past)
-    world.secrets, world.stored, world.spec = backup
-    check, world._check = world._check, lambda: None  # until the restored order has caught up
-    for node in world.nodes:
-        node.restart()
-    await world.tick()
-    world._check = check
-    await world.ready()
-    assert older not in {keys_in(content)[0] for content in world.nodes[0].file.past[since:]}
-
-
-async def test_a_local_key_is_refused_where_the_keyring_would_stay_in_plaintext(make):
-    world = make([by_hand("a")] * 3, resources=["configmaps"])
-    await world.tick()
-    assert world.says("InvalidSpec", "add secrets")
-    assert world.ring is None
-
-
-@pytest.mark.parametrize("with_the_rule", [True, False])
-async def test_only_the_rule_on_files_sees_an_edit_behind_a_dead_agent(world, monkeypatch, with_the_rule):
-    await half_swept(world)
-    node = world.nodes[0]
-    node.agent = None
-    world.stored[4] = keys_in(node.file.past[-2])[0]  # the old file was there, and loaded, for a minute
-    node.file.write(node.file.content)
-    if with_the_rule:
-        await world.stays()
-        node.start_agent()
-        await world.ready()
-    else:
-        monkeypatch.setattr(hosts, "check_files", lambda *_: ())
-        with pytest.raises(AssertionError, match="a key that is needed was dropped"):
-            await world.ready()
-
-
-def disturb(world):
-    node = world.random.choice([each for each in world.nodes if each.registered])
-    others = [each for each in world.nodes if each.registered and each.serving and each is not node]
-    fault = world.random.choice(
-        ["join", "leave", "down", "agent", "restart", "mirror", "add", "delete", "revert", "undo", "forget"]
-    )
-    content = node.file.content
-    # An old file whose write key has been dropped loses data before anyone can know of it.
-    older = [each for each in node.file.past if keys_in(each)[0] in keys_in(world.order.config)][-3:]
-    if fault == "join" and len(world.nodes) < 6:
-        world.join(world.random.choice([None, content]), FLAGS).damaged = node.damaged
-    elif fault == "leave" and others:
-        node.registered = False
-    elif fault == "down" and others:
-        node.on = False
-    elif fault == "agent":
-        node.agent = None
-    elif fault == "restart":
-        node.restart()
-    elif fault == "mirror":
-        node.mirror = mirror(node.name)
-        world.arrivals.append(node.mirror.metadata.uid)
-    elif fault == "add" and content:
-        node.file.write(with_another_key(content, f"extra-{world.clock:.0f}"))
-    elif fault == "delete":
+@pytest.mark.parametrize("minor", [33, 34])
+def test_a_config_that_lies_elsewhere_is_never_shadowed_by_an_empty_one(make, minor):
+    it = make(by_hand("a"), minor=minor)
+    for node in it.plane.pods:
+        node.rewire(elsewhere=by_hand("a"))
         node.file.write(None)
-    elif fault in ("revert", "undo") and older and node.on:
-        node.damaged = True
-        node.file.write(world.random.choice(older))
-        node.restart()
-        world.stored[world.random.randrange(12)] = keys_in(node.loaded)[0]
-        if fault == "undo":
-            node.file.write(content)
-            node.loaded = content or node.loaded
-    elif fault == "forget":
-        world.memory, world.sweeping = type(world.memory)(), None
+    assert stays(it, 3).says("ConfigUnreadable", "copy it there")
+    assert not it.plane.secret(ORDER)
+    for node in it.plane.pods:
+        node.file.write(by_hand("a"))
+    it.until(lambda: it.says("NotMounted", "Every node has the file"))
 
 
-def heal(world):
-    for node in world.nodes:
-        if not node.on:
-            node.restart()
-        node.on = node.registered
-        if not node.agent:
-            node.start_agent()
+def test_a_copy_that_is_not_what_the_apiserver_runs_does_not_pass(make):
+    it = make(by_hand("a"))
+    it.plane.pods[1].rewire(elsewhere=by_hand("a"))
+    it.plane.pods[1].file.write(by_hand("b"))
+    assert stays(it, 3).says("ConfigUnreadable", "node cp-2")
 
 
 @pytest.mark.parametrize(
-    "seed", [*range(4), *(pytest.param(n, marks=pytest.mark.long) for n in range(4, 60))]
+    "silence", [Node.switch_off, lambda node: setattr(node, "agent", None)], ids=["off", "no agent"]
 )
-async def test_no_run_of_faults_loses_a_key_or_keeps_a_rotation_from_its_end(make, seed):
-    world = make([by_hand("old")] * 3, seed=seed)
-    await world.until(lambda: world.ring)
+def test_nothing_is_adopted_while_a_node_is_silent(make, silence):
+    it = make(by_hand("a"), paused=True).tick()
+    silence(it.plane.pods[1])
+    assert stays(it.edit(paused=None), 5).keyring is None
+    assert "cp-2" in it.blockers[0]["message"]
+
+
+@pytest.mark.parametrize("phase", PHASES[1:])
+def test_a_node_that_is_down_holds_the_gate_whatever_its_mirror_says(it, phase):
+    it.rotate().until(phase).plane.pods[1].switch_off()
+    assert stays(it).says("PodNotReady", "kube-apiserver-cp-2 is not ready: it does not answer")
+    it.plane.pods[1].switch_on()
+    finish(it)
+
+
+def test_a_report_counts_only_while_its_agent_confirms_it(it):
+    node = it.plane.pods[0]
+    it.rotate().amid_the_next_sweep(lambda: setattr(node, "agent", None))
+    assert stays(it).says("AttestationFailed", "cp-1 did not confirm")
+    node.start_agent()
+    finish(it)
+
+
+def edit_and_undo(it, node):
+    ours, earlier = node.file.content, node.file.past[-2]
+    node.file.write(earlier)
+    write_unseen(it, earlier)
+    node.file.write(ours)
+
+
+def test_an_edit_that_is_undone_unseen_still_voids_the_sweep(it):
+    it.rotate().amid_the_next_sweep(lambda: edit_and_undo(it, it.plane.pods[0]))
+    assert finish(it).sweeps == 2
+
+
+@pytest.mark.parametrize("asked", [True, False])
+def test_only_asking_the_agent_shows_an_edit_behind_a_dead_one(it, monkeypatch, asked):
+    async def taken_on_trust(world, hosts):
+        return [replace(host, unconfirmed="") for host in hosts]
+
+    def edit():
+        node.agent = None
+        edit_and_undo(it, node)
+        if not asked:
+            monkeypatch.setattr(wire, "_confirmed", taken_on_trust)
+
+    node = it.plane.pods[0]
+    if asked:
+        stays(it.rotate().amid_the_next_sweep(edit))
+        node.start_agent()
+        finish(it)
+    else:
+        with pytest.raises(Violation, match="cannot read secrets default/idle"):
+            it.rotate().amid_the_next_sweep(edit).tick(8)
+
+
+def test_a_restart_during_a_sweep_is_seen_though_the_mirror_shows_none(it):
+    def restart():
+        it.plane.pods[2].stop()
+        while it.plane.pods[2].advance():
+            pass
+
+    assert finish(it.rotate().amid_the_next_sweep(restart)).sweeps == 2
+
+
+def test_a_key_added_on_one_node_reaches_all_and_is_swept_out(it):
+    write(it, it.plane.pods[1], with_another_key(it.config, "mine"))
+    it.until(lambda: all("mine" in keys_in(node.process.config) for node in it.plane.pods))
+    assert "mine" not in finish(it).configured()
+
+
+def test_a_file_that_is_no_config_is_left_alone_and_named(it):
+    node = it.plane.pods[1]
+    node.file.write(b"kind: [")
+    assert stays(it, 3).says("ConfigUnreadable", "config.yaml on node cp-2")
+    assert node.file.content == b"kind: ["
+    node.file.write(None)
+    finish(it)
+
+
+def test_a_tool_that_keeps_putting_its_file_back_is_named_by_its_node(it):
+    theirs = with_another_key(it.config, "theirs")
+    for _ in range(5):
+        write(it, it.plane.pods[2], theirs)
+        it.tick(2)
+    assert it.says("RepeatedlyReverted", "node cp-3")
+
+
+def test_nodes_that_join_get_the_file_however_many_they_are(it):
+    it.rotate().until(PROMOTE)
+    for _ in range(6):
+        node = it.plane.join(None)
+        it.until(lambda node=node: node.process, ticks=3)
+    assert len(finish(it).plane.listed) == 9
+
+
+def test_a_manifest_that_lost_its_flags_stalls_and_the_files_are_still_kept(it):
+    node, other, _ = it.plane.pods
+    with it.meddling():
+        node.rewire(())
+    it.until(lambda: it.says("PodNotReady", "cp-1") or it.says("NotMounted"), ticks=5)
+    node.process.synced = True  # as where its informers need nothing that is encrypted
+    it.until(lambda: it.says("NotMounted", "kube-apiserver-cp-1 does not read"), ticks=3)
+    other.file.write(None)
+    assert it.until(lambda: other.file.content, ticks=3).configured()[1:] == ["plaintext"]
+    node.rewire()
+    finish(it)
+
+
+def test_a_manifest_that_names_another_file_is_not_sent_back_without_its_keys(it):
+    it.rotate().until(PROMOTE).plane.pods[0].rewire(elsewhere=it.config)
+    assert stays(it).says("NotMounted", "copy the file that it does read")
+
+
+def test_a_node_that_left_holds_the_gate_while_it_serves_and_its_report_goes(it):
+    gone = it.rotate().until(PROMOTE).plane.pods[2]
+    gone.force_delete(node_deleted=True)
+    assert stays(it).says("GhostAPIServer", "cp-3")
+    gone.switch_off()
+    assert reported(finish(it)) == [it.config] * 2
+
+
+def leave(node):
+    node.force_delete(node_deleted=True)
+    node.switch_off()
+
+
+def test_a_revoked_key_is_left_in_no_secret_not_even_in_the_report_of_a_node_that_left(it):
+    def holders():
+        secrets = {name: data_of(secret).values() for name, secret in it.plane.secrets.items()}
+        return {
+            name for name, data in (secrets | {REPORTS: reported(it)}).items() if leaked in b"".join(data)
+        }
+
+    leaked = it.key(it.active)["secret"].encode()
+    assert holders() == {KEYRING, ORDER, REPORTS}
+    leave(it.plane.pods[2])
+    finish(it.edit(revokedKeys=[it.active], previousKeysLimit=3))
+    assert not holders()
+
+
+def test_without_identity_leases_a_node_that_left_needs_approval(it, monkeypatch):
+    monkeypatch.setattr(Node, "renew_lease", lambda node: None)
+    it.guest.etcd.leases.clear()
+    leave(it.rotate().until(PROMOTE).plane.pods[2])
+    assert (stays(it).reasons, it.says("PodVanished", "cp-3")) == (["PodVanished"], True)
+    finish(it.approve())
+
+
+def test_a_deleted_mirror_holds_the_gate_and_needs_no_approval(it):
+    node = it.rotate().until(PROMOTE).plane.pods[0]
+    it.plane.delete("pods", node.name)
+    assert stays(it, 5).says("PodNotReady", "shows no such mirror")
+    node.delete()
+    finish(it)
+
+
+@pytest.mark.parametrize("lost", [[KEYRING], [ORDER], [REPORTS], [KEYRING, ORDER]])
+def test_our_secrets_are_made_again_from_the_files(it, lost):
+    it.rotate().until(MIGRATING)
+    for name in lost:
+        it.plane.delete("secrets", name)
+    assert set(lost) <= finish(it).plane.secrets.keys()
+
+
+def test_a_restore_of_etcd_takes_our_secrets_back_and_no_file(make):
+    it = make(by_hand("old"), previousKeysLimit=1).finish()
+    backup, older, file = it.back_up(), it.active, it.plane.pods[0].file
+    since = len(finish(it.rotate()).plane.pods[0].file.past)
+    for secret in backup.secrets.values():
+        it.plane.put("secrets", as_manifest(secret))
+    finish(it.edit(trigger=None).restore_etcd(backup))
+    assert older not in {configs.providers(content, "secrets")[0].name for content in file.past[since:]}
+
+
+def test_a_local_key_is_refused_where_the_keyring_would_stay_in_plaintext(make):
+    it = make(by_hand("a"), resources=["configmaps"]).edit(GENERATED).tick()
+    assert (it.says("InvalidSpec", "add secrets"), it.keyring) == (True, None)
+
+
+def disturb(it):
+    random, plane = it.random, it.plane
+    node = random.choice(plane.listed)
+    others = [each for each in plane.listed if each.process and each is not node]
+    fault = random.choice(
+        ["join", "leave", "down", "agent", "restart", "mirror", "add", "delete", "revert", "undo", "forget"]
+    )
+    content, loaded = node.file.content, [each.process.config for each in plane.pods if each.process]
+    # An old file whose write key has been dropped loses data before anyone can know of it.
+    kept = set.intersection(*(set(configs.providers(config, "secrets")) for config in (it.config, *loaded)))
+    older = [each for each in node.file.past if configs.providers(each, "secrets")[0] in kept][-3:]
+    if fault == "join" and len(plane.listed) < 6:
+        plane.join(random.choice([None, content]))
+    elif fault == "leave" and others:
+        node.force_delete(node_deleted=True)
+    elif fault == "down" and others:
+        node.switch_off()
+    elif fault == "agent":
+        node.agent = None
+    elif fault == "restart":
+        node.stop()
+    elif fault == "mirror":
+        node.delete()
+    elif fault == "add" and content:
+        write(it, node, with_another_key(content, f"extra-{it.world.time:.0f}"))
+    elif fault == "delete":
+        node.file.write(None)
+    elif fault in ("revert", "undo") and older and node.is_on:
+        write(it, node, random.choice(older))
+        write_unseen(it, node.file.content)
+        if fault == "undo":
+            node.file.write(content)
+    elif fault == "forget":
+        it.restart_controller()
+
+
+def heal(it):
+    for node in list(it.plane.pods):
+        if node.ghost:
+            node.switch_off()
+        elif not node.agent:
+            node.switch_on()
+
+
+@pytest.mark.parametrize(
+    "seed", [*range(2), *(pytest.param(n, marks=pytest.mark.long) for n in range(2, 60))]
+)
+def test_no_run_of_faults_loses_a_key_or_keeps_a_rotation_from_its_end(make, seed):
+    it = make(by_hand("old"), seed=seed)
+    it.until(lambda: it.keyring)
     for _ in range(120):
-        chance = world.random.random()
+        chance = it.random.random()
         if chance < 0.08:
-            disturb(world)
+            disturb(it)
         elif chance < 0.25:
-            heal(world)
-        elif world.status.settled:
-            world.rotate()
-        await world.tick()
-    heal(world)
-    await world.ready()
+            heal(it)
+        elif it.ready:
+            it.rotate()
+        it.tick()
+    heal(it)
+    assert finish(it.tick()).history[0] == "Completed"

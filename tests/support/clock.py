@@ -15,7 +15,7 @@ class _Selector(selectors.DefaultSelector):
         return super().select(0)
 
 
-class _Loop(asyncio.SelectorEventLoop):
+class VirtualLoop(asyncio.SelectorEventLoop):
     def __init__(self):
         self._clock = _Selector()
         super().__init__(self._clock)
@@ -26,4 +26,4 @@ class _Loop(asyncio.SelectorEventLoop):
 
 def run_virtually(main, *args):
     """Runs an async function from time 0. It must not wait for a socket or a thread."""
-    return anyio.run(main, *args, backend_options={"loop_factory": _Loop})
+    return anyio.run(main, *args, backend_options={"loop_factory": VirtualLoop})

@@ -3,25 +3,30 @@
 Its keyring lies in the management cluster like any other, and not in the etcd that it encrypts.
 """
 
+import yaml
+
 from service.agent.agent import Agent
 from service.api.meta import ManagedMetadata, Secret
 from service.workloads.hosts import ORDER_SECRET, REPORTS_SECRET, Order, Report
+from tests.oracle import configs
 from tests.walks.world.apiserver import Apiserver
 from tests.walks.world.management import data_of, secret
 from tests.walks.world.manifests import CONFIG_FLAG, HOST_FOLDER, HOST_PATH, NAME, RELOAD_FLAG
 from tests.walks.world.plane import Plane
 from tests.walks.world.pods import MISSING
 
-_FLAGS = [CONFIG_FLAG + HOST_PATH, RELOAD_FLAG]
+FLAGS = (CONFIG_FLAG + HOST_PATH, RELOAD_FLAG)
+MIRROR = "kubernetes.io/config.mirror"
 
 
 class HostFile:
     def __init__(self, etcd, content):
-        self._etcd = etcd
+        self._etcd, self.past = etcd, []
         self.write(content)
 
     def write(self, content):
         self.content, self.stamp = content, f"stamp-{self._etcd.number()}"
+        self.past += [content] if content else []
 
     def look(self):
         return Report(HOST_PATH, self.stamp, self.content)
@@ -39,7 +44,9 @@ class Node:
     def __init__(self, plane, number, content):
         self.plane, self.hostname, self.address = plane, f"cp-{number}", f"192.0.2.{number}"
         self.name, self.file = f"{NAME}-{self.hostname}", HostFile(plane.guest.etcd, content)
-        self.process, self.ghost = None, False
+        self.process, self.ghost, self.is_on = None, False, True
+        self.flags = FLAGS
+        self.elsewhere = None  # the config, if its manifest mounts another folder than the agent's
         self.start_agent()
         metadata = {"name": self.hostname, "labels": {"node-role.kubernetes.io/control-plane": ""}}
         status = {
@@ -51,7 +58,14 @@ class Node:
 
     @property
     def mounted(self):
-        return self.file.content or MISSING
+        if not self.flags:
+            return None
+        content = self.elsewhere or self.file.content or MISSING
+        try:
+            configs.sections(content)
+        except yaml.YAMLError:
+            return MISSING  # no apiserver starts with it, and one that runs keeps what it has
+        return content
 
     @property
     def ready(self):
@@ -60,14 +74,29 @@ class Node:
     def start_agent(self):
         self.agent = Agent(self.hostname, self.file, self.address, 8081)
 
+    def rewire(self, flags=FLAGS, elsewhere=None):
+        """Someone edits its manifest."""
+        self.flags, self.elsewhere = flags, elsewhere
+        self.stop()
+        self.delete()
+
+    def switch_off(self):
+        """Its mirror goes on saying that it is Ready."""
+        self.is_on, self.agent = False, None
+        self.stop()
+
+    def switch_on(self):
+        self.is_on = True
+        self.start_agent()
+
     def advance(self):
         process = self.process
         if self._run_agent():
             return True
-        if self.mounted == MISSING:
+        if self.mounted == MISSING or not self.is_on:
             return False
         if not process:
-            self.process = Apiserver(self.plane.guest, self.hostname, self.mounted, _FLAGS, ())
+            self.process = Apiserver(self.plane.guest, self.hostname, self.mounted, self.flags, ())
             self.plane.guest.processes.append(self.process)
             self.renew_lease()
             return True
@@ -103,19 +132,19 @@ class Node:
         """The mirror comes back with another uid, and the process is left alone."""
         container = {
             "name": NAME,
-            "command": [NAME, *_FLAGS],
+            "command": [NAME, *self.flags],
             "volumeMounts": [{"name": "c", "mountPath": HOST_FOLDER}],
         }
         spec = {
             "nodeName": self.hostname,
             "hostNetwork": True,
             "containers": [container],
-            "volumes": [{"name": "c", "hostPath": {"path": HOST_FOLDER}}],
+            "volumes": [{"name": "c", "hostPath": {"path": "/elsewhere" if self.elsewhere else HOST_FOLDER}}],
         }
         metadata = {
             "name": self.name,
             "labels": {"component": NAME},
-            "annotations": {"kubernetes.io/config.mirror": "x"},
+            "annotations": {MIRROR: "x"},
         }
         status = {"phase": "Running", "conditions": [{"type": "Ready", "status": "True"}]}
         self.plane.delete("pods", self.name)
@@ -157,6 +186,7 @@ class StaticPlane(Plane):
     def join(self, content):
         self._joined += 1
         self.pods.append(Node(self, self._joined, content))
+        return self.pods[-1]
 
     def upcoming(self):
         return [config for config in dict.fromkeys(node.mounted for node in self.pods) if config != MISSING]

@@ -1,0 +1,39 @@
+"""What goes on while it is in doubt whose the guest is."""
+
+import pytest
+
+from tests.walks.scenario import IDLE, PHASES, own
+from tests.walks.steps import people
+from tests.walks.world.management import POLICIES
+
+
+@pytest.mark.parametrize("phase", PHASES)
+def test_in_doubt_nothing_moves_on_but_a_revert_is_repaired(start, phase):
+    it = start(own("a")).edit(own("b"))
+    if phase != IDLE:
+        it.until(phase)
+    it.plane.create_namespace()
+    it.count_afresh().settle()
+    assert (it.phases, it.deliveries, it.sweeps, it.reasons) == ([], [], 0, ["KeyringMoved"])
+    assert it.revert().tick(frozen=True).deliveries
+    assert it.settle().approve().finish().stored() == {"b"}
+
+
+def test_a_keyring_that_has_moved_is_ready_while_there_is_nothing_to_do(start):
+    it = start(own("a"))
+    it.plane.create_namespace()
+    assert it.await_a_check().ready
+
+
+def test_a_keyring_whose_guest_another_has_taken_over_is_not_ready(start):
+    it = start(own("a"))
+    people.clone(it.world, it.plane)
+    twin = it.world.planes["one-copy"]
+    twin.apply_policy(twin.spec | {"rotation": {"trigger": "mine"}})
+    it.until(lambda: any(each["reason"] == "KeyringMoved" for each in twin.status.get("blockers", ())))
+    approval = {
+        "planekeeper.io/approve": ",".join(each.get("approval", "") for each in twin.status["blockers"])
+    }
+    it.world.management.patch(POLICIES, twin.namespace, "main", {"metadata": {"annotations": approval}})
+    it.tick(2).await_a_check()
+    assert (it.ready, it.says("GuestClaimed")) == (False, True)

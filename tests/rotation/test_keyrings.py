@@ -1,0 +1,44 @@
+"""What is done with a keyring and no cluster, and what no single EncryptionPolicy can show."""
+
+from datetime import timedelta
+
+import pytest
+
+from service.api.blockers import Blocked
+from service.keys import keyring, targets
+from service.keys.key import Key
+from service.keys.recovery import rescue_config, restore
+from service.rotation.intent import Schedule
+from tests.walks.scenario import GENERATED, by_hand, keys_in, kms, own
+
+
+def test_importing_another_guests_backup_only_adds_keys(start):
+    here, elsewhere = (
+        keyring.decode(start(own(name), config=by_hand(name, "plaintext")).keyring)
+        for name in ("ours", "theirs")
+    )
+    now = here.phase_since
+    merged = restore(here, elsewhere, now, foreign=True)
+    assert merged.keys.items() >= here.keys.items()
+    assert [key.name for key in merged.providers()["secrets"]] == ["ours", "theirs", ""]
+    assert restore(merged, elsewhere, now, foreign=True) == merged
+
+
+def test_a_rendered_export_reads_all_that_it_holds_but_a_retired_kms_key(start):
+    export = start(kms("c"), own("a"), own("b"), previousKeysLimit=0).keyring
+    assert keys_in(rescue_config(keyring.decode(export))) == ["b", "a", "plaintext"]
+
+
+def test_a_new_key_with_the_name_of_another_is_refused(start):
+    """Only a HostedControlPlane chooses the name of a local key."""
+    ring = keyring.decode(start(own("a"), config=by_hand("a")).keyring)
+    with pytest.raises(Blocked, match="use a different key"):
+        targets.refuse_namesake(ring, Key("aescbc", "a", b"x" * 32))
+
+
+def test_a_fleet_on_one_schedule_is_spread_over_an_hour(start):
+    ring = keyring.decode(start(GENERATED).keyring)
+    delays = [Schedule.parse("90d", f"tenant-{n}/main").due(ring) - ring.rotated_at for n in range(200)]
+    minutes = {(delay - timedelta(days=90)) // timedelta(minutes=1) for delay in delays}
+    assert minutes <= set(range(60))
+    assert len(minutes) > 40
