@@ -18,7 +18,7 @@ from service.api.blockers import Blocker, Reason
 from service.census import stored
 from service.etcd.values import Access
 from service.keys import patterns, retention, revocation
-from service.keys.key import PLAINTEXT, Key, KeyRef
+from service.keys.key import PLAINTEXT, KeyRef
 from service.keys.keyring import EtcdRecord, Keyring
 from service.keys.wish import Wish
 
@@ -59,8 +59,7 @@ class Check:
 
     datastore: Datastore
     writers: Mapping[str, KeyRef]  # by pattern
-    known: frozenset[KeyRef]
-    matcher: stored.KeyMatcher = field(compare=False)
+    classifier: stored.Classifier
     leaving: Mapping[str, frozenset[KeyRef]]  # by pattern
     gone: frozenset[KeyRef]  # from the whole config, or from the keyring
     key_ids: Mapping[str, str] = field(default_factory=dict)  # as in the keyring
@@ -74,13 +73,10 @@ class Check:
         staying = {id_ for entry in after.resources.values() for id_ in entry.configured} | {PLAINTEXT.id}
         leaving = {id_ for entry in after.resources.values() for id_ in entry.leaving}
         leaving |= {key.id for key in revocation.held(ring)}
-        forgotten = (Key(each.ref.provider, each.ref.name) for each in ring.revoked)
-        known = [*ring.keys.values(), *forgotten]
         return cls(
             datastore,
             {pattern: refs[entry.write] for pattern, entry in ring.resources.items()},
-            frozenset(_named(key.ref) for key in known),
-            stored.KeyMatcher(known),
+            stored.Classifier(datastore.prefix, stored.known_keys(ring), tuple(ring.resources)),
             {p: frozenset(refs[id_] for id_ in entry.leaving) for p, entry in after.resources.items()},
             frozenset(refs[id_] for id_ in leaving - staying),
         )
@@ -101,35 +97,23 @@ class Check:
         return hashlib.sha256(repr(parts).encode()).digest()
 
     def stray(self, path: bytes, value: bytes) -> Stray | None:
-        name = path.decode(errors="replace").removeprefix(self.datastore.prefix)
-        resource = stored.resource_of(name, self.writers)
-        if resource is None:
+        found = self.classifier.classify(path.decode(errors="replace"), value)
+        if found is None:
             return None
-        key, writer = self._key_of(value), patterns.lookup(self.writers, resource, None)
-        if self._has_other_key_id(key, value) and (key == writer or not writer):
+        resource, key = found.resource, KeyRef(found.key.provider, "", found.key.name)
+        writer = patterns.lookup(self.writers, resource, None)
+        if stored.is_other_key_id(self.key_ids, key.name, found.key_id) and (key == writer or not writer):
             return Stray(resource, key, other_key_id=True)
         if writer:
             return None if key == writer else Stray(resource, key)
         # An aggregated server may have a copy of our config, or keys of its own.
-        earlier = key in self.known and key.provider != "identity" and key not in self.writers.values()
-        return Stray(resource, key) if earlier else None
+        ours = found.key in self.classifier.keys and found.key != stored.PLAIN
+        return Stray(resource, key) if ours and key not in self.writers.values() else None
 
     def would_strand(self, stray: Stray) -> bool:
         """The end of a sweep tells the KMS's owner that earlier versions of the key may go."""
         leaving: frozenset[KeyRef] = patterns.lookup(self.leaving, stray.resource, frozenset())
         return stray.other_key_id or stray.key in self.gone or stray.key in leaving
-
-    def _has_other_key_id(self, key: KeyRef, value: bytes) -> bool:
-        if key.name not in self.key_ids:
-            return False
-        from service.etcd.messages import key_id_of  # protobuf costs memory, and few policies need it
-
-        return stored.is_other_key_id(self.key_ids, key.name, key_id_of(value))
-
-    def _key_of(self, value: bytes) -> KeyRef:
-        known = self.matcher.match(value)
-        provider, name = (known[0].provider, known[0].name) if known else stored.key_of(value)
-        return KeyRef(provider, "", name)
 
 
 def _named(key: KeyRef) -> KeyRef:

@@ -1,17 +1,18 @@
 """Tells from a value's bytes in etcd which key it is stored under, and from its path what it is."""
 
 import hashlib
+import itertools
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import suppress
+from dataclasses import dataclass
 from typing import NamedTuple
 
-from service.keys.key import Key
+from service.keys.keyring import Keyring
 from service.keys.patterns import CANARY_GROUP
 
 _ENCRYPTED = b"k8s:enc:"
-_PREFIX = re.compile(rb"k8s:enc:([a-z]+):v([0-9]):([^:]*):")
-# Nothing marks the end of a name that has colons in it, but the random bytes after it are seldom text.
-_MORE_NAME = re.compile(rb"(?:[ -9;-~]|[\xc2-\xdf][\x80-\xbf]|[\xe0-\xf4][\x80-\xbf]{2,3}){0,1024}:")
+_PREFIX = re.compile(rb"k8s:enc:([a-z]+):(v[0-9]):")
 _MAX_COLONS = 64
 _AES_BLOCK = 16
 
@@ -65,52 +66,74 @@ class StoredKey(NamedTuple):
         return "plaintext" if self.provider == "identity" else str(self)
 
 
-class KeyMatcher:
-    """Tells which of some known keys a value is under, whatever their names hold."""
-
-    def __init__(self, keys: Iterable[Key]) -> None:
-        by_prefix: dict[bytes, tuple[Key, ...]] = {}
-        for key in keys:
-            version = key.kms.api_version if key.kms else "v1"
-            prefix = (
-                b""
-                if key.provider == "identity"
-                else f"k8s:enc:{key.provider}:{version}:{key.name}:".encode()
-            )
-            by_prefix[prefix] = (*by_prefix.get(prefix, ()), key)
-        self._plaintext = by_prefix.pop(b"", ())
-        self._longest_first = sorted(by_prefix.items(), key=lambda item: -len(item[0]))
-
-    def match(self, value: bytes) -> tuple[Key, ...]:
-        """Several if they share a name, and none if its key is not among them.
-
-        A value under `a:b` begins as one under `a` does, so pass every key that may have written.
-        """
-        if not value.startswith(_ENCRYPTED):
-            return self._plaintext
-        found = [(prefix, keys) for prefix, keys in self._longest_first if value.startswith(prefix)]
-        fitting = (keys for prefix, keys in found if _fits(keys[0].provider, len(value) - len(prefix)))
-        return next(fitting, found[0][1] if found else ())
+PLAIN, _UNKNOWN = StoredKey("identity"), StoredKey("unknown")
 
 
-def key_of(value: bytes) -> StoredKey:
-    """With no key to compare it to, a name is taken to end at its first colon that it can end at."""
-    return readings(value)[0]
+class Classified(NamedTuple):
+    resource: str
+    key: StoredKey
+    key_id: str | None  # of a KMS v2 value
 
 
-def readings(value: bytes) -> list[StoredKey]:
-    """Each key that the value could be under, shortest name first."""
+@dataclass(frozen=True, slots=True)
+class Classifier:
+    """Reads the values in one guest's etcd, for the controller's census and for `audit`."""
+
+    prefix: str  # with a slash at each end
+    keys: frozenset[StoredKey]  # every key that is known to have written
+    resources: tuple[str, ...]  # that a keyring or the user names
+
+    def classify(self, path: str, value: bytes) -> Classified | None:
+        """None for what is no resource."""
+        from service.etcd.messages import key_id_of  # protobuf costs memory, and few policies need it
+
+        resource = resource_of(path.removeprefix(self.prefix), self.resources)
+        if resource is None:
+            return None
+        return Classified(resource, key_of(value, self.keys), key_id_of(value))
+
+
+def known_keys(ring: Keyring) -> frozenset[StoredKey]:
+    """Those that it holds, and the revoked ones that it remembers."""
+    held = (StoredKey(key.provider, key.name) for key in ring.keys.values())
+    revoked = (StoredKey(each.ref.provider, each.ref.name) for each in ring.revoked)
+    return frozenset((*held, *revoked))
+
+
+def key_of(value: bytes, known: Iterable[StoredKey] = ()) -> StoredKey:
+    """A value is `k8s:enc:PROVIDER:VERSION:NAME:CIPHERTEXT`, and both of the last two may hold colons.
+
+    So the name is the longest known one that the provider's format allows, or else the shortest of any.
+    A value under `a:b` begins as one under `a` does, so pass every key that may have written.
+    """
     match = _PREFIX.match(value)
     if not match:
-        return [StoredKey("unknown" if value.startswith(_ENCRYPTED) else "identity")]
-    provider, ends = match[1].decode(), [match.end()]
-    # An apiserver allows no colon in the name of a KMS v2 provider.
-    while match[2] == b"1" and len(ends) < _MAX_COLONS and (more := _MORE_NAME.match(value, ends[-1])):
-        ends.append(more.end())
-    if provider == "kms":  # in v1 a length follows the name, and that is never text
-        ends = ends[-1:]
-    ends = [end for end in ends if _fits(provider, len(value) - end)] or ends
-    return [StoredKey(provider, value[match.start(3) : end - 1].decode(errors="replace")) for end in ends]
+        return _UNKNOWN if value.startswith(_ENCRYPTED) else PLAIN
+    provider, version, rest = match[1].decode(), match[2].decode(), value[match.end() :]
+    named = sorted((key.name for key in known if key.provider == provider), key=len, reverse=True)
+    ours = [name for name in named if rest.startswith(f"{name}:".encode())]
+    for name in itertools.chain(ours, _possible_names(rest)):
+        if _is_ciphertext(provider, version, rest[len(name.encode()) + 1 :]):
+            return StoredKey(provider, name)
+    # The value is damaged.
+    names = ours or list(_possible_names(rest))
+    return StoredKey(provider, names[0]) if names else _UNKNOWN
+
+
+def _possible_names(rest: bytes) -> Iterator[str]:
+    """What stands before each colon. A name comes from YAML, so it is UTF-8."""
+    parts = rest.split(b":", _MAX_COLONS)
+    with suppress(UnicodeDecodeError):
+        for count in range(1, len(parts)):
+            yield b":".join(parts[:count]).decode()
+
+
+def _is_ciphertext(provider: str, version: str, data: bytes) -> bool:
+    if provider == "aescbc":
+        return len(data) % _AES_BLOCK == 0
+    if (provider, version) == ("kms", "v1"):
+        return data[:1] < b" "  # it starts with two bytes for the length of a data key, which is under 8 KiB
+    return True
 
 
 def is_other_key_id(key_ids: Mapping[str, str], name: str, key_id: str | None) -> bool:
@@ -121,10 +144,6 @@ def is_other_key_id(key_ids: Mapping[str, str], name: str, key_id: str | None) -
     if not key_id or name not in key_ids:
         return False
     return key_ids[name] != f"sha256:{hashlib.sha256(key_id.encode()).hexdigest()}"
-
-
-def _fits(provider: str, ciphertext_size: int) -> bool:
-    return provider != "aescbc" or ciphertext_size % _AES_BLOCK == 0
 
 
 def resource_of(path: str, named: Iterable[str] = ()) -> str | None:

@@ -252,7 +252,7 @@ async def test_names_and_key_ids_are_read_as_a_real_apiserver_writes_them(sandbo
     config = json.loads(
         config_text({"kms": {"apiVersion": "v2", "name": "vault", "endpoint": vault["endpoint"]}})
     )
-    odd = "team:a 2026-01-01T10:00:00Z " + "é" * 300
+    odd = "team:a 2026-01-01T10:00:00Z " + "é" * 301  # no colon is a whole number of AES blocks from its end
     config["resources"] += [
         {"resources": [resource], "providers": [local_provider(cipher, odd, bytes(32))]}
         for resource, cipher in names.items()
@@ -284,7 +284,16 @@ async def test_names_and_key_ids_are_read_as_a_real_apiserver_writes_them(sandbo
         ("first", f"{namespace}#1")
     ]
     local = [(row["resource"], row["key"]) for row in found["counts"] if row["resource"] in names]
-    assert local == sorted((resource, f"{cipher}:{odd}") for resource, cipher in names.items())
+    # Only aescbc's format shows where a name that is not known ends.
+    assert local == [
+        ("configmaps", f"aescbc:{odd}"),
+        ("podtemplates", "secretbox:team"),
+        ("serviceaccounts", "aesgcm:team"),
+    ]
+    for resource, cipher in names.items():
+        named = (await audit(*flags, f"--expect={cipher}:{odd}", f"--resources={resource}")).json
+        assert named["passed"]
+        assert [row["key"] for row in named["counts"] if row["resource"] == resource] == [f"{cipher}:{odd}"]
 
 
 @pytest.mark.long

@@ -8,11 +8,11 @@ import pytest
 from msgspec.structs import replace
 
 from service.api.blockers import Blocked
-from service.census.stored import KeyMatcher, StoredKey
+from service.census.audit import MAX_ROWS, Audit, Claim, Expected, Held
+from service.census.stored import PLAIN, StoredKey, key_of
 from service.etcd.messages import TYPES
 from service.etcd.values import Place
-from service.guest.audit import MAX_ROWS, Audit, Claim, Expected, Held
-from service.keys.key import PLAINTEXT, Key, Kms
+from service.keys.key import Key, Kms
 from service.keys.keyring import Entry, Owner, Revoked, new_keyring
 from service.operations.auditing.verdict import problem
 from service.reconcilers.encryption import etcd_access
@@ -88,22 +88,44 @@ def test_the_key_ids_of_one_name_are_told_apart():
 
 
 @pytest.mark.parametrize("cipher", ["aescbc", "aesgcm", "secretbox"])
-def test_every_name_is_read_whole_whether_or_not_its_key_is_known(cipher):
-    rng, keys = random.Random(1), [Key(cipher, name, bytes(32)) for name in NAMES]
-    values = {f"secrets/{k}/{n}": local(key, rng) for k, key in enumerate(keys) for n in range(300)}
-    matcher = KeyMatcher([*keys, PLAINTEXT])
-    wrong = [
-        path for path, value in values.items() if matcher.match(value) != (keys[int(path.split("/")[1])],)
-    ]
+def test_every_known_name_is_read_whole(cipher):
+    rng, keys = random.Random(1), [StoredKey(cipher, name) for name in NAMES]
+    wrong = [key for key in keys for _ in range(300) if key_of(local(key, rng), keys) != key]
     # One nonce in 256 under "a" begins with a colon, and only aescbc's block size shows that it is a nonce.
     assert len(wrong) <= (0 if cipher == "aescbc" else 4)
-    assert (matcher.match(b"k8s\0"), matcher.match(kms("a"))) == ((PLAINTEXT,), ())
+    assert (key_of(b"k8s\0", keys), key_of(kms("a"), keys)) == (PLAIN, StoredKey("kms", "a"))
 
-    for expected in (Expected(), Expected({"secrets": StoredKey(cipher, "a")})):
-        found = audited(expected, values)
-        assert sorted(row.key.name for row in found.rows) == sorted(NAMES)
-        assert all(abs(row.values - 300) <= len(wrong) for row in found.rows)
-        assert [row.key.name for row in found.rows if row.ok] == ["a"] * expected.judges
+
+@pytest.mark.parametrize("known", [[], ["a"]])
+@pytest.mark.parametrize("name", NAMES)
+def test_an_unknown_name_is_read_whole_where_the_format_shows_its_end(name, known):
+    rng = random.Random(1)
+    blocks, after_a_length = StoredKey("aescbc", name), StoredKey("kms", name)
+    keys = [StoredKey(provider, each) for provider in ("aescbc", "kms") for each in known]
+    for _ in range(300):
+        assert key_of(local(blocks, rng), keys) == blocks
+        value = f"k8s:enc:kms:v1:{name}:\0\x50vault:v1:".encode() + rng.randbytes(200)
+        assert key_of(value, keys) == after_a_length
+
+
+@pytest.mark.parametrize("cipher", ["aesgcm", "secretbox"])
+def test_any_other_unknown_name_ends_at_its_first_colon(cipher):
+    value = local(StoredKey(cipher, "2026-01-01T10:00:00Z"), random.Random(1))
+    assert key_of(value) == StoredKey(cipher, "2026-01-01T10")
+
+
+@pytest.mark.parametrize(
+    ("value", "key"),
+    [
+        (b"k8s:enc:aescbc:v1:a:b:cut off", StoredKey("aescbc", "a:b")),
+        (b"k8s:enc:aescbc:v1:c:cut off", StoredKey("aescbc", "c")),
+        (b"k8s:enc:aescbc:v1:no end", StoredKey("unknown")),
+        (b"k8s:enc:aescbc:v1:\xff:", StoredKey("unknown")),
+        (b"k8s:enc:", StoredKey("unknown")),
+    ],
+)
+def test_a_damaged_value_is_never_taken_for_plaintext(value, key):
+    assert key_of(value, [StoredKey("aescbc", "a:b")]) == key
 
 
 def test_a_nonce_that_looks_like_text_is_never_taken_for_a_name():

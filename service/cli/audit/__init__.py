@@ -10,7 +10,8 @@ from typing import Any
 import click
 
 from service import documents
-from service.census.stored import StoredKey
+from service.census.audit import Claim, Expected
+from service.census.stored import PLAIN, StoredKey
 from service.cli.audit import view
 from service.cli.common import files
 from service.cli.common.cluster import Cluster, cluster_flags, output_flag, target_argument
@@ -18,7 +19,6 @@ from service.cli.common.exits import Exit, Failure, finish
 from service.cli.common.selection import selection_flags
 from service.cli.common.terminal import Terminal, warn
 from service.etcd.values import Access
-from service.guest.audit import PLAIN, Claim, Expected
 from service.keys import patterns
 from service.keys.key import KEY_LENGTHS
 from service.keys.keyring import Phase

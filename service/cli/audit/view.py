@@ -6,10 +6,10 @@ from collections.abc import Sequence
 from rich.text import Text
 
 from service.api.meta import ObjectKey
-from service.census.stored import StoredKey
+from service.census.audit import Claim, Findings, Held, Row
+from service.census.stored import PLAIN, StoredKey
 from service.cli.common.text import Part, line, section, table
 from service.etcd.values import Place
-from service.guest.audit import PLAIN, Claim, Findings, Held, Row
 from service.operations.auditing.fleet import FleetAudit
 from service.operations.auditing.sources import Evidence
 from service.operations.auditing.verdict import keys_needed, not_seen, problem

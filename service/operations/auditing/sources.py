@@ -8,10 +8,10 @@ from pathlib import Path
 from service.api.blockers import Blocked
 from service.api.meta import Json
 from service.api.policy import Datastore, EncryptionPolicy
+from service.census.audit import Audit, Claim, Expected, Findings
 from service.etcd.client import connect
 from service.etcd.snapshot import SnapshotFile
 from service.etcd.values import Access, BadSnapshot, Compacted, EtcdError, InvalidAccess, Refused
-from service.guest.audit import Audit, Claim, Expected, Findings
 from service.kube.resources import ENCRYPTION_POLICIES, HOSTED_CONTROL_PLANES
 from service.operations.errors import BadInput, Unanswered
 from service.operations.keyrings import required, workload_of

@@ -3,9 +3,9 @@
 from collections import Counter
 
 from service.api.meta import Json, timestamp
-from service.census.stored import StoredKey
+from service.census.audit import MAX_ROWS, Claim, Findings, Held, Offender, Row
+from service.census.stored import PLAIN, StoredKey
 from service.etcd.values import Place
-from service.guest.audit import MAX_ROWS, PLAIN, Claim, Findings, Held, Offender, Row
 from service.operations.auditing.sources import Evidence
 from service.operations.wording import counted
 

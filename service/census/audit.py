@@ -1,23 +1,19 @@
 """Counts stored values against what is expected of them, with no I/O and in bounded memory."""
 
-import math
 from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from enum import StrEnum
 from typing import NamedTuple
 
-from service.census.stored import KeyMatcher, StoredKey, is_other_key_id, readings, resource_of
-from service.etcd.messages import key_id_of
+from service.census.stored import PLAIN, Classified, Classifier, StoredKey, is_other_key_id, known_keys
 from service.etcd.values import Place
 from service.keys import patterns
 from service.keys.key import Key, Kms
 from service.keys.keyring import Keyring
 
-PLAIN = StoredKey("identity")
 MAX_ROWS = 20_000  # only a wrong prefix comes near it
 _MAX_KEY_ID = 1024  # an apiserver's own limit
-_NO_COINCIDENCE = math.log(1e-6)
 
 
 class Claim(StrEnum):
@@ -92,13 +88,6 @@ class Offender(NamedTuple):
     row: Row
 
 
-class _Kind(NamedTuple):
-    resource: str
-    readings: tuple[StoredKey, ...]  # the keys that such a value could be under, shortest name first
-    key_id: str | None
-    place: Place
-
-
 @dataclass(frozen=True, slots=True)
 class Findings:
     prefix: str
@@ -130,68 +119,49 @@ class Audit:
     def __init__(
         self, prefix: str, expected: Expected, max_offenders: int, claim: Claim = Claim.EXPECTED
     ) -> None:
-        self._prefix = prefix
         self._expected = expected
         self._max_offenders = max_offenders
         self._claim = claim
-        named = [Key(*key) for key in expected.keys.values() if key.name]
-        if ring := expected.ring:
-            named = [*ring.keys.values(), *(Key(each.ref.provider, each.ref.name) for each in ring.revoked)]
-        self._known = KeyMatcher(named)
-        self._counts: Counter[_Kind] = Counter()
-        self._examples: dict[_Kind, list[tuple[int, str]]] = {}  # only of kinds that may offend
-        self._added = 0
+        named = frozenset(key for key in expected.keys.values() if key.name)
+        keys = known_keys(expected.ring) if expected.ring else named
+        self._classifier = Classifier(prefix, keys, tuple(expected.keys))
+        self._rows: dict[tuple[Classified, Place], Row] = {}  # each is judged once, and counts no values
+        self._counts: Counter[Row] = Counter()
+        self._live: list[Offender] = []
+        self._lingering: list[Offender] = []
         self._not_resources = 0
         self._overflowed = False
 
     def add(self, path: str, value: bytes, place: Place = Place.LIVE) -> None:
-        resource = resource_of(path.removeprefix(self._prefix), self._expected.keys)
-        if resource is None:
-            self._not_resources += place is Place.LIVE
+        found = self._classifier.classify(path, value)
+        if found is None:
+            if place is Place.LIVE:
+                self._not_resources += 1
             return
-        key_id = key_id_of(value)
-        kind = _Kind(resource, self._readings(value), key_id and key_id[:_MAX_KEY_ID], place)
-        if kind not in self._counts:
-            if len(self._counts) == MAX_ROWS:
+        if found.key_id:
+            found = found._replace(key_id=found.key_id[:_MAX_KEY_ID])
+        if (found, place) not in self._rows:
+            if len(self._rows) == MAX_ROWS:
                 self._overflowed = True
                 return
-            if any(offends(self._row(kind, key, 0), self._claim) for key in kind.readings):
-                self._examples[kind] = []
-        self._counts[kind] += 1
-        self._added += 1
-        if kind in self._examples and len(self._examples[kind]) < self._max_offenders:
-            self._examples[kind].append((self._added, path))
+            ok, held = self._expected.allows(*found), self._expected.held(found.resource, found.key)
+            self._rows[found, place] = Row(*found, place, 0, ok, held)
+        row = self._rows[found, place]
+        self._counts[row] += 1
+        offenders = self._live if place is Place.LIVE else self._lingering
+        if offends(row, self._claim) and len(offenders) < self._max_offenders:
+            offenders.append(Offender(path, row))
 
     def findings(self) -> Findings:
-        keys, counts = _likeliest(self._counts), Counter[Row]()
-        rows = {kind: self._row(kind, keys[kind], 0) for kind in self._counts}
-        for kind, count in self._counts.items():
-            counts[rows[kind]] += count
-        examples = sorted(
-            (kind.place is not Place.LIVE, order, Offender(path, rows[kind]))
-            for kind, paths in self._examples.items()
-            if offends(rows[kind], self._claim)
-            for order, path in paths
-        )
         return Findings(
-            self._prefix,
+            self._classifier.prefix,
             self._expected,
             self._claim,
-            sorted((row._replace(values=count) for row, count in counts.items()), key=_order),
-            [offender for _, _, offender in examples[: self._max_offenders]],
-            sum(count for row, count in counts.items() if offends(row, self._claim)),
+            sorted((row._replace(values=count) for row, count in self._counts.items()), key=_order),
+            [*self._live, *self._lingering][: self._max_offenders],
+            sum(count for row, count in self._counts.items() if offends(row, self._claim)),
             self._not_resources,
             self._overflowed,
-        )
-
-    def _readings(self, value: bytes) -> tuple[StoredKey, ...]:
-        known = next(map(_stored, self._known.match(value)), PLAIN)
-        return tuple(key for key in readings(value) if len(key.name) >= len(known.name)) or (known,)
-
-    def _row(self, kind: _Kind, key: StoredKey, count: int) -> Row:
-        ok = self._expected.allows(kind.resource, key, kind.key_id)
-        return Row(
-            kind.resource, key, kind.key_id, kind.place, count, ok, self._expected.held(kind.resource, key)
         )
 
 
@@ -199,36 +169,6 @@ def offends(row: Row, claim: Claim) -> bool:
     if row.place is not Place.LIVE and claim is not Claim.ERASED:
         return False
     return row.held is not Held.CONFIG if claim is Claim.READABLE else row.ok is False
-
-
-def _likeliest(counts: Mapping[_Kind, int]) -> dict[_Kind, StoredKey]:
-    """One nonce in 160 begins with text and a colon, and so looks like more of the key's name.
-
-    A longer name is believed only if it is too long, or too many values have it, for that to be chance.
-    """
-    everywhere, distinct = Counter[StoredKey](), Counter[StoredKey]()
-    for kind, count in counts.items():
-        for key in kind.readings:
-            everywhere[key] += count
-            distinct[key] += count * (kind.place is not Place.FREE_PAGES)  # copies share their nonce
-
-    def log_chance(short: StoredKey, long: StoredKey) -> float:
-        sharing, extra = max(1, distinct[long]), len(long.name.encode()) - len(short.name.encode())
-        some_text = (extra - 1) * math.log(0.4) - math.log(256)
-        return (
-            sharing * math.log(everywhere[short])
-            - math.lgamma(sharing + 1)
-            + some_text
-            - (sharing - 1) * extra * math.log(256)
-        )
-
-    def choose(keys: Iterable[StoredKey]) -> StoredKey:
-        chosen, *longer = keys
-        for key in longer:
-            chosen = key if log_chance(chosen, key) < _NO_COINCIDENCE else chosen
-        return chosen
-
-    return {kind: choose(kind.readings) for kind in counts}
 
 
 def _stored(key: Key) -> StoredKey:
