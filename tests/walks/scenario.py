@@ -162,11 +162,11 @@ class Scenario:
                 if happen:
                     happen()
             return reply
-        phase, template, config = self.phase, self._template, self.config
+        phase, template, config = self.phase, self.template, self.config
         reply = answer()
         if self.phase != phase:
             self.phases.append(self.phase)
-        if (self._template, self.config) != (template, config):
+        if (self.template, self.config) != (template, config):
             self.deliveries.append(self.config)
             self._check_delivery(config)
         return reply
@@ -175,7 +175,7 @@ class Scenario:
         return any(name in server for name in (self.guest.name, *(pod.address for pod in self.plane.pods)))
 
     @property
-    def _template(self):
+    def template(self):
         return self.plane.workload and self.plane.workload["spec"]["template"]
 
     def _check_delivery(self, before):
@@ -227,12 +227,12 @@ class Scenario:
                 node.file.write(config)
         else:
             self._mount(config)
-        self._start_pods_again()
+        self.start_pods_again()
         server = plane.pods[0].process
         for value in self.guest.data():
             body = self.guest.etcd.bodies[value.resource, value.name]
             self.guest.etcd.put(value.resource, value.name, server.encrypt(value.resource), body)
-        self._start_pods_again()
+        self.start_pods_again()
         return self
 
     def _mount(self, config):
@@ -246,7 +246,8 @@ class Scenario:
         new = secret(name, data)
         self.plane.put("secrets", (self.plane.secret(name) or new) | {"data": new["data"]})
 
-    def _start_pods_again(self):
+    def start_pods_again(self):
+        """On what has been delivered, at once and unjudged."""
         for pod in self.plane.pods:
             pod.stop()
         while self.plane.roll() + sum(pod.advance() for pod in list(self.plane.pods)):
@@ -462,7 +463,7 @@ class Scenario:
 
     @property
     def sidecars(self):
-        pod = self._template["spec"]
+        pod = self.template["spec"]
         return [each for each in (*pod.get("initContainers", ()), *pod["containers"]) if each["name"] != NAME]
 
     def stored(self, resource="secrets"):
