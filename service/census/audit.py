@@ -16,7 +16,7 @@ MAX_ROWS = 20_000  # only a wrong prefix comes near it
 _MAX_KEY_ID = 1024  # an apiserver's own limit
 
 
-class Claim(StrEnum):
+class AuditClaim(StrEnum):
     """What an audit must show to pass."""
 
     EXPECTED = "expected"  # each object is under the expected key
@@ -89,10 +89,10 @@ class Offender(NamedTuple):
 
 
 @dataclass(frozen=True, slots=True)
-class Findings:
+class AuditFindings:
     prefix: str
     expected: Expected
-    claim: Claim
+    claim: AuditClaim
     rows: list[Row]
     offenders: list[Offender]
     offending: int
@@ -117,7 +117,7 @@ class Findings:
 
 class Audit:
     def __init__(
-        self, prefix: str, expected: Expected, max_offenders: int, claim: Claim = Claim.EXPECTED
+        self, prefix: str, expected: Expected, max_offenders: int, claim: AuditClaim = AuditClaim.EXPECTED
     ) -> None:
         self._expected = expected
         self._max_offenders = max_offenders
@@ -152,8 +152,8 @@ class Audit:
         if offends(row, self._claim) and len(offenders) < self._max_offenders:
             offenders.append(Offender(path, row))
 
-    def findings(self) -> Findings:
-        return Findings(
+    def findings(self) -> AuditFindings:
+        return AuditFindings(
             self._classifier.prefix,
             self._expected,
             self._claim,
@@ -165,10 +165,10 @@ class Audit:
         )
 
 
-def offends(row: Row, claim: Claim) -> bool:
-    if row.place is not Place.LIVE and claim is not Claim.ERASED:
+def offends(row: Row, claim: AuditClaim) -> bool:
+    if row.place is not Place.LIVE and claim is not AuditClaim.ERASED:
         return False
-    return row.held is not Held.CONFIG if claim is Claim.READABLE else row.ok is False
+    return row.held is not Held.CONFIG if claim is AuditClaim.READABLE else row.ok is False
 
 
 def _stored(key: Key) -> StoredKey:

@@ -7,8 +7,8 @@ import click
 from service.api.blockers import Reason
 from service.api.meta import Json, Object, ObjectKey
 from service.api.policy import APPROVE_ANNOTATION, BlockerStatus, EncryptionPolicy, approvals
-from service.cli.common.cluster import Cluster, cluster_flags, target_argument
-from service.cli.common.exits import Exit, Failure, finish
+from service.cli.common.cluster import ClusterFlags, cluster_flags, target_argument
+from service.cli.common.exits import CommandError, Exit, finish
 from service.cli.common.selection import change_each, confirm, selection_flags, worst, yes_flag
 from service.cli.common.terminal import Terminal, warn
 from service.cli.common.text import table
@@ -31,7 +31,7 @@ _KEPT_APPROVALS = 16
 @following.timeout_flag
 @cluster_flags
 def command(
-    cluster: Cluster,
+    cluster: ClusterFlags,
     target: Target | None,
     selection: Selection,
     yes: bool,
@@ -60,7 +60,7 @@ def command(
                 )
             owner, pending = await _pending(reader, target)
             if not pending:
-                raise Failure(Exit.NO, f"{target} is not waiting for approval")
+                raise CommandError(Exit.NO, f"{target} is not waiting for approval")
             written = await reader.client.patch(target.resource, *owner.key, _approving(owner, pending))
             for token, what in pending.items():
                 verb = "already approved" if token in approvals(owner) else "approved"
@@ -83,7 +83,7 @@ async def _approve_many(
 ) -> tuple[list[EncryptionPolicy], Exit]:
     found = await selection.policies(reader)
     if not found:
-        raise Failure(Exit.NO, f"there is {selection.nothing(reader)}")
+        raise CommandError(Exit.NO, f"there is {selection.nothing(reader)}")
     holds: dict[ObjectKey, list[BlockerStatus]] = {}
     code = Exit.OK
     for policy in found:
@@ -94,7 +94,7 @@ async def _approve_many(
                 warn(f"approve {policy.key} by name: {blocker.message}")
                 code = Exit.HELD
     if not holds:
-        raise Failure(Exit.NO, "no policy of these is held before a phase")
+        raise CommandError(Exit.NO, "no policy of these is held before a phase")
     rows = ([*key, blocker.message] for key, blockers in holds.items() for blocker in blockers)
     listing = table(rows, header=("NAMESPACE", "NAME", "WAITING"))
     confirm(listing, f"Approve {counted(len(holds), 'rotation')}?", yes=yes)

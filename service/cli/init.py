@@ -6,12 +6,12 @@ import click
 
 from service.api.meta import Json
 from service.cli.common import files, flags
-from service.cli.common.cluster import Cluster, cluster_flags
-from service.cli.common.exits import Exit, Failure, finish
+from service.cli.common.cluster import ClusterFlags, cluster_flags
+from service.cli.common.exits import CommandError, Exit, finish
 from service.cli.common.terminal import Terminal
 from service.kube.errors import KubeError
 from service.operations.drafting import discovery
-from service.operations.drafting.draft import Draft
+from service.operations.drafting.draft import PolicyDraft
 from service.operations.drafting.keys import Wish
 from service.operations.kms_plugins import PLUGINS
 from service.operations.policy_file import as_written
@@ -35,7 +35,7 @@ from service.reconcilers.encryption.reader import Reader
 @click.option("--snippet", is_flag=True, help="Print only the change that the workload's owner needs.")
 @cluster_flags
 def command(
-    cluster: Cluster,
+    cluster: ClusterFlags,
     kms: str | None,
     key: str | None,
     image: str | None,
@@ -62,7 +62,7 @@ def command(
             async with cluster.open() as reader:
                 made = await discovery.for_namespace(reader, wish, **choices)
         if snippet and not made.snippets:
-            raise Failure(Exit.NO, "the workload needs no change")
+            raise CommandError(Exit.NO, "the workload needs no change")
         Terminal().write(made.snippet_text() if snippet else made.text())
         return Exit.OK
 
@@ -72,14 +72,14 @@ def command(
 def _policy_in(filename: str) -> Json:
     policy, *others = files.policies(filename)
     if others:
-        raise Failure(Exit.BAD_INPUT, f"{filename} holds {1 + len(others)} policies; give one")
+        raise CommandError(Exit.BAD_INPUT, f"{filename} holds {1 + len(others)} policies; give one")
     return as_written(policy)
 
 
-async def _from_file(cluster: Cluster, policy: Json, wish: Wish | None) -> Draft:
+async def _from_file(cluster: ClusterFlags, policy: Json, wish: Wish | None) -> PolicyDraft:
     namespace = policy["metadata"].get("namespace")
     if namespace and cluster.namespace not in (None, namespace):
-        raise Failure(
+        raise CommandError(
             Exit.BAD_INPUT, f"the policy says namespace {namespace}, but -n says {cluster.namespace}"
         )
     try:

@@ -10,8 +10,8 @@ import click
 from msgspec.structs import replace
 
 from service.cli.common import files
-from service.cli.common.cluster import Cluster, cluster_flags, target_argument
-from service.cli.common.exits import Exit, Failure, finish
+from service.cli.common.cluster import ClusterFlags, cluster_flags, target_argument
+from service.cli.common.exits import CommandError, Exit, finish
 from service.cli.common.selection import selection_flags
 from service.cli.common.terminal import Terminal, warn
 from service.keys import config, exports, keyring, recovery
@@ -53,7 +53,7 @@ def _export_flags(command: Callable[..., None]) -> Callable[..., None]:
 
 def _read_export(filename: str, identity_files: Sequence[str], source: str | None) -> Export:
     if [filename, *identity_files].count("-") > 1:
-        raise Failure(Exit.BAD_INPUT, "only one of the files can be standard input")
+        raise CommandError(Exit.BAD_INPUT, "only one of the files can be standard input")
     identities = _keys_from(identity_files, exports.identities_in, "an identity")
     return Export.decode(filename, files.read(filename, exports.MAX_BYTES), identities, source)
 
@@ -64,7 +64,7 @@ def _keys_from(names: Sequence[str], parse: Callable[[bytes], list[T]], what: st
         try:
             found += parse(files.read(name))
         except exports.ExportError as error:
-            raise Failure(Exit.BAD_INPUT, f"{name} is not {what}: {error}") from None
+            raise CommandError(Exit.BAD_INPUT, f"{name} is not {what}: {error}") from None
     return found
 
 
@@ -115,7 +115,7 @@ def command() -> None:
 @click.option("--force", is_flag=True, help="Replace the file if it exists.")
 @cluster_flags
 def export(
-    cluster: Cluster,
+    cluster: ClusterFlags,
     target: Target | None,
     selection: Selection,
     filename: str,
@@ -140,7 +140,7 @@ def export(
             message = (
                 f"an import takes at most {exports.MAX_BYTES >> 20} MiB; export the fleet in parts, with -l"
             )
-            raise Failure(Exit.BAD_INPUT, message)
+            raise CommandError(Exit.BAD_INPUT, message)
         if filename == "-":
             Terminal().write(content.decode())
             return
@@ -165,7 +165,7 @@ def export(
         for problem in fleet.unreadable:
             Terminal(stderr=True).say(f"Error: {problem}")
         if not fleet.members:
-            raise Failure(Exit.NO, "there is no keyring to export, so nothing was written")
+            raise CommandError(Exit.NO, "there is no keyring to export, so nothing was written")
         write(exports.encode_fleet(fleet.members), counted(len(fleet.members), "keyring"))
         for member in fleet.members:
             _warn_of_revoked(member.decode(), f"{member.namespace}/{member.owner}")
@@ -188,7 +188,7 @@ def _warn_of_revoked(ring: Keyring, name: str) -> None:
 @click.option("--force", is_flag=True, help="Take a backup that is, or may be, of another guest.")
 @click.option("--allow-revoked", is_flag=True, help="Let its revoked keys read until the next sweep.")
 @cluster_flags
-def import_(cluster: Cluster, target: Target, backups: Export, force: bool, allow_revoked: bool) -> None:
+def import_(cluster: ClusterFlags, target: Target, backups: Export, force: bool, allow_revoked: bool) -> None:
     """Add a backup's keys to the keyring. No key is ever removed or changed."""
     # Only a fleet's export with no --from needs the cluster to say which keyring is meant.
     chosen = backups.pick() if backups.source or isinstance(backups.content, Keyring) else None
@@ -242,7 +242,7 @@ def render(backups: Export, kept: tuple[str, ...], force: bool) -> None:
         if any(key.secret for key in providers):
             if sys.stdout.isatty() and not force:
                 message = "the config holds keys in the clear; send it to a file or a pipe, or pass --force"
-                raise Failure(Exit.BAD_INPUT, message)
+                raise CommandError(Exit.BAD_INPUT, message)
             Terminal(stderr=True).say(
                 "This config holds keys in the clear. Keep it apart from etcd's backups."
             )

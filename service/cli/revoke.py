@@ -8,8 +8,8 @@ import click
 from service import documents
 from service.api.meta import Json, timestamp
 from service.api.policy import EncryptionPolicy
-from service.cli.common.cluster import Cluster, cluster_flags, target_argument
-from service.cli.common.exits import Exit, Failure, finish
+from service.cli.common.cluster import ClusterFlags, cluster_flags, target_argument
+from service.cli.common.exits import CommandError, Exit, finish
 from service.cli.common.terminal import Terminal
 from service.cli.status import following
 from service.keys.key import PLAINTEXT, Key
@@ -28,7 +28,7 @@ from service.operations.targets import Target
 @following.timeout_flag
 @cluster_flags
 def command(
-    cluster: Cluster,
+    cluster: ClusterFlags,
     target: Target,
     key_name: str,
     dry_run: bool,
@@ -53,7 +53,7 @@ def command(
                 return Exit.OK
             if key_name not in policy.spec.revoked_keys:
                 if sys.stdin.isatty() and not (yes or click.confirm(f"Revoke {key_name}?", err=True)):
-                    raise Failure(Exit.NO, "nothing was revoked")
+                    raise CommandError(Exit.NO, "nothing was revoked")
                 # Appended in place, so that a revocation at the same moment is not lost.
                 patch: list[Json]
                 if policy.spec.revoked_keys:
@@ -78,9 +78,11 @@ def _named(name: str, ring: Keyring, policy: EncryptionPolicy, target: Target) -
     held = [key.base for key in ring.keys.values() if key != PLAINTEXT]
     if name not in {key.name for key in held} | {each.ref.name for each in ring.revoked}:
         names = ", ".join(dict.fromkeys(key.name for key in held)) or "none"
-        raise Failure(Exit.BAD_INPUT, f"the keyring of {target} has no key named {name}; it has {names}")
+        raise CommandError(Exit.BAD_INPUT, f"the keyring of {target} has no key named {name}; it has {names}")
     if name in policy.spec.keep_keys:
-        raise Failure(Exit.BAD_INPUT, f"{name} is in spec.keepKeys of {target}; take it out of there first")
+        raise CommandError(
+            Exit.BAD_INPUT, f"{name} is in spec.keepKeys of {target}; take it out of there first"
+        )
     return [key for key in held if key.name == name]
 
 

@@ -9,8 +9,8 @@ from service import documents
 from service.api.meta import Json
 from service.api.policy import NOW_ANNOTATION, EncryptionPolicy
 from service.api.policyset import SET_LABEL, EncryptionPolicySet
-from service.cli.common.cluster import Cluster, cluster_flags, target_argument
-from service.cli.common.exits import Exit, Failure, finish
+from service.cli.common.cluster import ClusterFlags, cluster_flags, target_argument
+from service.cli.common.exits import CommandError, Exit, finish
 from service.cli.common.selection import change_each, confirm, selection_flags, worst, yes_flag
 from service.cli.common.terminal import Terminal, warn
 from service.cli.status import following
@@ -30,7 +30,7 @@ from service.reconcilers.encryption.reader import Reader
 @following.timeout_flag
 @cluster_flags
 def command(
-    cluster: Cluster,
+    cluster: ClusterFlags,
     target: Target | None,
     selection: Selection,
     now: bool,
@@ -69,7 +69,7 @@ class _Request:
     async def of_one(self, target: Target) -> Exit:
         policy = await target.policy(self.reader)
         if policy.spec.paused:
-            raise Failure(Exit.HELD, f"{target} is paused; set spec.paused to false first")
+            raise CommandError(Exit.HELD, f"{target} is paused; set spec.paused to false first")
         written = as_policy(await self._ask(policy, str(target)))
         if not self.wait:
             return Exit.OK
@@ -78,13 +78,13 @@ class _Request:
     async def of_many(self, selection: Selection) -> Exit:
         found = await selection.policies(self.reader)
         if not found:
-            raise Failure(Exit.NO, f"there is {selection.nothing(self.reader)}")
+            raise CommandError(Exit.NO, f"there is {selection.nothing(self.reader)}")
         chosen = [policy for policy in found if not policy.spec.paused]
         for policy in found:
             if policy.spec.paused:
                 warn(f"{policy.key} is paused, and is left out")
         if not chosen:
-            raise Failure(Exit.HELD, "every one is paused; set spec.paused to false first")
+            raise CommandError(Exit.HELD, "every one is paused; set spec.paused to false first")
         self._confirm(chosen, "with no waves")
         written, code = await change_each(chosen, lambda policy: self._ask(policy, str(policy.key)))
         code = worst(code, Exit.HELD if len(chosen) < len(found) else Exit.OK)

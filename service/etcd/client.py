@@ -77,7 +77,7 @@ class _AuthDisabled(EtcdError):
     pass
 
 
-class Client:
+class EtcdClient:
     def __init__(self, endpoint: str, access: Access) -> None:
         """Dials at the first call. The caller must `close` it."""
         self.endpoint = endpoint
@@ -173,7 +173,7 @@ class Client:
 class Scan:
     """Every value under a prefix as of one revision, holding one page at a time."""
 
-    def __init__(self, client: Client, prefix: bytes) -> None:
+    def __init__(self, client: EtcdClient, prefix: bytes) -> None:
         # Known once iteration has begun, even if there is no value. kine has no cluster id.
         self.revision = 0
         self.cluster_id = 0
@@ -215,11 +215,11 @@ def range_end(prefix: bytes) -> bytes:
 
 
 @asynccontextmanager
-async def connect(access: Access) -> AsyncIterator[Client]:
+async def connect(access: Access) -> AsyncIterator[EtcdClient]:
     """To the first endpoint that answers and has a quorum."""
     failures: list[EtcdError] = []
     for endpoint in access.endpoints:
-        client = Client(endpoint, access)
+        client = EtcdClient(endpoint, access)
         try:
             try:
                 await client.check()

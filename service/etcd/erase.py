@@ -13,13 +13,13 @@ from weakref import WeakValueDictionary
 
 import anyio
 
-from service.etcd.client import DIAL_TIMEOUT, Client, connect
+from service.etcd.client import DIAL_TIMEOUT, EtcdClient, connect
 from service.etcd.snapshot import remains_in
 from service.etcd.values import (
     Access,
     BadSnapshot,
     Compacted,
-    Erasure,
+    ErasureResult,
     EtcdError,
     Refused,
     Remains,
@@ -35,10 +35,10 @@ _turns: WeakValueDictionary[int, asyncio.Lock] = WeakValueDictionary()  # by clu
 
 
 @dataclass(frozen=True, slots=True)
-class _Member:
+class _EtcdMember:
     id: int
     name: str
-    client: Client
+    client: EtcdClient
 
     async def status(self) -> Any:
         """Raises if the connection was remade, and now leads to another member."""
@@ -50,13 +50,13 @@ class _Member:
 
 async def erase(
     access: Access, prefix: str, unwanted: Callable[[bytes, bytes], bool], fence: Callable[[], None]
-) -> Erasure:
+) -> ErasureResult:
     """`unwanted` gets the full path and the value. `fence` is called before each change, and may raise."""
     async with connect(access) as etcd, AsyncExitStack() as connections:
         cluster_id = await _check_able(etcd)
         await connections.enter_async_context(_turns.setdefault(cluster_id, asyncio.Lock()))
         members = await _reach_members(etcd, access, connections)
-        done: list[_Member] = []
+        done: list[_EtcdMember] = []
         try:
             leader = await _healthy_leader(members)
             revision = (await leader.status()).header.revision
@@ -72,10 +72,10 @@ async def erase(
         found = [await _remains_on(member, prefix, unwanted) for member in members]
         await _recovered_leader(members)  # one that has joined since was not checked
         worst = max(found, key=lambda remains: remains.total)
-        return Erasure(cluster_id, revision, tuple(member.name for member in done), worst)
+        return ErasureResult(cluster_id, revision, tuple(member.name for member in done), worst)
 
 
-async def _check_able(etcd: Client) -> int:
+async def _check_able(etcd: EtcdClient) -> int:
     """Before anything is changed: etcd 3.4 lets anyone compact, but only root defragment."""
     cluster_id = 0
     try:
@@ -92,13 +92,13 @@ async def _check_able(etcd: Client) -> int:
     )
 
 
-async def _reach_members(etcd: Client, access: Access, connections: AsyncExitStack) -> list[_Member]:
+async def _reach_members(etcd: EtcdClient, access: Access, connections: AsyncExitStack) -> list[_EtcdMember]:
     """A connection to each, known by the id that it answers with: a URL may be a Service, or not for us."""
     listing = await etcd.call("MemberList", timeout=DIAL_TIMEOUT)
     names = {each.id: each.name or f"{each.id:x}" for each in listing.members}
     if joining := [names[each.id] for each in listing.members if each.is_learner or not each.name]:
         raise EtcdError(f"member {', '.join(joining)} is still joining, so nothing was erased")
-    reached: dict[int, _Member] = {}
+    reached: dict[int, _EtcdMember] = {}
     failures: dict[str, str] = {}
 
     async def dial(url: str) -> None:
@@ -106,13 +106,13 @@ async def _reach_members(etcd: Client, access: Access, connections: AsyncExitSta
             return
         try:
             async with AsyncExitStack() as attempt:
-                client = Client(url, access)
+                client = EtcdClient(url, access)
                 attempt.push_async_callback(client.close)
                 header = (await client.call("Status", timeout=DIAL_TIMEOUT)).header
                 if header.cluster_id != listing.header.cluster_id:
                     raise EtcdError(f"{url}: it belongs to another cluster")
                 if (id_ := header.member_id) in names and id_ not in reached:
-                    reached[id_] = _Member(id_, names[id_], client)
+                    reached[id_] = _EtcdMember(id_, names[id_], client)
                     connections.push_async_exit(attempt.pop_all())
         except EtcdError as error:
             failures[url] = str(error)
@@ -135,7 +135,7 @@ async def _reach_members(etcd: Client, access: Access, connections: AsyncExitSta
     return sorted(reached.values(), key=lambda member: member.name)
 
 
-async def _healthy_leader(members: list[_Member]) -> _Member:
+async def _healthy_leader(members: list[_EtcdMember]) -> _EtcdMember:
     """Raises unless the cluster could spare any one member."""
     names, leaders = {member.id: member.name for member in members}, set()
     for member in members:
@@ -160,7 +160,7 @@ async def _healthy_leader(members: list[_Member]) -> _Member:
     raise EtcdError("the members do not agree on a leader")
 
 
-async def _recovered_leader(members: list[_Member]) -> _Member:
+async def _recovered_leader(members: list[_EtcdMember]) -> _EtcdMember:
     deadline = anyio.current_time() + RECOVERY_TIMEOUT
     while anyio.current_time() < deadline:
         with suppress(EtcdError):
@@ -170,7 +170,7 @@ async def _recovered_leader(members: list[_Member]) -> _Member:
 
 
 async def _rewrite_file(
-    member: _Member, members: list[_Member], revision: int, fence: Callable[[], None]
+    member: _EtcdMember, members: list[_EtcdMember], revision: int, fence: Callable[[], None]
 ) -> None:
     # Each member compacts in the background, and a physical compaction waits only for the one that is asked.
     # Asked again for the same revision, a member refuses, but only once it has finished too.
@@ -183,7 +183,7 @@ async def _rewrite_file(
     await member.status()
 
 
-async def _remains_on(member: _Member, prefix: str, unwanted: Callable[[bytes, bytes], bool]) -> Remains:
+async def _remains_on(member: _EtcdMember, prefix: str, unwanted: Callable[[bytes, bytes], bool]) -> Remains:
     try:
         async with member.client.snapshot() as pieces:
             remains = await remains_in(pieces, prefix, unwanted)

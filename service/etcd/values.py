@@ -69,7 +69,7 @@ class Remains:
 
 
 @dataclass(frozen=True, slots=True)
-class Erasure:
+class ErasureResult:
     cluster_id: int
     revision: int  # the one that history was compacted to
     members: tuple[str, ...]  # all of them, by name, in the order that they were defragmented

@@ -15,17 +15,17 @@ MAX_RESOURCES = 10_000
 _Name = Annotated[str, msgspec.Meta(min_length=1, max_length=253)]
 
 
-class _Version(Model, frozen=True):
+class _GroupVersion(Model, frozen=True):
     version: _Name
 
 
-class _Group(Model, frozen=True):
+class _ApiGroup(Model, frozen=True):
     name: _Name
-    versions: list[_Version]  # the preferred one first
+    versions: list[_GroupVersion]  # the preferred one first
 
 
 class _Groups(Model, frozen=True):
-    groups: list[_Group]
+    groups: list[_ApiGroup]
 
 
 class _Resource(Model, frozen=True):

@@ -43,7 +43,7 @@ class Details(Model, frozen=True):
     causes: tuple[_Cause, ...] = ()
 
 
-class Status(Model, frozen=True):
+class ApiStatus(Model, frozen=True):
     code: int = 0
     message: str = ""
     details: Details = Details()
@@ -108,9 +108,9 @@ def api_error(
     request: str, code: int, body: bytes, *, discreet: bool, retry_after: str = "", quote: bool = False
 ) -> ApiError:
     try:
-        status = msgspec.json.decode(body, type=Status)
+        status = msgspec.json.decode(body, type=ApiStatus)
     except (msgspec.DecodeError, UnicodeDecodeError, RecursionError):
-        status = Status()  # a proxy's error page
+        status = ApiStatus()  # a proxy's error page
     if quote:
         cause = " ".join((status.message or body[:_QUOTED].decode(errors="replace")).split())[:_QUOTED]
     elif discreet:

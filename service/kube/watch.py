@@ -7,7 +7,7 @@ import msgspec
 
 from service.api.meta import Model
 from service.kube.client import METADATA, METADATA_LIST, Client, Page, decode
-from service.kube.errors import Status, api_error
+from service.kube.errors import ApiStatus, api_error
 from service.kube.lines import LineSplitter
 from service.kube.resources import Resource
 from service.kube.transport import JSON, Request
@@ -56,6 +56,6 @@ async def watch(
             for line in splitter.feed(chunk):
                 event = decode(line, WatchEvent, what)
                 if event.type == "ERROR":
-                    code = decode(event.object, Status, what).code
+                    code = decode(event.object, ApiStatus, what).code
                     raise api_error(what, code, bytes(event.object), discreet=True)
                 handle(event)

@@ -26,13 +26,13 @@ _ATTEMPTS = 5
 
 
 @dataclass(frozen=True, slots=True)
-class Fleet:
+class FleetExport:
     members: list[Member]
     without_keyring: list[ObjectKey]  # policies
     unreadable: list[str]
 
 
-async def gather(reader: Reader, selection: Selection) -> Fleet:
+async def gather(reader: Reader, selection: Selection) -> FleetExport:
     """With no selector, also the keyrings that no policy names: a HostedControlPlane's, or an orphan."""
     secrets: dict[ObjectKey, Secret] = {}
     policies = []
@@ -44,7 +44,7 @@ async def gather(reader: Reader, selection: Selection) -> Fleet:
         secrets = {secret.key: secret for secret in listed}
         with suppress(Unanswered):  # there is no CRD
             policies = await selection.policies(reader)
-    fleet = Fleet([], [], [])
+    fleet = FleetExport([], [], [])
     for policy in policies:
         key = ObjectKey(
             policy.key.namespace, keyring_name(policy.spec.api_server.kind, policy.spec.api_server.name)

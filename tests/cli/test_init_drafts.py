@@ -51,7 +51,7 @@ def plane_of(shape, volumes=(), **more):
 
 
 def found_in(plane, file=None, content=None):
-    return draft.Findings(plane, plane.workload.spec.template.spec.containers[0], {}, file, content, None)
+    return draft.Discovered(plane, plane.workload.spec.template.spec.containers[0], {}, file, content, None)
 
 
 def wish(kind, number=1, image="plugin:v1", secret=None):

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 import pytest
 
-from service.etcd.client import Client, connect
+from service.etcd.client import EtcdClient, connect
 from service.etcd.erase import erase
 from service.etcd.snapshot import remains_in
 from service.etcd.values import EtcdError, Refused, Remains
@@ -34,14 +34,14 @@ def copies(member):
 @pytest.fixture
 def changes(monkeypatch):
     """Each call that changes etcd, and where it went."""
-    made, call = [], Client.call
+    made, call = [], EtcdClient.call
 
     async def recording(self, method, **request):
         if method in ("Compact", "Defragment"):
             made.append((method, self.endpoint))
         return await call(self, method, **request)
 
-    monkeypatch.setattr(Client, "call", recording)
+    monkeypatch.setattr(EtcdClient, "call", recording)
     return made
 
 

@@ -8,7 +8,7 @@ import pytest
 from msgspec.structs import replace
 
 from service.api.blockers import Blocked
-from service.census.audit import MAX_ROWS, Audit, Claim, Expected, Held
+from service.census.audit import MAX_ROWS, Audit, AuditClaim, Expected, Held
 from service.census.stored import PLAIN, StoredKey, key_of
 from service.etcd.messages import TYPES
 from service.etcd.values import Place
@@ -39,7 +39,7 @@ def ring_with(resources, *keys, **fields):
     return replace(ring, resources=resources, **fields)
 
 
-def audited(expected, values, claim=Claim.EXPECTED):
+def audited(expected, values, claim=AuditClaim.EXPECTED):
     audit = Audit("/r/", expected, 10, claim)
     for path, value in values.items():
         audit.add(f"/r/{path}", *(value if isinstance(value, tuple) else [value]))
@@ -133,7 +133,7 @@ def test_a_nonce_that_looks_like_text_is_never_taken_for_a_name():
     values = {f"secrets/n/{n}": local(key, rng) for n in range(20_000)}
     unlucky = b"k8s:enc:secretbox:v1:prod:old:" + bytes(60)
     values |= {f"secrets/copy/{n}": (unlucky, Place.FREE_PAGES) for n in range(50)}
-    found = audited(Expected({"secrets": StoredKey("secretbox", "prod")}), values, Claim.ERASED)
+    found = audited(Expected({"secrets": StoredKey("secretbox", "prod")}), values, AuditClaim.ERASED)
     assert ({row.key.name for row in found.rows}, found.offending) == ({"prod"}, 0)
 
 
@@ -151,7 +151,7 @@ def test_each_claim_about_a_snapshot_has_its_own_offenders():
     values = {"secrets/n/history": (local(lost, rng), Place.HISTORY), "secrets/n/plain": b"k8s\0"}
     values |= {f"secrets/n/{key.name}": local(key, rng) for key in (new, kept, retired, lost)}
     values |= {"configmaps/n/kept": local(kept, rng), "pods/n/plain": b"k8s\0"}
-    unreadable = audited(expected, values, Claim.READABLE)
+    unreadable = audited(expected, values, AuditClaim.READABLE)
     assert [(path.removeprefix("/r/"), row.held) for path, row in unreadable.offenders] == [
         ("secrets/n/plain", Held.KEYRING),
         ("secrets/n/retired", Held.KEYRING),
@@ -161,7 +161,7 @@ def test_each_claim_about_a_snapshot_has_its_own_offenders():
     revoked = replace(expected.ring, revoked=(Revoked(lost.id, lost.ref, lost.material, NOW),))
     assert Expected.from_keyring(revoked).held("secrets", StoredKey("aescbc", "lost")) is Held.REVOKED
     assert audited(expected, values).offending == 5
-    assert offenders(audited(expected, values, Claim.ERASED))[5:] == ["secrets/n/history"]
+    assert offenders(audited(expected, values, AuditClaim.ERASED))[5:] == ["secrets/n/history"]
 
 
 @pytest.mark.parametrize(

@@ -10,12 +10,12 @@ from typing import Any
 import click
 
 from service import documents
-from service.census.audit import Claim, Expected
+from service.census.audit import AuditClaim, Expected
 from service.census.stored import PLAIN, StoredKey
 from service.cli.audit import view
 from service.cli.common import files
-from service.cli.common.cluster import Cluster, cluster_flags, output_flag, target_argument
-from service.cli.common.exits import Exit, Failure, finish
+from service.cli.common.cluster import ClusterFlags, cluster_flags, output_flag, target_argument
+from service.cli.common.exits import CommandError, Exit, finish
 from service.cli.common.selection import selection_flags
 from service.cli.common.terminal import Terminal, warn
 from service.etcd.values import Access
@@ -25,7 +25,7 @@ from service.keys.keyring import Phase
 from service.kube.resources import DEPLOYMENTS, HOSTED_CONTROL_PLANES, STATEFUL_SETS
 from service.operations.auditing import sources, verdict
 from service.operations.auditing.fleet import audit_fleet
-from service.operations.auditing.sources import Evidence, Subject
+from service.operations.auditing.sources import AuditEvidence, AuditSubject
 from service.operations.targets import Selection, Target
 from service.reconcilers.encryption.etcd_access import folder
 
@@ -91,7 +91,9 @@ class _Connection:
             try:
                 return documents.as_text(files.read(self.password_file)).rstrip("\r\n")
             except documents.DocumentError as error:
-                raise Failure(Exit.BAD_INPUT, f"{self.password_file} holds no password: {error}") from None
+                raise CommandError(
+                    Exit.BAD_INPUT, f"{self.password_file} holds no password: {error}"
+                ) from None
         if PASSWORD_VARIABLE in os.environ:
             return os.environb[PASSWORD_VARIABLE.encode()].decode(errors="replace")
         if not sys.stdin.isatty():
@@ -128,7 +130,7 @@ class _Connection:
 @output_flag
 @cluster_flags
 def command(
-    cluster: Cluster,
+    cluster: ClusterFlags,
     target: Target | None,
     selection: Selection,
     snapshot: str | None,
@@ -177,7 +179,10 @@ def command(
 
     async def one() -> Exit:
         expected = Expected(dict.fromkeys(resources or ["secrets"], expect) if expect else {}, key_id=key_id)
-        subject, access = Subject(expected, (folder(prefix),) if prefix else sources.USUAL_PREFIXES), given
+        subject, access = (
+            AuditSubject(expected, (folder(prefix),) if prefix else sources.USUAL_PREFIXES),
+            given,
+        )
         if target:
             async with cluster.open() as reader:
                 subject = await sources.subject_of(reader, target, prefix)
@@ -186,18 +191,20 @@ def command(
             if (ring := subject.expected.ring) and ring.phase is not Phase.IDLE:
                 warn(f"{target} is in {ring.phase}, so objects may be on their way")
         if snapshot:
-            claim = Claim.ERASED if erased else Claim.READABLE if target else Claim.EXPECTED
+            claim = AuditClaim.ERASED if erased else AuditClaim.READABLE if target else AuditClaim.EXPECTED
             # The event loop's handler would keep Ctrl-C waiting until the end of the file.
             signal.signal(signal.SIGINT, signal.default_int_handler)
             return _show(sources.read_snapshot(snapshot, subject, max_offenders, claim), output, everything)
         if not access.endpoints:
-            raise Failure(Exit.BAD_INPUT, f"{target} has no spec.datastore; pass --endpoints or --snapshot")
+            raise CommandError(
+                Exit.BAD_INPUT, f"{target} has no spec.datastore; pass --endpoints or --snapshot"
+            )
         return _show(await sources.read_etcd(access, subject, max_offenders), output, everything)
 
     finish(many if fleet else one)
 
 
-def _show(evidence: Evidence, output: str | None, everything: bool) -> Exit:
+def _show(evidence: AuditEvidence, output: str | None, everything: bool) -> Exit:
     for warning in evidence.warnings:
         warn(warning)
     if output:

@@ -6,12 +6,12 @@ from collections.abc import Sequence
 from rich.text import Text
 
 from service.api.meta import ObjectKey
-from service.census.audit import Claim, Findings, Held, Row
+from service.census.audit import AuditClaim, AuditFindings, Held, Row
 from service.census.stored import PLAIN, StoredKey
 from service.cli.common.text import Part, line, section, table
 from service.etcd.values import Place
 from service.operations.auditing.fleet import FleetAudit
-from service.operations.auditing.sources import Evidence
+from service.operations.auditing.sources import AuditEvidence
 from service.operations.auditing.verdict import keys_needed, not_seen, problem
 from service.operations.wording import counted
 
@@ -25,14 +25,16 @@ _HELD: dict[Held | None, Part] = {
 _PLACES = {Place.LIVE: "live", Place.HISTORY: "history", Place.FREE_PAGES: "free pages"}
 
 
-def lines(evidence: Evidence, *, everything: bool) -> list[Text]:
+def lines(evidence: AuditEvidence, *, everything: bool) -> list[Text]:
     """Without `everything`, resources that are in plaintext and may be so are summed up in one line."""
     found = evidence.findings
     offenders = table((_offender(path, row, found) for path, row in found.offenders), indent=2)
     if offenders and found.offending > len(offenders):
         offenders.append(line(f"  and {found.offending - len(offenders):,} more"))
     title = (
-        "Not readable with today's config" if found.claim is Claim.READABLE else "Not under the expected key"
+        "Not readable with today's config"
+        if found.claim is AuditClaim.READABLE
+        else "Not under the expected key"
     )
     return [
         *_objects(found, everything),
@@ -61,32 +63,32 @@ def fleet_lines(fleet: FleetAudit) -> list[Text]:
     return [*table(rows, header=("NAMESPACE", "NAME", "RESULT")), line(), line(summary)]
 
 
-def _offender(path: str, row: Row, found: Findings) -> list[str]:
+def _offender(path: str, row: Row, found: AuditFindings) -> list[str]:
     cells = [path, _label(row.key, row.key_id)]
-    return [*cells, _PLACES[row.place]] if found.claim is Claim.ERASED else cells
+    return [*cells, _PLACES[row.place]] if found.claim is AuditClaim.ERASED else cells
 
 
-def _conclusion(found: Findings) -> Text:
+def _conclusion(found: AuditFindings) -> Text:
     if why := problem(found):
         return line(("Failed", _RED), f": {why}.")
     if not found.expected.judges:
         return line("Counted only. To check the keys too, name a policy or pass --expect.")
     shown = f"{counted(found.checked, 'object')} under the expected key"
-    if found.claim is Claim.READABLE:
+    if found.claim is AuditClaim.READABLE:
         shown = "today's config names every key that this snapshot needs"
-    elif found.claim is Claim.ERASED:
+    elif found.claim is AuditClaim.ERASED:
         shown += ", and none under another in history or free pages"
     return line(("Passed", "bold green"), f": {shown}.")
 
 
-def _objects(found: Findings, everything: bool) -> list[Text]:
+def _objects(found: AuditFindings, everything: bool) -> list[Text]:
     rows: list[Sequence[Part]] = []
     folded = []
     for row in found.live:
         if not everything and _is_dull(row, found):
             folded.append(row)
             continue
-        verdict = _HELD[row.held] if found.claim is Claim.READABLE else _verdict(row, found)
+        verdict = _HELD[row.held] if found.claim is AuditClaim.READABLE else _verdict(row, found)
         rows.append([row.resource, _label(row.key, row.key_id), f"{row.values:,}", verdict])
     if folded:
         total = sum(row.values for row in folded)
@@ -94,7 +96,7 @@ def _objects(found: Findings, everything: bool) -> list[Text]:
     return table(rows, header=("RESOURCE", "KEY", "OBJECTS", "VERDICT")) if rows else []
 
 
-def _snapshot_sections(found: Findings, everything: bool) -> list[Text]:
+def _snapshot_sections(found: AuditFindings, everything: bool) -> list[Text]:
     needed = [
         [_label(key, key_id), counted(count, "object"), _remedy(key, held)]
         for (key, key_id, held), count in keys_needed(found).items()
@@ -134,7 +136,7 @@ def _remedy(key: StoredKey, held: Held | None) -> str:
     return "its plugin must still decrypt with it" if key.provider == "kms" else ""
 
 
-def _verdict(row: Row, found: Findings) -> Part:
+def _verdict(row: Row, found: AuditFindings) -> Part:
     wanted = found.expected.key_for(row.resource)
     if row.ok or not wanted:
         return ("ok", "green") if row.ok else "-"
@@ -143,7 +145,7 @@ def _verdict(row: Row, found: Findings) -> Part:
     return f"expected {_label(wanted, found.expected.key_id)}", _RED
 
 
-def _is_dull(row: Row, found: Findings) -> bool:
+def _is_dull(row: Row, found: AuditFindings) -> bool:
     return row.key == PLAIN and row.resource != "secrets" and not found.expected.names(row.resource)
 
 

@@ -36,7 +36,7 @@ _COMPLETION_SECONDS = 3
 
 
 @dataclass(frozen=True, slots=True)
-class Cluster:
+class ClusterFlags:
     kubeconfig: str | None
     context: str | None
     namespace: str | None
@@ -65,7 +65,7 @@ def cluster_flags(command: Callable[..., None]) -> Callable[..., None]:
     @click.option("--context", metavar="NAME", help="Else the kubeconfig's current one.")
     @functools.wraps(command)
     def with_cluster(kubeconfig: str | None, context: str | None, namespace: str | None, **rest: Any) -> None:
-        command(cluster=Cluster(kubeconfig, context, namespace), **rest)
+        command(cluster=ClusterFlags(kubeconfig, context, namespace), **rest)
 
     return with_cluster
 
@@ -92,7 +92,7 @@ def target_argument(*others: Resource, required: bool = True) -> flags.Decorator
 
 
 def _names(ctx: click.Context, _: click.Parameter, incomplete: str) -> list[str]:
-    cluster = Cluster(*(ctx.params.get(name) for name in ("kubeconfig", "context", "namespace")))
+    cluster = ClusterFlags(*(ctx.params.get(name) for name in ("kubeconfig", "context", "namespace")))
 
     kind, slash, start = incomplete.rpartition("/")
     resource = ENCRYPTION_POLICY_SETS if kind in _SHORT_NAMES[ENCRYPTION_POLICY_SETS] else ENCRYPTION_POLICIES

@@ -28,15 +28,15 @@ class Exit(IntEnum):
     BROKEN_PIPE = 141
 
 
-class Failure(click.ClickException):
+class CommandError(click.ClickException):
     def __init__(self, code: Exit, message: str) -> None:
         super().__init__("\n".join(map(printable, message.split("\n"))))
         self.exit_code = code  # type: ignore[misc]
 
 
-def failure_of(error: OperationError) -> Failure:
+def failure_of(error: OperationError) -> CommandError:
     codes = {BadInput: Exit.BAD_INPUT, Impossible: Exit.NO, Unanswered: Exit.UNKNOWN}
-    return Failure(codes[type(error)], str(error))
+    return CommandError(codes[type(error)], str(error))
 
 
 def run(main: Callable[[], Awaitable[T]]) -> T:
@@ -46,11 +46,11 @@ def run(main: Callable[[], Awaitable[T]]) -> T:
         except BaseExceptionGroup as group:
             raise _first(group) from None
     except CredentialsError as error:
-        raise Failure(Exit.BAD_INPUT, str(error)) from None
+        raise CommandError(Exit.BAD_INPUT, str(error)) from None
     except KubeError as error:
-        raise Failure(Exit.UNKNOWN, str(error)) from None
+        raise CommandError(Exit.UNKNOWN, str(error)) from None
     except Blocked as error:
-        raise Failure(Exit.NO, str(error)) from None
+        raise CommandError(Exit.NO, str(error)) from None
     except KeyboardInterrupt:
         raise SystemExit(Exit.INTERRUPTED) from None
     except BrokenPipeError:

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from service import documents
 from service.api.meta import Json
-from service.cli.common.exits import Exit, Failure
+from service.cli.common.exits import CommandError, Exit
 from service.operations.policy_file import policies_in
 
 
@@ -19,14 +19,14 @@ def read(name: str, limit: int = documents.MAX_BYTES) -> bytes:
         with Path(name).open("rb") as file:
             return file.read(limit + 1)
     except OSError as error:
-        raise Failure(Exit.BAD_INPUT, f"cannot read {name}: {error.strerror}") from None
+        raise CommandError(Exit.BAD_INPUT, f"cannot read {name}: {error.strerror}") from None
 
 
 def policies(name: str) -> list[Json]:
     try:
         return policies_in(read(name))
     except documents.DocumentError as error:
-        raise Failure(Exit.BAD_INPUT, f"{name}: {error}") from None
+        raise CommandError(Exit.BAD_INPUT, f"{name}: {error}") from None
 
 
 def write_private(path: Path, content: bytes, *, replace: bool) -> None:
@@ -35,7 +35,7 @@ def write_private(path: Path, content: bytes, *, replace: bool) -> None:
         if not replace:
             descriptor, written = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600), path
         elif path.is_symlink() or (path.exists() and not path.is_file()):
-            raise Failure(Exit.BAD_INPUT, f"{path} is not a regular file")
+            raise CommandError(Exit.BAD_INPUT, f"{path} is not a regular file")
         else:
             descriptor, name = tempfile.mkstemp(dir=path.parent, prefix=f".{path.name}.")
             written = Path(name)
@@ -49,6 +49,6 @@ def write_private(path: Path, content: bytes, *, replace: bool) -> None:
             written.unlink(missing_ok=True)
             raise
     except FileExistsError:
-        raise Failure(Exit.BAD_INPUT, f"{path} exists; choose another name, or pass --force") from None
+        raise CommandError(Exit.BAD_INPUT, f"{path} exists; choose another name, or pass --force") from None
     except OSError as error:
-        raise Failure(Exit.BAD_INPUT, f"cannot write {path}: {error.strerror}") from None
+        raise CommandError(Exit.BAD_INPUT, f"cannot write {path}: {error.strerror}") from None

@@ -12,7 +12,7 @@ from rich.text import Text
 from service.api.meta import Json
 from service.api.policy import EncryptionPolicy
 from service.cli.common import flags
-from service.cli.common.exits import Exit, Failure
+from service.cli.common.exits import CommandError, Exit
 from service.cli.common.terminal import Terminal
 from service.kube.errors import ApiError
 from service.operations.targets import Selection, as_policy
@@ -65,7 +65,7 @@ def confirm(listing: Iterable[Text], question: str, *, yes: bool) -> None:
         terminal.write("\n")
     if answer.strip().lower() not in (b"y", b"yes"):
         hint = "" if answer else "; to go on without an answer, pass --yes"
-        raise Failure(Exit.NO, f"nothing was changed{hint}")
+        raise CommandError(Exit.NO, f"nothing was changed{hint}")
 
 
 async def change_each(

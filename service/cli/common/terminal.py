@@ -13,7 +13,7 @@ from rich.console import Console, RenderableType
 from rich.live import Live
 from rich.text import Text
 
-from service.cli.common.exits import Exit, Failure
+from service.cli.common.exits import CommandError, Exit
 from service.cli.common.text import Part, line
 
 
@@ -54,7 +54,7 @@ class Terminal:
         except BrokenPipeError:
             raise
         except OSError as error:
-            raise Failure(Exit.UNKNOWN, f"cannot write the output: {error.strerror}") from None
+            raise CommandError(Exit.UNKNOWN, f"cannot write the output: {error.strerror}") from None
 
     @contextmanager
     def live(self, *, keep: bool = False, wanted: bool = True) -> Iterator[Callable[[RenderableType], None]]:

@@ -8,7 +8,7 @@ from pathlib import Path
 import click
 
 from service.cli.common import flags
-from service.cli.common.exits import Exit, Failure, finish
+from service.cli.common.exits import CommandError, Exit, finish
 from service.cli.common.terminal import Terminal
 from service.cli.sandbox import require_extra
 
@@ -50,7 +50,7 @@ async def _in_a_temporary_folder(timeout: float) -> None:
         await binaries.ensure("etcd", "kube-apiserver", "kube-controller-manager")
         directory = Path(tempfile.mkdtemp(prefix="planekeeper-demo-"))
     except (SandboxError, OSError) as error:
-        raise Failure(Exit.NO, str(error)) from None
+        raise CommandError(Exit.NO, str(error)) from None
     from service.cli.demo.show import Show
 
     try:
@@ -61,7 +61,7 @@ async def _in_a_temporary_folder(timeout: float) -> None:
     except BrokenPipeError:
         raise
     except Exception as error:
-        raise Failure(Exit.NO, f"{_cause(error)}\nLogs are kept in {_keep_logs(directory)}") from None
+        raise CommandError(Exit.NO, f"{_cause(error)}\nLogs are kept in {_keep_logs(directory)}") from None
     finally:
         shutil.rmtree(directory, ignore_errors=True)
 

@@ -3,8 +3,8 @@
 import click
 
 from service.cli.common import files, flags
-from service.cli.common.cluster import Cluster, cluster_flags, output_flag
-from service.cli.common.exits import Exit, Failure, finish
+from service.cli.common.cluster import ClusterFlags, cluster_flags, output_flag
+from service.cli.common.exits import CommandError, Exit, finish
 from service.cli.common.terminal import Terminal
 from service.cli.common.text import line
 from service.cli.plan import view
@@ -31,7 +31,7 @@ def _account(text: str) -> Account:
 )
 @output_flag
 @cluster_flags
-def command(cluster: Cluster, filename: str, controller: Account | None, output: str | None) -> None:
+def command(cluster: ClusterFlags, filename: str, controller: Account | None, output: str | None) -> None:
     """Check a policy and show what it would do. Nothing is written.
 
     It exits with 1 if the rotation would stall, and with 2 if the file is not valid.
@@ -46,7 +46,7 @@ def command(cluster: Cluster, filename: str, controller: Account | None, output:
                 namespace = metadata["namespace"] = metadata.get("namespace") or reader.namespace
                 if cluster.namespace not in (None, namespace):
                     message = f"{filename} says namespace {namespace}, but -n says {cluster.namespace}"
-                    raise Failure(Exit.BAD_INPUT, message)
+                    raise CommandError(Exit.BAD_INPUT, message)
                 plans.append(plan := Plan(f"{namespace}/{metadata['name']}"))
                 await examine(plan, await admitted(plan, document, reader.client), reader.client, controller)
         if output:

@@ -3,7 +3,7 @@
 import click
 
 from service.cli.common import flags
-from service.cli.common.cluster import Cluster, cluster_flags
+from service.cli.common.cluster import ClusterFlags, cluster_flags
 from service.cli.common.exits import Exit, finish
 from service.cli.common.terminal import Terminal, warn
 from service.cli.report import view
@@ -20,7 +20,7 @@ from service.operations.reporting import gather
 )
 @click.option("-o", "--output", type=click.Choice(["table", "json", "yaml", "csv", "html"]), default="table")
 @cluster_flags
-def command(cluster: Cluster, all_namespaces: bool, max_key_age: float | None, output: str) -> None:
+def command(cluster: ClusterFlags, all_namespaces: bool, max_key_age: float | None, output: str) -> None:
     """List every apiserver in the cluster, those with no policy too, and why each is out of policy.
 
     It reads no Secret and asks no guest.

@@ -14,7 +14,7 @@ from service.api.meta import Json, ObjectKey
 from service.api.policy import EncryptionPolicy
 from service.api.policyset import SET_LABEL, EncryptionPolicySet
 from service.api.workloads import Pod
-from service.cli.common.cluster import Cluster, cluster_flags, target_argument
+from service.cli.common.cluster import ClusterFlags, cluster_flags, target_argument
 from service.cli.common.exits import Exit, finish
 from service.cli.common.selection import selection_flags
 from service.cli.common.terminal import Terminal
@@ -41,7 +41,7 @@ from service.reconcilers.encryption.reader import Reader
 )
 @cluster_flags
 def command(
-    cluster: Cluster, target: Target | None, selection: Selection, watch: bool, output: str | None
+    cluster: ClusterFlags, target: Target | None, selection: Selection, watch: bool, output: str | None
 ) -> None:
     """List policies, or show one with its pods, blockers and history. set/NAME shows a set's waves.
 

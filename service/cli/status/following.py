@@ -12,7 +12,7 @@ from service.api.meta import Object
 from service.api.policy import EncryptionPolicy
 from service.api.policyset import EncryptionPolicySet
 from service.cli.common import flags
-from service.cli.common.exits import Exit, Failure
+from service.cli.common.exits import CommandError, Exit
 from service.cli.common.selection import worst
 from service.cli.common.terminal import Terminal, warn
 from service.cli.common.text import duration, line
@@ -109,7 +109,7 @@ async def wait_for_many(
 
 def _check_same(target: Target, now: Object, written: Object) -> None:
     if now.metadata.uid != written.metadata.uid:
-        raise Failure(Exit.NO, f"{target} was deleted and made again")
+        raise CommandError(Exit.NO, f"{target} was deleted and made again")
 
 
 async def _follow(
@@ -123,7 +123,7 @@ async def _follow(
     with terminal.live() as draw, anyio.move_on_after(timeout):
         async for end, text in polled(look, seconds):
             if end is Exit.NO:
-                raise Failure(end, text.plain)
+                raise CommandError(end, text.plain)
             if end is not None:
                 draw("")
                 terminal.show([text])
@@ -132,6 +132,6 @@ async def _follow(
             if not terminal.interactive and text.plain != told:
                 terminal.show([text])
             told = text.plain
-    raise Failure(
+    raise CommandError(
         Exit.TIMED_OUT, f"{what} is not Ready after {duration(timeout or 0)}; it goes on without us. {told}"
     )

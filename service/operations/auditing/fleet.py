@@ -12,7 +12,7 @@ from service.etcd.values import Access
 from service.kube.errors import KubeError
 from service.kube.resources import ENCRYPTION_POLICIES
 from service.operations.auditing import sources, verdict
-from service.operations.auditing.sources import Evidence
+from service.operations.auditing.sources import AuditEvidence
 from service.operations.errors import Impossible, OperationError
 from service.operations.targets import Selection, Target
 from service.reconcilers.encryption.reader import Reader
@@ -22,7 +22,7 @@ _AT_ONCE = 4
 
 @dataclass(frozen=True, slots=True)
 class FleetAudit:
-    audited: dict[ObjectKey, Evidence] = field(default_factory=dict)
+    audited: dict[ObjectKey, AuditEvidence] = field(default_factory=dict)
     unread: dict[ObjectKey, str] = field(default_factory=dict)  # and why
     skipped: list[ObjectKey] = field(default_factory=list)
 

@@ -8,7 +8,7 @@ from pathlib import Path
 from service.api.blockers import Blocked
 from service.api.meta import Json
 from service.api.policy import Datastore, EncryptionPolicy
-from service.census.audit import Audit, Claim, Expected, Findings
+from service.census.audit import Audit, AuditClaim, AuditFindings, Expected
 from service.etcd.client import connect
 from service.etcd.snapshot import SnapshotFile
 from service.etcd.values import Access, BadSnapshot, Compacted, EtcdError, InvalidAccess, Refused
@@ -26,7 +26,7 @@ USUAL_PREFIXES = (folder(DEFAULT_PREFIX), folder(HYPERSHIFT_PREFIX))
 
 
 @dataclass(frozen=True, slots=True)
-class Subject:
+class AuditSubject:
     expected: Expected
     prefixes: tuple[str, ...]  # the first that holds an object is audited
     identity: Json | None = None  # of the object that it was read from
@@ -35,9 +35,9 @@ class Subject:
 
 
 @dataclass(frozen=True, slots=True)
-class Evidence:
-    subject: Subject
-    findings: Findings
+class AuditEvidence:
+    subject: AuditSubject
+    findings: AuditFindings
     revision: int
     cluster_id: int = 0  # a snapshot has none, and nor has kine
     endpoint: str | None = None
@@ -48,7 +48,7 @@ class Evidence:
 
 async def subject_of(
     reader: Reader, target: Target, prefix: str | None, policy: EncryptionPolicy | None = None
-) -> Subject:
+) -> AuditSubject:
     identity: Json = {"kind": target.resource.kind, "namespace": reader.namespace, "name": target.name}
     if target.resource == ENCRYPTION_POLICIES:
         policy = policy or await target.policy(reader)
@@ -57,7 +57,7 @@ async def subject_of(
     kind, name = (spec.kind, spec.name) if spec else await workload_of(reader, target)
     ring = required(await KeyringStore.read(reader, kind, name), target)
     datastore = policy.spec.datastore if policy else None
-    subject = Subject(
+    subject = AuditSubject(
         Expected.from_keyring(ring), USUAL_PREFIXES, identity | {"phase": ring.phase}, datastore
     )
     if prefix:  # then the workload need not be readable
@@ -103,7 +103,7 @@ async def access_of(reader: Reader, datastore: Datastore, given: Access) -> Acce
     )
 
 
-async def read_etcd(access: Access, subject: Subject, max_offenders: int) -> Evidence:
+async def read_etcd(access: Access, subject: AuditSubject, max_offenders: int) -> AuditEvidence:
     """Each attempt counts from the start, so that a result is always one member's view of one revision."""
     failures: list[str] = []
     scheme = "https://" if access.ca or access.cert or access.server_name else "http://"
@@ -123,14 +123,14 @@ async def read_etcd(access: Access, subject: Subject, max_offenders: int) -> Evi
     raise Unanswered("\n  ".join(["no endpoint of etcd could be read:", *failures]))
 
 
-async def _read_member(access: Access, subject: Subject, max_offenders: int) -> Evidence:
+async def _read_member(access: Access, subject: AuditSubject, max_offenders: int) -> AuditEvidence:
     async with connect(access) as etcd:
 
-        async def under(prefix: str) -> Evidence:
+        async def under(prefix: str) -> AuditEvidence:
             audit, scan = Audit(prefix, subject.expected, max_offenders), etcd.scan(prefix)
             async for stored in scan:
                 audit.add(stored.key.decode(errors="replace"), stored.value)
-            return Evidence(subject, audit.findings(), scan.revision, scan.cluster_id, etcd.endpoint)
+            return AuditEvidence(subject, audit.findings(), scan.revision, scan.cluster_id, etcd.endpoint)
 
         first = await under(subject.prefixes[0])
         for prefix in () if first.findings.live else subject.prefixes[1:]:
@@ -140,8 +140,8 @@ async def _read_member(access: Access, subject: Subject, max_offenders: int) -> 
         return first
 
 
-def read_snapshot(name: str, subject: Subject, max_offenders: int, claim: Claim) -> Evidence:
-    def under(prefix: str) -> Evidence:
+def read_snapshot(name: str, subject: AuditSubject, max_offenders: int, claim: AuditClaim) -> AuditEvidence:
+    def under(prefix: str) -> AuditEvidence:
         with Path(name).open("rb") as file:
             audit, snapshot = (
                 Audit(prefix, subject.expected, max_offenders, claim),
@@ -152,7 +152,7 @@ def read_snapshot(name: str, subject: Subject, max_offenders: int, claim: Claim)
         about = {"path": name, "sha256": snapshot.sha256, "checksumVerified": snapshot.checksummed}
         warning = f"{name} has no checksum at its end, so damage to a value would not show"
         warnings = () if snapshot.checksummed else (warning,)
-        return Evidence(subject, audit.findings(), snapshot.revision, snapshot=about, warnings=warnings)
+        return AuditEvidence(subject, audit.findings(), snapshot.revision, snapshot=about, warnings=warnings)
 
     try:
         if name == "-" or (Path(name).exists() and not Path(name).is_file()):

@@ -3,20 +3,20 @@
 from collections import Counter
 
 from service.api.meta import Json, timestamp
-from service.census.audit import MAX_ROWS, Claim, Findings, Held, Offender, Row
+from service.census.audit import MAX_ROWS, AuditClaim, AuditFindings, Held, Offender, Row
 from service.census.stored import PLAIN, StoredKey
 from service.etcd.values import Place
-from service.operations.auditing.sources import Evidence
+from service.operations.auditing.sources import AuditEvidence
 from service.operations.wording import counted
 
 _FAULTS = {
-    Claim.EXPECTED: ("object", "not under the expected key"),
-    Claim.READABLE: ("object", "that today's config cannot read"),
-    Claim.ERASED: ("value", "not under the expected key, history and free pages included"),
+    AuditClaim.EXPECTED: ("object", "not under the expected key"),
+    AuditClaim.READABLE: ("object", "that today's config cannot read"),
+    AuditClaim.ERASED: ("value", "not under the expected key, history and free pages included"),
 }
 
 
-def problem(found: Findings) -> str | None:
+def problem(found: AuditFindings) -> str | None:
     """An audit that saw nothing proves nothing, so it fails too."""
     if not found.live:
         return f"etcd holds no object under {found.prefix}; check --prefix and --endpoints"
@@ -30,7 +30,7 @@ def problem(found: Findings) -> str | None:
     return None
 
 
-def document(evidence: Evidence) -> Json:
+def document(evidence: AuditEvidence) -> Json:
     found, why = evidence.findings, problem(evidence.findings)
     common = {
         "passed": None if not (why or found.expected.judges) else not why,
@@ -65,7 +65,7 @@ def document(evidence: Evidence) -> Json:
     }
 
 
-def keys_needed(found: Findings) -> Counter[tuple[StoredKey, str | None, Held | None]]:
+def keys_needed(found: AuditFindings) -> Counter[tuple[StoredKey, str | None, Held | None]]:
     needed: Counter[tuple[StoredKey, str | None, Held | None]] = Counter()
     for row in found.live:
         if row.key != PLAIN:
@@ -73,7 +73,7 @@ def keys_needed(found: Findings) -> Counter[tuple[StoredKey, str | None, Held | 
     return needed
 
 
-def not_seen(evidence: Evidence) -> list[str]:
+def not_seen(evidence: AuditEvidence) -> list[str]:
     return sorted(set(evidence.subject.elsewhere) - {row.resource for row in evidence.findings.live})
 
 
@@ -91,8 +91,8 @@ def _count(row: Row) -> Json:
     }
 
 
-def _offender(offender: Offender, found: Findings) -> Json:
+def _offender(offender: Offender, found: AuditFindings) -> Json:
     path, row = offender
     wanted = found.expected.key_for(row.resource) or PLAIN
-    place = {"place": row.place} if found.claim is Claim.ERASED else {}
+    place = {"place": row.place} if found.claim is AuditClaim.ERASED else {}
     return {"path": path, "key": row.key.label, **_key_id(row.key_id), "expected": wanted.label, **place}

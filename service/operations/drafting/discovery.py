@@ -9,7 +9,7 @@ from service.api.workloads import Workload
 from service.kube.errors import KubeError, NotFound
 from service.kube.resources import ENCRYPTION_POLICIES, SECRETS, WORKLOADS
 from service.operations.drafting import draft, planes
-from service.operations.drafting.draft import Draft, Findings
+from service.operations.drafting.draft import Discovered, PolicyDraft
 from service.operations.drafting.keys import Wish
 from service.operations.drafting.planes import Plane, Vendor
 from service.operations.errors import BadInput, Impossible
@@ -29,7 +29,7 @@ async def for_namespace(
     name: str | None,
     kubeconfig_secret: str | None,
     tls_secret: str | None,
-) -> Draft:
+) -> PolicyDraft:
     """A first policy or, if the workload has one, that with its next key."""
     there = await _planes(reader)
     plane = _chosen(there, workload, reader.namespace)
@@ -47,7 +47,7 @@ async def for_namespace(
     return draft.first(found, name or plane.name, kubeconfig, wish)
 
 
-async def for_policy(reader: Reader, policy: Json, wish: Wish | None) -> Draft:
+async def for_policy(reader: Reader, policy: Json, wish: Wish | None) -> PolicyDraft:
     kind, name = _names(policy)
     if (workload := await reader.workload(kind, name)) is None:
         raise Impossible(f"there is no {kind} {name} in namespace {reader.namespace}")
@@ -56,7 +56,7 @@ async def for_policy(reader: Reader, policy: Json, wish: Wish | None) -> Draft:
     return draft.following(policy, await _look(reader, plane), wish, _trigger())
 
 
-def without_cluster(policy: Json, wish: Wish | None, why: KubeError) -> Draft:
+def without_cluster(policy: Json, wish: Wish | None, why: KubeError) -> PolicyDraft:
     made = draft.following(policy, None, wish, _trigger())
     made.notes.append(f"The ports of earlier keys are not known, so run `planekeeper plan`: {why}")
     return made
@@ -102,20 +102,20 @@ def _chosen(there: list[Plane], asked: str | None, namespace: str) -> Plane:
     raise BadInput(f"name one of the control planes in namespace {namespace}: {names}")
 
 
-async def _look(reader: Reader, plane: Plane) -> Findings:
+async def _look(reader: Reader, plane: Plane) -> Discovered:
     workload = plane.workload
     container = await apiserver_container(reader, workload, plane.container)
     ring = (await KeyringStore.read(reader, workload.kind, workload.name)).ring
     if plane.vendor is Vendor.KUBEADM:
         version = versions.parse((await reader.client.fetch("/version", dict)).get("gitVersion", ""))
-        return Findings(plane, container, {}, None, None, ring, version)
+        return Discovered(plane, container, {}, None, None, ring, version)
     secrets = await _secrets(reader)
     if podspec.shows_its_flags(container):
         file, content = await config_in_template(reader, workload, container) or (None, None)
     else:
         file = planes.mounted_config(plane, secrets)
         content = secrets[file.secret].data[file.key] if file else None
-    return Findings(plane, container, secrets, file, content, ring)
+    return Discovered(plane, container, secrets, file, content, ring)
 
 
 async def _secrets(reader: Reader) -> dict[str, Secret]:

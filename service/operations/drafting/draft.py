@@ -29,7 +29,7 @@ from service.workloads.versions import Version
 
 
 @dataclass(frozen=True, slots=True)
-class Findings:
+class Discovered:
     plane: Plane
     container: Json  # resolved
     secrets: Mapping[str, Secret]
@@ -40,7 +40,7 @@ class Findings:
 
 
 @dataclass(slots=True)
-class Draft:
+class PolicyDraft:
     policy: Json
     notes: list[str] = field(default_factory=list)
     snippets: Sequence[Snippet] = ()
@@ -63,14 +63,14 @@ class Draft:
         return "---\n".join(_commented([printable(each.how)]) + each.text for each in self.snippets)
 
 
-def first(found: Findings, name: str, kubeconfig: Json | None, wish: keys.Wish | None) -> Draft:
+def first(found: Discovered, name: str, kubeconfig: Json | None, wish: keys.Wish | None) -> PolicyDraft:
     plane, workload = found.plane, found.plane.workload
     api_server: Json = {"kind": workload.kind, "name": workload.name, "container": plane.container}
     api_server |= {"port": plane.port} if plane.port else {}
     api_server |= {"kubeconfig": kubeconfig} if kubeconfig else {}
     reload = _reload(found, with_plugin=bool(wish))
     delivery = {"mode": "Reload", "reload": reload} if reload else {"mode": "Rollout"}
-    draft = Draft(
+    draft = PolicyDraft(
         {
             "apiVersion": ENCRYPTION_POLICIES.api_version,
             "kind": ENCRYPTION_POLICIES.kind,
@@ -87,9 +87,9 @@ def first(found: Findings, name: str, kubeconfig: Json | None, wish: keys.Wish |
     return _finished(draft, found, wish)
 
 
-def following(policy: Json, found: Findings | None, wish: keys.Wish | None, trigger: str) -> Draft:
+def following(policy: Json, found: Discovered | None, wish: keys.Wish | None, trigger: str) -> PolicyDraft:
     """The same policy with its next key. Without `found`, the cluster could not be asked."""
-    draft, key = Draft(copy.deepcopy(policy)), policy["spec"]["key"]
+    draft, key = PolicyDraft(copy.deepcopy(policy)), policy["spec"]["key"]
     sidecars = key.get("kms", {}).get("sidecars", [])
     try:
         kms_plugins.check_shape(sidecars)
@@ -116,7 +116,7 @@ def following(policy: Json, found: Findings | None, wish: keys.Wish | None, trig
     return _finished(draft, found, wish)
 
 
-def _reload(found: Findings, *, with_plugin: bool) -> Json:
+def _reload(found: Discovered, *, with_plugin: bool) -> Json:
     """`delivery.reload`; empty for Rollout."""
     plane, container, file = found.plane, found.container, found.config
     if plane.vendor is Vendor.KUBEADM:
@@ -143,7 +143,7 @@ def _host_path(plane: Plane, container: Json) -> str:
     raise Impossible(f"{plane.workload} has an encryption config that is on no hostPath volume")
 
 
-def _keep_kms(draft: Draft, found: Findings) -> None:
+def _keep_kms(draft: PolicyDraft, found: Discovered) -> None:
     """A generated key would put the keys of a guest that uses a KMS into a Secret."""
     providers = found.ring.providers() if found.ring else {}
     with suppress(documents.DocumentError):
@@ -164,7 +164,7 @@ def _keep_kms(draft: Draft, found: Findings) -> None:
         )
 
 
-def _finished(draft: Draft, found: Findings | None, wish: keys.Wish | None) -> Draft:
+def _finished(draft: PolicyDraft, found: Discovered | None, wish: keys.Wish | None) -> PolicyDraft:
     spec, plugin = draft.policy["spec"], Plugin()
     reload = spec.get("delivery", {}).get("reload")
     if wish:
@@ -203,7 +203,7 @@ def _finished(draft: Draft, found: Findings | None, wish: keys.Wish | None) -> D
     return draft
 
 
-def _taken_ports(found: Findings | None, old: Json, wish: keys.Wish) -> Set[int]:
+def _taken_ports(found: Discovered | None, old: Json, wish: keys.Wish) -> Set[int]:
     """A retired key's too, as a higher previousKeysLimit or a restore brings its plugin back."""
     containers = list(old.get("sidecars", []))
     if found:

@@ -20,7 +20,7 @@ class Snippet:
     text: str
 
 
-class _Dumper(yaml.SafeDumper):
+class _SnippetDumper(yaml.SafeDumper):
     def ignore_aliases(self, data: Any) -> bool:
         return True
 
@@ -28,11 +28,11 @@ class _Dumper(yaml.SafeDumper):
         return self.represent_scalar("tag:yaml.org,2002:str", data, style="|" if "\n" in data else None)
 
 
-_Dumper.add_representer(str, _Dumper.represent_str)
+_SnippetDumper.add_representer(str, _SnippetDumper.represent_str)
 
 
 def dump(document: Json) -> str:
-    return yaml.dump(document, Dumper=_Dumper, sort_keys=False, width=1000)
+    return yaml.dump(document, Dumper=_SnippetDumper, sort_keys=False, width=1000)
 
 
 def for_workload(plane: Plane, file: SecretFile | None, plugin: Plugin, *, mounted: bool) -> Snippet:

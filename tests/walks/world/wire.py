@@ -8,7 +8,7 @@ from types import SimpleNamespace
 import anyio
 import msgspec
 
-from service.etcd.values import Erasure, EtcdError, Remains, StoredValue
+from service.etcd.values import ErasureResult, EtcdError, Remains, StoredValue
 from service.kube.errors import TransportError, api_error
 from tests.walks.world.etcd import CRON_JOBS, LEASES
 from tests.walks.world.rest import Refusal
@@ -118,4 +118,4 @@ async def _erase(world, access, prefix, is_unwanted, fence):
     """This etcd has no history and no free pages."""
     scan = _Scan(_etcd_at(world, access), prefix)
     live = [each.key.decode() async for each in scan if is_unwanted(each.key, each.value)]
-    return Erasure(1, scan.revision, ("etcd",), Remains(len(live), examples=tuple(live)))
+    return ErasureResult(1, scan.revision, ("etcd",), Remains(len(live), examples=tuple(live)))
