@@ -50,6 +50,10 @@ class Server:
         return self.pod.terminating
 
     @property
+    def serving(self) -> bool:
+        return self._run.serving
+
+    @property
     def exiting(self) -> bool:
         """Turns true before the process stops answering: while false, a failure is a real one."""
         return self._run.exiting
@@ -90,10 +94,14 @@ class Guest:
 
     def servers(self) -> list[Server]:
         """Every process that is serving now, terminating and force-deleted ones included."""
+        return [server for server in self.processes() if server.serving]
+
+    def processes(self) -> list[Server]:
+        """The servers, and those that have yet to be Ready for the first time."""
         self._servers = {
             pod.run: self._servers.get(pod.run) or Server(pod, pod.run, self._direct)
             for pod in self.pods()
-            if pod.run and pod.run.serving and not pod.run.exiting
+            if pod.run and not pod.run.exiting
         }
         return list(self._servers.values())
 

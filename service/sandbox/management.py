@@ -131,6 +131,14 @@ class Sandbox:
         """A value for an EncryptionPolicy's `spec.key.kms` that works in this sandbox."""
         return kms.policy_key(name, isolated=self.isolated, image=image, native=native)
 
+    def start_kms_plugin(self, socket: Path, keys: Sequence[str], *, bare_key_id: bool = False) -> Process:
+        """A plugin outside any pod, as a node's is. Pods reach its folder through a hostPath volume."""
+        settings = kms.PluginSettings(f"/{socket.name}", keys, bare_key_id)
+        log = self.directory / "logs" / f"kms-{socket.stem}.log"
+        folder = socket.parent
+        process, _ = self._runtime.run_plugin(settings, {"/": str(folder)}, scratch=folder, log=log)
+        return process
+
     def rotate_kms_key(self, name: str) -> str:
         """Give a key a new version, as Vault does, and return `NAME#VERSION`. Older ones still decrypt."""
         return kms.rotate_in_place(self._runtime.vault, name)

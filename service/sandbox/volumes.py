@@ -71,6 +71,14 @@ class Volumes:
             mounts[str(PurePosixPath("/", mount["mountPath"]))] = str(source)
         return mounts
 
+    def locate(self, container: Json, path: str) -> Path | None:
+        """Where a file of the container is on this machine, if it is on a volume."""
+        mounts = {
+            mount["mountPath"]: str(self._folder(mount["name"]) / mount.get("subPath", ""))
+            for mount in container.get("volumeMounts", [])
+        }
+        return outside(path, mounts)
+
     def _folder(self, name: str) -> Path:
         if host := self._specs[name].get("hostPath"):
             return Path(host["path"])
