@@ -12,7 +12,7 @@ NODES := $(BIN)/python -m tests.rigs.realnodes
 OLD_RELEASE := 0a6194e
 PIP := $(BIN)/python -m pip --disable-pip-version-check install --quiet
 
-.PHONY: demo test test-long test-walks test-node test-node-short lint bench binaries promtool pins
+.PHONY: demo test test-long test-walks test-chaos test-node test-node-short lint bench binaries promtool pins
 
 demo: .venv/.sandbox
 	@$(BIN)/python -m service.sandbox.binaries etcd kube-apiserver kube-controller-manager >/dev/null
@@ -27,6 +27,11 @@ test-long: .venv/.dev binaries
 # Long walks through a simulated world, from SEED on. With no SEED, the seeds are fresh.
 test-walks: .venv/.dev
 	$(BIN)/python -m tests.walks --minutes=$(MINUTES) $(if $(SEED),--seed=$(SEED))
+
+# The walks' steps on real apiservers. STEPS takes the place of MINUTES, and DELIVERY is Rollout or Reload.
+test-chaos: .venv/.dev binaries
+	$(BIN)/python -m tests.chaos --minutes=$(MINUTES) $(if $(SEED),--seed=$(SEED)) \
+		$(if $(STEPS),--steps=$(STEPS)) $(if $(DELIVERY),--delivery=$(DELIVERY))
 
 # These two need root, and Debian or Ubuntu. The scenarios mostly wait, so many run at once.
 test-node: .venv/.dev
