@@ -22,17 +22,17 @@ from service.api.workloads import Workload
 from service.keys import keyring
 from service.keys.key import Generated
 from service.keys.keyring import Keyring, Owner, workload_slug
-from service.keys.revision import NO_CONFIG, FoundConfig, Revision, for_rollout
+from service.keys.revision import Revision, for_rollout
 from service.kube import resources
+from service.operations.preflight.forecast import Forecast
 from service.reconcilers.encryption.store import DATA_KEY, KEYRING_LABEL, keyring_name
 from service.reconcilers.encryptionpolicy.status import project
-from service.rotation.gate import Verdict
 from service.rotation.intent import Intent, Schedule
-from service.rotation.machine import Observed, Step, decide
 from service.rotation.status import Status
 from service.sandbox import Sandbox, manifests
 from service.workloads import template
 from service.workloads.rollout import CONFIG_LABEL, PLUGINS_KEY
+from tests.support import forecasts
 from tests.support.rotation import policy_body
 
 REPLICAS = 3
@@ -130,24 +130,25 @@ class Planes:
         yield stored(resources.ENCRYPTION_POLICIES, namespace, "main", policy)
 
     def _contents(self, *, rotating: bool) -> tuple[Keyring, list[Content]]:
-        step = _rotated(_rotated(None, "first"), "second")
+        ring = _rotation(_rotation(None, "first").last, "second").last
         if rotating:
-            step = _step(step, "third")
-        revision, secret = step.revision, f"planekeeper-config-{_SLUG}-{step.revision.name}"
+            ring = _rotation(ring, "third").stages[0].ring
+        revision = for_rollout(ring)
+        secret = f"planekeeper-config-{_SLUG}-{revision.name}"
         deployment = self._carrying(revision, secret)
         pod_template = deployment["spec"]["template"]
         kubeconfig = self._sandbox.authority.kubeconfig(f"https://127.0.0.1:{self._port}")
         config = {template.CONFIG_KEY: revision.config, PLUGINS_KEY: revision.encoded_plugins}
 
         pod = merged(merged(self._pod, pod_template), {"spec": {"nodeName": "worker-1"}})
-        return step.ring, [
+        return ring, [
             (resources.DEPLOYMENTS, manifests.NAME, deployment),
             *((resources.PODS, f"{manifests.NAME}-6d4cf56db6-{each:05}", pod) for each in range(REPLICAS)),
             _secret("admin-kubeconfig", {"kubeconfig": kubeconfig}, {}),
             _secret(secret, config, MANAGED_BY | {CONFIG_LABEL: _SLUG}),
             _secret(
                 keyring_name("Deployment", manifests.NAME),
-                {DATA_KEY: keyring.encode(step.ring)},
+                {DATA_KEY: keyring.encode(ring)},
                 MANAGED_BY | {KEYRING_LABEL: "true"},
             ),
         ]
@@ -184,26 +185,11 @@ def _status(policy: Json, namespace: str, ring: Keyring) -> Json:
     return msgspec.to_builtins(project(parsed, outcome, datetime.now(UTC)))
 
 
-def _rotated(step: Step | None, trigger: str) -> Step:
-    while not (step := _step(step, trigger)).settled:
-        pass
-    return step
-
-
-def _step(last: Step | None, trigger: str) -> Step:
-    """The next one, where every gate opens and every sweep is whole."""
-    found = FoundConfig(last.revision.config_hash, last.ring.providers()) if last else NO_CONFIG
-    seen = Observed(
-        now=datetime.now(UTC).replace(microsecond=0),
-        configs=[found],
-        carries=lambda revision: revision.config_hash == found.hash,
-        verdict=Verdict(open=True, config_hash=found.hash),
-        swept=True,
-    )
+def _rotation(ring: Keyring | None, trigger: str) -> Forecast:
     intent = Intent(
         Owner(resources.ENCRYPTION_POLICIES.kind, "main"), key=Generated("secretbox"), trigger=trigger
     )
-    return decide(intent, last.ring if last else None, seen, for_rollout)
+    return forecasts.ahead(intent, ring, datetime.now(UTC).replace(microsecond=0))
 
 
 def merged(base: Json, patch: Json) -> Json:

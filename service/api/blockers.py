@@ -3,33 +3,43 @@
 from dataclasses import dataclass
 from enum import StrEnum
 
+_PASSES = False
+
 
 class Reason(StrEnum):
+    _value_: str
+    stalls: bool
+
+    def __new__(cls, value: str, stalls: bool = True) -> "Reason":
+        reason = str.__new__(cls, value)
+        reason._value_, reason.stalls = value, stalls
+        return reason
+
     # These pass by themselves, or on approval.
-    ROLLOUT_IN_PROGRESS = "RolloutInProgress"
-    SCALED_TO_ZERO = "ScaledToZero"
-    POD_TERMINATING = "PodTerminating"
-    POD_NOT_READY = "PodNotReady"
-    POD_OUTDATED = "PodOutdated"
-    PODS_CHANGED = "PodsChanged"
-    POD_LIST_FAILED = "PodListFailed"
-    ATTESTATION_FAILED = "AttestationFailed"
-    CONFIG_NOT_LOADED = "ConfigNotLoaded"
-    KEY_ID_MISMATCH = "KeyIDMismatch"
-    GHOST_APISERVER = "GhostAPIServer"
-    POD_VANISHED = "PodVanished"
-    GUEST_UNREACHABLE = "GuestUnreachable"
-    AWAITING_APPROVAL = "AwaitingApproval"
-    AWAITING_SLOT = "AwaitingSlot"
-    OUTSIDE_WINDOW = "OutsideWindow"
-    HOOK_RUNNING = "HookRunning"
-    ERASING = "Erasing"
-    DRAINING_WRITES = "DrainingWrites"
-    SWEEP_FAILED = "SweepFailed"
-    CANARY_FAILED = "CanaryFailed"
-    KEYRING_MOVED = "KeyringMoved"
-    PAUSED = "Paused"
-    API_ERROR = "APIError"
+    ROLLOUT_IN_PROGRESS = "RolloutInProgress", _PASSES
+    SCALED_TO_ZERO = "ScaledToZero", _PASSES
+    POD_TERMINATING = "PodTerminating", _PASSES
+    POD_NOT_READY = "PodNotReady", _PASSES
+    POD_OUTDATED = "PodOutdated", _PASSES
+    PODS_CHANGED = "PodsChanged", _PASSES
+    POD_LIST_FAILED = "PodListFailed", _PASSES
+    ATTESTATION_FAILED = "AttestationFailed", _PASSES
+    CONFIG_NOT_LOADED = "ConfigNotLoaded", _PASSES
+    KEY_ID_MISMATCH = "KeyIDMismatch", _PASSES
+    GHOST_APISERVER = "GhostAPIServer", _PASSES
+    POD_VANISHED = "PodVanished", _PASSES
+    GUEST_UNREACHABLE = "GuestUnreachable", _PASSES
+    AWAITING_APPROVAL = "AwaitingApproval", _PASSES
+    AWAITING_SLOT = "AwaitingSlot", _PASSES
+    OUTSIDE_WINDOW = "OutsideWindow", _PASSES
+    HOOK_RUNNING = "HookRunning", _PASSES
+    ERASING = "Erasing", _PASSES
+    DRAINING_WRITES = "DrainingWrites", _PASSES
+    SWEEP_FAILED = "SweepFailed", _PASSES
+    CANARY_FAILED = "CanaryFailed", _PASSES
+    KEYRING_MOVED = "KeyringMoved", _PASSES
+    PAUSED = "Paused", _PASSES
+    API_ERROR = "APIError", _PASSES
 
     # These need someone to change something.
     WORKLOAD_NOT_FOUND = "WorkloadNotFound"
@@ -68,13 +78,6 @@ class Reason(StrEnum):
     HOOK_FAILED = "HookFailed"
     DATASTORE_UNREADABLE = "DatastoreUnreadable"
     ERASURE_FAILED = "ErasureFailed"
-
-    @property
-    def stalls(self) -> bool:
-        return self in _STALLING
-
-
-_STALLING = frozenset(list(Reason)[list(Reason).index(Reason.WORKLOAD_NOT_FOUND) :])
 
 
 @dataclass(frozen=True, slots=True)

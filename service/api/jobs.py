@@ -1,6 +1,8 @@
 """Jobs, and the CronJobs that hooks make them from."""
 
-from service.api.meta import Json, Model, Named
+from datetime import datetime
+
+from service.api.meta import Identity, Json, Model, Named
 
 
 class JobCondition(Model, frozen=True):
@@ -11,9 +13,16 @@ class JobCondition(Model, frozen=True):
 
 class JobStatus(Model, frozen=True):
     conditions: tuple[JobCondition, ...] = ()
+    completion_time: datetime | None = None
+
+
+class JobIdentity(Identity, frozen=True):
+    uid: str = ""
+    creation_timestamp: datetime | None = None
 
 
 class Job(Named, frozen=True):
+    metadata: JobIdentity
     status: JobStatus = JobStatus()
 
     def condition(self, kind: str) -> JobCondition | None:

@@ -10,8 +10,6 @@ import msgspec
 Json = dict[str, Any]
 
 FIELD_MANAGER = "planekeeper"
-# What an apiserver says of a stored value whose key is not in its config.
-NO_KEY = r"no matching (?:key|prefix) (?:was )?found|identity transformer tried to read encrypted data"
 DURATION_PART = r"([0-9]{1,9}(?:\.[0-9]+)?)(ms|s|m|h|d)"
 _UNITS = {"ms": 0.001, "s": 1, "m": 60, "h": 3600, "d": 86400}
 MODE_LABEL = "planekeeper.io/mode"

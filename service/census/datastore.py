@@ -146,10 +146,10 @@ class Census:
     @property
     def blockers(self) -> list[Blocker]:
         if self.failure:
-            return [self.failure] * self.check.required
+            return [self.failure] if self.check.required else []
         return [self._blocker(stray) for stray in self.stranded[:_SHOWN]]
 
-    def record(self, now: datetime) -> EtcdRecord:
+    def record(self, now: datetime, *, erases_at_once: bool = False) -> EtcdRecord:
         datastore = self.check.datastore
         if self.failure:
             return EtcdRecord(datastore.source, notes=(self.failure.message,))
@@ -161,7 +161,14 @@ class Census:
             next(filter(self.check.writers.__contains__, patterns.coverers(stray.resource)), "")
             for stray in self.counts
         }
-        return EtcdRecord(datastore.source, now, self.revision, tuple(notes), tuple(sorted(unswept - {""})))
+        return EtcdRecord(
+            datastore.source,
+            now,
+            self.revision,
+            tuple(notes),
+            tuple(sorted(unswept - {""})),
+            erases_at_once=erases_at_once,
+        )
 
     def _blocker(self, stray: Stray) -> Blocker:
         so = "keep that version of the key in the KMS" if stray.other_key_id else "the key stays"

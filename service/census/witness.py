@@ -8,11 +8,17 @@ from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
+from service.api.blockers import Blocker, Reason
 from service.api.workloads import Pod
 from service.keys import canary, patterns
 from service.keys.key import PLAINTEXT
 from service.keys.keyring import Keyring
 from service.workloads.attestation import Attestation, Read
+
+_NO_KEY_HELPS = (
+    "Retired keys are put back. If this lasts, import an export from the time of the backup, or name "
+    "a retired KMS key in keepKeys. A forgotten revoked key needs `keyring import --allow-revoked`"
+)
 
 
 @dataclass(frozen=True, slots=True)
@@ -22,6 +28,36 @@ class Reading:
     unreadable: str = ""  # what it could not decrypt
     lacks_key: bool = False  # because no key in its config fits
     unknown: str = ""  # why the list did not end
+
+
+@dataclass(frozen=True, slots=True)
+class Readings:
+    by_pod: Mapping[str, Reading] = field(default_factory=dict)  # of those on the delivered config
+
+    @property
+    def unreadable(self) -> Blocker | None:
+        for pod, reading in self.by_pod.items():
+            if reading.unreadable:
+                remedy = _NO_KEY_HELPS if reading.lacks_key else "Mend the KMS plugin, or its rights"
+                message = f"{pod} cannot read what is stored ({reading.unreadable}). {remedy}"
+                return Blocker(Reason.UNREADABLE_DATA, message)
+        return None
+
+    @property
+    def lacks_key(self) -> bool:
+        return any(reading.lacks_key for reading in self.by_pod.values())
+
+    @property
+    def unread(self) -> list[Blocker]:
+        return [
+            Blocker(Reason.GUEST_UNREACHABLE, f"{pod} may be unable to read what is stored: {it.unknown}")
+            for pod, it in self.by_pod.items()
+            if it.unknown
+        ]
+
+    @property
+    def reads_all(self) -> bool:
+        return bool(self.by_pod) and all(each == Reading() for each in self.by_pod.values())
 
 
 @dataclass(frozen=True, slots=True)

@@ -27,7 +27,7 @@ from service.reconcilers import (
     secretproviderclass,
 )
 from service.reconcilers.encryption.engine import Limits, Shared
-from service.rotation.snapshot import Intervals
+from service.rotation.facts import Intervals
 from service.runtime.endpoints import Address, CannotListen, Handler, exposition, probe, serve
 from service.runtime.leader import LeaderElector, LeadershipLost, LeaseTiming
 from service.runtime.logs import configure_logging

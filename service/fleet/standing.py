@@ -20,6 +20,13 @@ def holds(policy: Policy, kind: str) -> Condition | None:
     return condition if current and condition and condition.status == "True" else None
 
 
+def at_rest(policy: Policy) -> Condition | None:
+    """Ready, unless there is work to do. It is Unknown while the guest's check does not pass."""
+    ready = policy.status.condition("Ready")
+    current = policy.status.observed_generation == policy.metadata.generation
+    return ready if current and ready and ready.status != "False" else None
+
+
 def hold(policy: Policy) -> BlockerStatus | None:
     """What it waits for that may take days: an approval that has not been given, or its window."""
     given = {"", *approvals(policy)}

@@ -13,9 +13,10 @@ from msgspec.structs import replace
 
 from service.api.meta import Condition, ObjectKey, span, timestamp
 from service.api.policyset import Counts, EncryptionPolicySet, RawPolicy, Remark, SetStatus, Wave
-from service.fleet.standing import failed_check, hold, holds, is_paused, moment, state
+from service.fleet.standing import at_rest, failed_check, hold, holds, is_paused, moment, state
 from service.fleet.templates import Applied, Template, Write
 from service.fleet.tenants import NAME_TAKEN, Fleet, Tenant
+from service.rotation.work import WAVE, Work, waits_for
 
 RETRY = timedelta(seconds=30)  # after a write that was rejected
 _NAMED = 5
@@ -76,7 +77,7 @@ def health(policy: RawPolicy) -> tuple[Health, str, str]:
     if stalled := holds(policy, "Stalled"):
         return Health.STALLED, stalled.reason, stalled.message
     # While it rotates, Verified is left over from before: the rotation may be the cure.
-    if holds(policy, "Ready"):
+    if at_rest(policy):
         if check := failed_check(policy):
             return Health.STALLED, "VerificationFailed", check.message
         return Health.READY, "", ""
@@ -110,7 +111,7 @@ class _Member:
 
     @property
     def ready_since(self) -> datetime | None:
-        ready = self.tenant.policy and holds(self.tenant.policy, "Ready")
+        ready = self.tenant.policy and at_rest(self.tenant.policy)
         return moment(ready.last_transition_time) if ready else None
 
 
@@ -265,7 +266,8 @@ class _Waves:
             tuple(each.following(self.owner.status.conditions, self.now) for each in conditions),
         )
         written = {write.tenant.key for write in self.writes}
-        revocations = (self.template.revocation(t) for t in self.fleet.tenants if t.key not in written)
+        ahead = () if waits_for(Work.REVOCATION, WAVE) else self.fleet.tenants
+        revocations = (self.template.revocation(tenant) for tenant in ahead if tenant.key not in written)
         return Decision(
             self.writes, list(filter(None, revocations)), status, reason, min(self.wakes, default=None)
         )
@@ -276,7 +278,7 @@ class _Waves:
             if not (counts.total or counts.skipped):
                 return Reason.UP_TO_DATE, "No workload matches the selectors"
             said = f"{counts.ready} of {counts.total} policies have the template and are Ready"
-            said += f", and {counts.skipped} more workloads are left alone" * bool(counts.skipped)
+            said += f", and {counts.skipped} more workloads are left alone" if counts.skipped else ""
             return Reason.INCOMPLETE if faults else Reason.UP_TO_DATE, said + first
         where = f"Wave {wave.number} of {wave.count}"
         if self._is_halted():

@@ -15,7 +15,7 @@ from service.census.datastore import Census, Check
 from service.etcd.values import Access, EtcdError, Remains
 from service.kube.client import Client, UnexpectedReply, decode
 from service.kube.resources import NAMESPACES
-from service.rotation.snapshot import ErasureReport
+from service.rotation.sweep import ErasureReport
 
 log = structlog.get_logger()
 

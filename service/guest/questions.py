@@ -19,9 +19,9 @@ from service.kube.lines import LineSplitter
 from service.kube.resources import LEASES
 from service.kube.transport import Request
 from service.rotation.actions import AskPods
+from service.rotation.facts import Answers
 from service.rotation.ghosts import IdentityLease
 from service.rotation.ownership import Whereabouts
-from service.rotation.snapshot import Answers
 from service.workloads import attestation, versions
 from service.workloads.attestation import Attestation, Counters
 

@@ -1,12 +1,10 @@
 """Has a guest's apiservers read every encrypted object. One that cannot be decrypted fails the whole list."""
 
-import re
 from collections.abc import Sequence
 from contextlib import suppress
 
 import anyio
 
-from service.api.meta import NO_KEY
 from service.census.witness import Reading
 from service.guest.access import Guest
 from service.guest.coverage import covered
@@ -71,5 +69,5 @@ async def _list(server: Client, resources: Sequence[Resource]) -> Reading:
 
 def _failed(error: KubeError) -> Reading:
     if isinstance(error, ApiError) and error.undecryptable:
-        return Reading(error.cause, lacks_key=bool(re.search(NO_KEY, error.cause)))
+        return Reading(error.cause, lacks_key=error.lacks_key)
     return Reading(unknown=str(error)[:500])

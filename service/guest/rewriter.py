@@ -3,6 +3,7 @@
 import itertools
 import time
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import anyio
 
@@ -13,12 +14,24 @@ from service.kube.errors import ApiError, Conflict, NotFound, Throttled, Transpo
 from service.kube.resources import Resource
 from service.kube.transport import TIMEOUT, Request
 
-NOT_SERVED = "its resource is no longer served"
-
 _ATTEMPTS = 3
 _RETRY_SECONDS = 5  # an object that is slow to fail, as behind a dead webhook, waits for the next round
 _THROTTLED_ATTEMPTS = 30
 _QUERY = {"fieldManager": FIELD_MANAGER}
+
+
+class Unwritten(NamedTuple):
+    """Why an object could not be rewritten."""
+
+    cause: str
+    lacks_key: bool = False
+
+    @classmethod
+    def of(cls, error: ApiError) -> "Unwritten":
+        return cls(error.cause, error.lacks_key)
+
+
+NOT_SERVED = Unwritten("its resource is no longer served")
 
 
 class Rewriter:
@@ -37,8 +50,8 @@ class Rewriter:
         """How many objects the guest can take at once, for now."""
         return self._window.size
 
-    async def rewrite(self, resource: Resource, key: ObjectKey) -> str | None:
-        """Returns why the object could not be rewritten. Raises if the guest cannot be reached."""
+    async def rewrite(self, resource: Resource, key: ObjectKey) -> Unwritten | None:
+        """Returns None if it was rewritten, or is gone. Raises if the guest cannot be reached."""
         request = Request("PATCH", resource.path(*key), _QUERY, b"[]", JSON_PATCH, METADATA, self._timeout)
         failures = throttles = 0
         while True:
@@ -49,7 +62,7 @@ class Rewriter:
             if isinstance(error, Throttled):
                 self._window.back_off()
                 if (throttles := throttles + 1) == _THROTTLED_ATTEMPTS:
-                    return error.cause
+                    return Unwritten.of(error)
                 await anyio.sleep(error.retry_after)
                 continue
             if isinstance(error, TransportError) or error.code > 500:
@@ -74,11 +87,13 @@ class Rewriter:
         finally:
             self._own.release()
 
-    async def _explain(self, write: Request, key: ObjectKey, error: ApiError | TransportError) -> str | None:
+    async def _explain(
+        self, write: Request, key: ObjectKey, error: ApiError | TransportError
+    ) -> Unwritten | None:
         """A read tells a deleted object from one whose Namespace is gone, which also answers 404 to a
         write, and a guest that is down from a write that hangs in a webhook."""
         if isinstance(error, ApiError) and not isinstance(error, NotFound):
-            return error.cause
+            return Unwritten.of(error)
         answer = await _attempt(
             next(self._servers), Request("GET", write.path, accept=METADATA, timeout=self._timeout)
         )
@@ -87,12 +102,12 @@ class Rewriter:
         if isinstance(answer, NotFound):
             return None if answer.details.name == key.name else NOT_SERVED
         if answer:
-            return answer.cause
+            return Unwritten.of(answer)
         if isinstance(error, TransportError):
-            return str(error).removeprefix(f"{write}: ")
+            return Unwritten(str(error).removeprefix(f"{write}: "))
         if error.details.kind == "namespaces":
-            return f"its Namespace is gone; create Namespace {key.namespace} again"
-        return error.cause
+            return Unwritten(f"its Namespace is gone; create Namespace {key.namespace} again")
+        return Unwritten.of(error)
 
 
 async def _attempt(server: Client, request: Request) -> ApiError | TransportError | None:

@@ -1,6 +1,5 @@
 """The sweep: rewrites every stored object of the encrypted resources, for as long as that takes."""
 
-import re
 from collections.abc import AsyncIterator, Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -9,7 +8,7 @@ import anyio
 import structlog
 
 from service.api.blockers import Blocker, Reason
-from service.api.meta import NO_KEY, Named, ObjectKey
+from service.api.meta import Named, ObjectKey
 from service.api.policy import Progress
 from service.census.datastore import Census, Check
 from service.guest import etcd
@@ -18,13 +17,13 @@ from service.guest.coverage import covered
 from service.guest.crew import work_through
 from service.guest.listing import names
 from service.guest.mark import Marker
-from service.guest.rewriter import NOT_SERVED, Rewriter
+from service.guest.rewriter import NOT_SERVED, Rewriter, Unwritten
 from service.keys.canary import Marking
 from service.kube.client import Client, connect
 from service.kube.errors import ApiError, KubeError
 from service.kube.resources import NAMESPACES, Resource
 from service.kube.transport import TIMEOUT
-from service.rotation.snapshot import SweepReport
+from service.rotation.sweep import SweepReport
 
 log = structlog.get_logger()
 
@@ -59,8 +58,9 @@ class Sweep:
         self._shared = shared
         self._on_rewrite = on_rewrite
         self._waiting = plan.delay > 0
-        self._failed: dict[tuple[Resource, ObjectKey], str] = {}
+        self._failed: dict[tuple[Resource, ObjectKey], Unwritten] = {}
         self._gaps: dict[str, Blocker] = {}  # what the last pass could not even list
+        self._keyless: set[str] = set()  # those of the gaps that a missing key caused
         self._overflowed = False
         self._marker = Marker(plan.marking)
         self._census: Census | None = None
@@ -70,7 +70,9 @@ class Sweep:
     @property
     def report(self) -> SweepReport:
         blockers, restarted = self.blockers, self._marker.restarted
-        lacks_key = any(re.search(NO_KEY, blocker.message) for blocker in blockers)
+        lacks_key = bool(self._keyless & self._gaps.keys()) or any(
+            each.lacks_key for each in self._failed.values()
+        )
         return SweepReport(
             self._whole_at, blockers, self.progress, self._mark, lacks_key, restarted, self._census
         )
@@ -85,8 +87,8 @@ class Sweep:
             ]
         failed = list(self._failed.items())
         blockers = [
-            Blocker(Reason.SWEEP_BLOCKED, f"Cannot rewrite {resource} {key}: {cause}")
-            for (resource, key), cause in failed[:_SHOWN_FAILURES]
+            Blocker(Reason.SWEEP_BLOCKED, f"Cannot rewrite {resource} {key}: {why.cause}")
+            for (resource, key), why in failed[:_SHOWN_FAILURES]
         ]
         if len(failed) > _SHOWN_FAILURES:
             more = f"{'Over ' * self._overflowed}{len(failed) - _SHOWN_FAILURES}"
@@ -122,6 +124,7 @@ class Sweep:
                             self._whole_at = anyio.current_time()
                 except* KubeError as errors:
                     self._gaps[""] = Blocker(Reason.SWEEP_FAILED, f"The sweep failed: {_first(errors)}")
+                    self._note_cause("", _first(errors))
                 if self._whole_at is not None:
                     return
                 if blockers := self.blockers:
@@ -140,6 +143,10 @@ class Sweep:
         return bool(
             stranded and stranded & set(map(str, (await covered(server, self.plan.patterns)).resources))
         )
+
+    def _note_cause(self, gap: str, error: BaseException) -> None:
+        lacks_key = isinstance(error, ApiError) and error.lacks_key
+        self._keyless = self._keyless | {gap} if lacks_key else self._keyless - {gap}
 
     def _must_list_again(self) -> bool:
         # Only discovery can tell a CRD that was deleted from one that has changed its versions.
@@ -167,7 +174,7 @@ class Sweep:
                     )
         for gone in earlier_failures:
             self._failed.pop(gone, None)
-        self._gaps = gaps
+        self._gaps, self._keyless = gaps, self._keyless & gaps.keys()
 
     async def _objects(
         self,
@@ -196,6 +203,7 @@ class Sweep:
                 reason = Reason.SWEEP_FAILED if error.code in _PASSING else Reason.SWEEP_BLOCKED
                 if len(gaps) < _REMEMBERED_FAILURES:
                     gaps[what] = Blocker(reason, f"Cannot list {what}: {error.cause}")
+                    self._note_cause(what, error)
                 # One object that cannot be decrypted fails the whole list. Spare the other namespaces.
                 if error.code == 500 and resource.namespaced and namespace is None:
                     scopes += [

@@ -8,7 +8,7 @@ import structlog
 from anyio.abc import TaskGroup
 
 from service.guest.sweep import Sweep, SweepPlan
-from service.rotation.snapshot import ErasureReport, SweepReport
+from service.rotation.sweep import ErasureReport, SweepReport
 
 log = structlog.get_logger()
 

@@ -1,29 +1,23 @@
-"""IBM's key list. The config never changes, so the keyring's phases cannot protect its entries; this does.
+"""IBM's key list: the versions of one KMS key, of which the plugin writes with the highest.
 
-The plugin writes with the highest version. An entry that the spec drops stays in the sidecar until a sweep
-under a newer one has just ended.
+To the machine a higher one is a new version of the key, and a dropped one is retired like any key.
 """
 
-from collections.abc import Sequence
-from datetime import datetime, timedelta
-
-import msgspec
+from collections.abc import Iterable, Sequence
 
 from service.api.blockers import Blocked, Reason
 from service.api.hypershift import IbmKey
 from service.hypershift import names
-from service.hypershift.sources import source_of
-from service.keys.keyring import Keyring, Phase
+from service.hypershift.sources import Source, source_of
+from service.keys.keyring import Keyring
 
 KeyList = tuple[IbmKey, ...]
 
-_FRESH = timedelta(seconds=60)
 
-
-def plan(
-    wanted: KeyList, ring: Keyring | None, running: Sequence[KeyList], *, delivered: bool, now: datetime
-) -> tuple[KeyList, str]:
-    """The list for the sidecar, and the trigger of its sweep.
+def held_until_swept(
+    wanted: KeyList, ring: Keyring | None, running: Sequence[KeyList], *, delivered: bool
+) -> KeyList:
+    """The wanted list, and the entries that objects may still be under.
 
     `running` are the lists of the template and the pods. `delivered` says that the template is as the
     keyring has it.
@@ -31,7 +25,7 @@ def plan(
     asked = {entry.key_version: entry for entry in wanted}
     if len(asked) != len(wanted):
         raise Blocked(Reason.INVALID_SPEC, "spec.secretEncryption.kms.ibmcloud.keyList repeats a keyVersion")
-    stored = _stored(ring)
+    stored = source.key_list if (source := _stored(ring)) else ()
     # Pods from before a drop still hold the dropped entry, so only what they write with is taken from them.
     seen = [entry for each in running for entry in (each[-1:] if stored else each)]
     held = {entry.key_version: entry for entry in (*seen, *stored)}
@@ -44,30 +38,25 @@ def plan(
             f"keyList drops or alters keyVersion {writer}, which writes; "
             "put it back as it was and add a higher version, then drop it",
         )
-
-    digest = names.sha256(msgspec.json.encode(wanted))[:16]
-    both = _ordered(asked | leaving)
-    if ring is None or not ring.trigger.startswith(digest):
-        return both, digest
-    at_rest = delivered and ring.phase is Phase.IDLE and not ring.sweep_owed
-    if not (leaving and ring.swept_at):
-        return both, ring.trigger
-    # An entry has come back, or the sweep is so old that etcd may have been restored since.
-    if both != stored or (at_rest and now - ring.swept_at > _FRESH):
-        return both, f"{digest}@{ring.serial}@{ring.swept_at.timestamp():.0f}"
-    return _ordered(asked) if at_rest else both, ring.trigger
+    return ordered((asked | leaving).values())
 
 
-def _stored(ring: Keyring | None) -> KeyList:
+def is_new_version(source: Source, ring: Keyring | None) -> bool:
+    """Whether its list differs from the one that objects may be under."""
+    stored = _stored(ring)
+    written = ring and stored and _may_have_written(ring)
+    return bool(written and stored and (stored.key, stored.key_list) != (source.key, source.key_list))
+
+
+def ordered(entries: Iterable[IbmKey]) -> KeyList:
+    return tuple(sorted(entries, key=lambda entry: entry.key_version))
+
+
+def _stored(ring: Keyring | None) -> Source | None:
     keys = (key for keys in (ring.providers() if ring else {}).values() for key in keys)
-    source = next((source_of(key) for key in keys if key.name == names.IBM_NAME), None)
-    return source.key_list if source else ()
+    return next((source_of(key) for key in keys if key.name == names.IBM_NAME), None)
 
 
 def _may_have_written(ring: Keyring) -> bool:
     ids = (id_ for entry in ring.resources.values() for id_ in (entry.write, *entry.earlier))
     return any(ring.keys[id_].name == names.IBM_NAME for id_ in ids)
-
-
-def _ordered(entries: dict[int, IbmKey]) -> KeyList:
-    return tuple(entries[version] for version in sorted(entries))

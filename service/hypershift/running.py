@@ -9,7 +9,7 @@ from service.api.hypershift import AWS, AZURE, IBM, AwsKey, AzureKey, IbmKey, Ke
 from service.api.meta import Json
 from service.api.workloads import PodSpec
 from service.hypershift import sidecars
-from service.hypershift.sources import Access, Source
+from service.hypershift.sources import PluginAccess, Source
 from service.workloads import podspec
 
 
@@ -25,12 +25,12 @@ def sources_in(containers: Sequence[Json]) -> dict[str, Source]:
     for container in containers:
         name, image = container["name"], images[container["name"]]
         if name.startswith(sidecars.AWS_PREFIX) and (arn := _flag(container, "--key")):
-            access = Access(image, images.get(sidecars.AWS_MINTER, ""), _flag(container, "--region"))
+            access = PluginAccess(image, images.get(sidecars.AWS_MINTER, ""), _flag(container, "--region"))
             found[_flag(container, "--listen")] = Source(KeyStatus(AWS, aws=AwsKey(arn)), access)
         elif name.startswith(sidecars.AZURE_PREFIX):
             socket = _flag(container, "--listen-addr").removeprefix("unix://")
-            found[socket] = _azure(container, Access(image, images.get(sidecars.AZURE_MINTER, "")))
-        elif name == sidecars.IBM_CONTAINER and (source := _ibm(container, Access(image))):
+            found[socket] = _azure(container, PluginAccess(image, images.get(sidecars.AZURE_MINTER, "")))
+        elif name == sidecars.IBM_CONTAINER and (source := _ibm(container, PluginAccess(image))):
             found[_variable(container, "UNIX_SOCKET_PATH")] = source
     return found
 
@@ -43,7 +43,7 @@ def served_keys(containers: Sequence[Json]) -> dict[str, set[str]]:
     }
 
 
-def _azure(container: Json, access: Access) -> Source:
+def _azure(container: Json, access: PluginAccess) -> Source:
     key = AzureKey(*(_flag(container, flag) for flag in ("--keyvault-name", "--key-name", "--key-version")))
     client, tenant = _variable(container, "AZURE_CLIENT_ID"), _variable(container, "AZURE_TENANT_ID")
     managed_hsm = bool({"--managed-hsm", "--managed-hsm=true"} & set(container.get("args", [])))
@@ -52,7 +52,7 @@ def _azure(container: Json, access: Access) -> Source:
     )
 
 
-def _ibm(container: Json, access: Access) -> Source | None:
+def _ibm(container: Json, access: PluginAccess) -> Source | None:
     try:
         listed = msgspec.json.decode(_variable(container, "KP_DATA_JSON"), type=dict[int, IbmKey])
     except msgspec.DecodeError:

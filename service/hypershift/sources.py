@@ -16,7 +16,7 @@ _SOCKETS = {
 }
 
 
-class Access(Model, frozen=True):
+class PluginAccess(Model, frozen=True):
     """How a sidecar reaches its cloud. None of it decides which key it is."""
 
     image: str = ""
@@ -29,7 +29,7 @@ class Access(Model, frozen=True):
 
 class Source(Model, frozen=True):
     key: KeyStatus
-    access: Access = Access()
+    access: PluginAccess = PluginAccess()
     managed_hsm: bool = False
     key_list: tuple[IbmKey, ...] = ()  # all that IBM's one sidecar holds, by version
 

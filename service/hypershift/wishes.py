@@ -7,7 +7,7 @@ from service.api import hypershift
 from service.api.blockers import Blocked, Reason
 from service.api.hypershift import AWS, AZURE, IBM, HostedControlPlane, KeyStatus, Kms
 from service.hypershift import names, sidecars
-from service.hypershift.sources import Access, Source
+from service.hypershift.sources import PluginAccess, Source
 from service.keys.key import Key
 
 AESCBC_RESOURCES = ("secrets",)
@@ -71,7 +71,7 @@ def filled(value: str, field: str) -> str:
 def _aws(plane: HostedControlPlane, kms: Kms, images: Images) -> KmsWish:
     spec, path = kms.aws, "secretEncryption.kms.aws"
     override = plane.metadata.annotations.get(hypershift.AWS_IMAGE_ANNOTATION, "")
-    access = Access(
+    access = PluginAccess(
         _image(override or images.aws, "--aws-kms-image"),
         _image(images.token_minter, "--token-minter-image"),
         filled(spec.region, f"{path}.region"),
@@ -88,9 +88,9 @@ def _aws(plane: HostedControlPlane, kms: Kms, images: Images) -> KmsWish:
 
 def _azure(plane: HostedControlPlane, kms: Kms, images: Images) -> KmsWish:
     spec, path = kms.azure, "secretEncryption.kms.azure"
-    access = Access(_image(images.azure, "--azure-kms-image"))
+    access = PluginAccess(_image(images.azure, "--azure-kms-image"))
     if spec.workload_identity:
-        access = Access(
+        access = PluginAccess(
             access.image,
             _image(images.token_minter, "--token-minter-image"),
             client_id=filled(spec.workload_identity.client_id, f"{path}.workloadIdentity.clientID"),
@@ -121,7 +121,7 @@ def _ibm(plane: HostedControlPlane, kms: Kms, images: Images) -> KmsWish:
     if spec.auth.type == "Unmanaged":
         secret = filled(spec.auth.unmanaged.credentials.name, f"{path}.auth.unmanaged.credentials.name")
     override = plane.metadata.annotations.get(hypershift.IBM_IMAGE_ANNOTATION, "")
-    access = Access(
+    access = PluginAccess(
         _image(override or images.ibmcloud, "--ibmcloud-kms-image"),
         region=filled(spec.region, f"{path}.region"),
         credentials=secret,

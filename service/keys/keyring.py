@@ -147,6 +147,7 @@ class EtcdRecord(Model, frozen=True):
     unswept: tuple[str, ...] = ()  # the patterns with objects that no sweep reaches
     erased_at: datetime | None = None
     remains: str = ""  # what an erasure could not remove
+    erases_at_once: bool = False  # the sweep was for a new key or a revocation, so no window holds it up
 
 
 class Keyring(Model, frozen=True, kw_only=True):

@@ -6,6 +6,7 @@ from datetime import datetime
 
 from msgspec.structs import replace
 
+from service.keys import targets
 from service.keys.canary import Mark, is_restored
 from service.keys.key import PLAINTEXT
 from service.keys.keyring import ARCHIVE_LIMIT, Entry, Keyring
@@ -27,7 +28,7 @@ def put_back(
 ) -> Keyring:
     """Brings back the retired keys that objects may need, until a sweep has moved those.
 
-    `read` names the KMS keys that a pod has read with since the last sweep.
+    `read` names the KMS keys that a pod has read with since the last sweep, or that the spec asks for.
     """
     named = set(mark.keys) if mark and is_restored(ring, mark) else set()
     resources = {}
@@ -37,7 +38,9 @@ def put_back(
         needed = []
         for key in (ring.keys[id_] for id_ in entry.retired):
             if key.kms:  # a dead plugin would keep every pod unready, so something has to point to it
-                wanted = lacks_key and (key.id in (*likely, *entry.leaving) or key.name in read)
+                wanted = lacks_key and bool(
+                    key.id in (*likely, *entry.leaving) or {key.name, key.base.name} & {*read}
+                )
             else:
                 wanted = lacks_key or (key.id in likely and not ring.is_revoked(key))
             needed += [key.id] if wanted else []
@@ -51,7 +54,7 @@ def put_back(
     )
 
 
-def with_written_target(ring: Keyring, mark: Mark | None, read: Collection[str]) -> Keyring:
+def with_written_target(ring: Keyring, read: Collection[str], mark: Mark | None = None) -> Keyring:
     """A keyring that was restored does not know that its target went on to write, and would give it up.
 
     `read` names the keys that the pods have found objects under.
@@ -75,11 +78,13 @@ def missing(ring: Keyring, wish: Wish) -> list[str]:
 
 
 def has_excess(ring: Keyring, wish: Wish) -> bool:
-    return any(_excess(ring, entry, wish) for entry in ring.resources.values())
+    return bool(wish.after_sweep) or any(_excess(ring, entry, wish) for entry in ring.resources.values())
 
 
 def without_excess(ring: Keyring, wish: Wish) -> Keyring:
     """Only ever straight after a whole sweep."""
+    if wish.after_sweep:
+        ring = targets.mended(ring, wish.after_sweep, first_contact=False)
     resources = {}
     for pattern, entry in ring.resources.items():
         leaving = _excess(ring, entry, wish)

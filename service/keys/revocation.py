@@ -51,7 +51,7 @@ def refuse(ring: Keyring, key: Key, names: Collection[str]) -> None:
         return
     ref = next((each.ref for each in ring.revoked if each.material == key.material), key.ref)
     remedy = "name another KMS key" if key.kms else "put new bytes in its Secret"
-    still = ", and goes on writing until you do" * writes(ring)
+    still = ", and goes on writing until you do" if writes(ring) else ""
     raise Blocked(
         Reason.KEY_REVOKED, f"spec.key is the revoked {ref}; {remedy}. It is never chosen again{still}"
     )

@@ -17,3 +17,7 @@ class Wish:
     # HyperShift's layout: key names are fixed, a config has room for two keys, and plaintext stays readable.
     fixed_layout: bool = False
     backup_keys: tuple[Key, ...] = ()  # readable until the first whole sweep
+
+    # For a KMS key whose settings list its versions, and that has no key_id to tell of them.
+    new_version: bool = False  # `key` writes with another than the keyring's copy does
+    after_sweep: Key | None = None  # `key` without the versions that only a whole sweep may take out

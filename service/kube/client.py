@@ -217,6 +217,7 @@ class Client:
         options = {
             "preconditions": {"uid": if_uid, "resourceVersion": if_version},
             "gracePeriodSeconds": grace_seconds,
+            "propagationPolicy": "Background",  # or a Job would leave its pods behind
         }
         with suppress(NotFound):
             await self.send(

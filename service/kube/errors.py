@@ -4,7 +4,7 @@ import re
 
 import msgspec
 
-from service.api.meta import NO_KEY, Model
+from service.api.meta import Model
 
 BAD_CERTIFICATE = "certificate was not accepted"  # in the text of every CertificateError
 
@@ -63,6 +63,11 @@ class ApiError(KubeError):
     def undecryptable(self) -> bool:
         return self.code == 500 and bool(re.search(_UNDECRYPTABLE, self.cause))
 
+    @property
+    def lacks_key(self) -> bool:
+        """Whether a value is undecryptable because no key in the apiserver's config fits it."""
+        return self.undecryptable and bool(re.search(_NO_KEY, self.cause))
+
 
 class NotFound(ApiError):
     pass
@@ -83,8 +88,10 @@ class Throttled(ApiError):
 _QUOTED = 4000
 _BY_CODE = {404: NotFound, 409: Conflict, 410: Expired, 429: Throttled}
 
+# What an apiserver says of a stored value whose key is not in its config.
+_NO_KEY = r"no matching (?:key|prefix) (?:was )?found|identity transformer tried to read encrypted data"
 _UNDECRYPTABLE = (
-    rf'unable to transform key "[\w/.:@-]{{1,600}}"|{NO_KEY}|failed to decrypt DEK'
+    rf'unable to transform key "[\w/.:@-]{{1,600}}"|{_NO_KEY}|failed to decrypt DEK'
     r"|corrupt object, Code: [0-9]+, Key: [\w/.:@-]{1,600}|not transformable"
 )
 # A webhook or a validator may quote the object that it refuses. Where that could be Secret data,

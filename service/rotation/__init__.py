@@ -1,1 +1,1 @@
-"""The rotation protocol, with no I/O: keys, the keyring, configs, the gate's verdict and the next step."""
+"""The rotation protocol, with no I/O. Start at `reconcile`: facts go in, are judged, and a plan comes out."""

@@ -19,7 +19,7 @@ from service.workloads.writes import Write
 
 @dataclass(frozen=True, slots=True)
 class AskPods:
-    """Comes alone. The reconcile is then run again, with the answers in its snapshot."""
+    """Comes alone. The reconcile is then run again, with the answers among its facts."""
 
     pods: Sequence[Pod]
     gate: bool  # also list the guest's identity Leases, and then the pods again
@@ -107,6 +107,16 @@ class CreateJob:
 
     body: Json = field(repr=False)
 
+    @property
+    def name(self) -> str:
+        return str(self.body["metadata"]["name"])
+
+
+@dataclass(frozen=True, slots=True)
+class DeleteJob:
+    name: str
+    if_uid: str
+
 
 @dataclass(frozen=True, slots=True)
 class CancelSweep:
@@ -114,8 +124,8 @@ class CancelSweep:
 
 
 Question = AskPods | ReadAll | TryKey
-Background = StartSweep | StartErasure | CancelSweep
-Action = TakeSlot | ClaimGuest | RemoveTrials | StoreKeyring | Write | CreateJob | Background
+InGuest = ClaimGuest | RemoveTrials | StartSweep | StartErasure | CancelSweep
+Action = TakeSlot | StoreKeyring | Write | CreateJob | DeleteJob | InGuest
 
 
 class Cause(Enum):

@@ -1,23 +1,49 @@
-"""What a reconcile comes to, and how that is put together, also when a read or an action fails."""
+"""What a reconcile comes to: its status, its slot and its next run, also when a read or an action fails."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from datetime import timedelta
-from typing import Any
+from enum import Enum, auto
 
 from service.api.blockers import Blocker, Reason
-from service.keys.key import Entropy
+from service.keys.keyring import Phase
 from service.keys.revision import Revision
-from service.rotation import pacing
-from service.rotation.actions import Action, CancelSweep, Cause, CreateJob, Failure, StoreKeyring
-from service.rotation.machine import Observed
-from service.rotation.memory import Memory, Rejection
-from service.rotation.snapshot import ErasureReport, Now, Snapshot, SweepReport
+from service.rotation import work
+from service.rotation.actions import Action, Cause, CreateJob, DeleteJob, Failure, StoreKeyring
+from service.rotation.facts import Facts, Memory, Now, Rejection
+from service.rotation.judge import Judgement
 from service.rotation.status import NOT_CHECKED, Announced, Notice, Status, Verification
-from service.rotation.view import departures
+from service.rotation.sweep import Background
+from service.rotation.work import Urgency, Work
 from service.workloads.writes import PatchWorkload
 
+_PROGRESS_SECONDS = 2.0
+_UNREADY_POLL = 10.0  # an apiserver that cannot read its own objects exits after 30 s
+_MIN_POLL, _MAX_POLL = 3.0, 30.0
+_MIN_SERIAL_POLL = 10.0  # to find its config that way, a pod has to render all its metrics three times
 _LATE_SECONDS = 60  # that a check may take
+_SLOT_SECONDS = 1800  # a phase or a hook that takes longer stops counting toward the limit
+_AWAITED = (Reason.OUTSIDE_WINDOW, Reason.AWAITING_APPROVAL)  # a timer or a watch tells when these end
+_PARKED = (Reason.AWAITING_APPROVAL, Reason.PAUSED, Reason.SCALED_TO_ZERO, Reason.KEYRING_MOVED)
+
+
+@dataclass(frozen=True, slots=True)
+class Requeue:
+    after: float | None = None  # None: nothing is due before the next resync
+    urgency: Urgency = Urgency.IDLE
+    retry: bool = False  # after the rate limiter's delay
+
+
+_RETRY = Requeue(retry=True)
+
+
+class Slot(Enum):
+    """Among the rotations that may run at once."""
+
+    HOLD = auto()
+    KEEP = auto()  # as it is, since nothing is known
+    WAIT = auto()
+    RELEASE = auto()
 
 
 @dataclass(frozen=True, slots=True)
@@ -27,136 +53,166 @@ class Decision:
     memory: Memory
     actions: Sequence[Action]
     status: Status
-    requeue: pacing.Requeue
-    seen: Observed | None = None  # what the state machine was told, from which `plan` looks ahead
+    requeue: Requeue
+    slot: Slot
+    seen: Judgement | None = None  # if the machine's step was taken. `plan` looks ahead from it
     revision: Revision | None = None  # the one that the actions deliver
     stale: bool = False  # a write met a newer object, so of the status only the notices are worth telling
 
 
-def cut_short(
-    snapshot: Snapshot, before: Memory, now: Now, decision: Decision, done: int, failure: Failure
+def conclude(
+    facts: Facts, memory: Memory, background: Background, actions: Sequence[Action], status: Status
 ) -> Decision:
+    """Adds to the status all that does not depend on the step."""
+    memory = replace(memory, sweep=background.sweep, voided=background.voided)
+    pods = facts.replicas.pods if facts.replicas else ()
+    status = replace(
+        _with_schedule(facts, status),
+        verification=_verification(facts, memory),
+        unconfirmed=memory.unconfirmed,
+        restarted=memory.voided,
+        vanished=facts.departures(memory.leaseless).untraceable,
+        terminating=tuple(pod.metadata.uid for pod in pods if pod.terminating),
+        notices=[*status.notices, *_notices(memory, background)],
+    )
+    return _paced(facts, memory, actions, status)
+
+
+def blocked(
+    facts: Facts,
+    memory: Memory,
+    background: Background,
+    why: Blocker | None,
+    actions: Sequence[Action] = (),
+    notices: Sequence[Notice] = (),
+) -> Decision:
+    """A sweep outlasts a failed read. Whether it still counts is judged once reads work again."""
+    if facts.request.paused or (why and why.reason.stalls):
+        background = background.stopped()
+    if why and why.reason.stalls:
+        memory = unable_to_verify(memory, why, facts.now)
+    status = Status(facts.ring, blockers=[why] if why else [], notices=notices)
+    return conclude(facts, memory, background, [*background.actions, *actions], status)
+
+
+def unable_to_verify(memory: Memory, why: Blocker, now: Now) -> Memory:
+    """A check that passed before says nothing of a guest that we have lost hold of."""
+    verification = Verification(None, why.reason, why.message, now.wall)
+    return replace(memory, verification=verification, next_check=now.clock)
+
+
+def cut_short(facts: Facts, decision: Decision, done: int, failure: Failure) -> Decision:
     """What holds if the first `done` actions were performed, and the next one failed."""
     performed, failed = decision.actions[:done], decision.actions[done]
-    memory = replace(decision.memory, announced=before.announced)
-    if not any(isinstance(action, CancelSweep) for action in performed):
-        memory = replace(
-            memory, sweep=before.sweep, voided=before.voided
-        )  # the next reconcile judges it again
-    blocker = Blocker(Reason.API_ERROR, failure.message)
-    if isinstance(failed, CreateJob):
-        message = f"Job {failed.body['metadata']['name']}, for a hook, cannot be made: {failure.message}"
-        blocker = Blocker(Reason.HOOK_FAILED, message) if failure.cause is Cause.REJECTED else blocker
+    memory = replace(decision.memory, announced=facts.memory.announced)
+    if seen := decision.seen:  # what the step would have done to the sweep comes after its writes
+        memory = replace(memory, sweep=seen.background.sweep, voided=seen.background.voided)
+    blocker, rejected = Blocker(Reason.API_ERROR, failure.message), failure.cause is Cause.REJECTED
+    if isinstance(failed, CreateJob | DeleteJob):
+        message = f"Job {failed.name}, for a hook, cannot be made: {failure.message}"
+        blocker = Blocker(Reason.HOOK_FAILED, message) if rejected else blocker
     elif revision := decision.revision:
         memory = replace(memory, reverts=replace(memory.reverts, delivered=""))
-        if failure.cause is Cause.REJECTED and not isinstance(failed, StoreKeyring):
+        if rejected and not isinstance(failed, StoreKeyring):
             blocker = Blocker(Reason.DELIVERY_REJECTED, f"The new revision was refused: {failure.message}")
             if isinstance(failed, PatchWorkload) and failed.if_version is None:
-                memory = replace(memory, rejection=Rejection(revision.encoded_plugins, blocker, now.clock))
-    stored = (action.ring for action in performed if isinstance(action, StoreKeyring))
-    status = replace(
-        decision.status, ring=next(stored, snapshot.ring), settled=False, blockers=[blocker], notices=()
-    )
-    result = _concluded(snapshot, memory, now, performed, status)
+                memory = replace(
+                    memory, rejection=Rejection(revision.encoded_plugins, blocker, facts.now.clock)
+                )
+    ring = next((action.ring for action in performed if isinstance(action, StoreKeyring)), facts.ring)
+    status = replace(decision.status, ring=ring, settled=False, blockers=[blocker], notices=())
+    result = _paced(facts, memory, performed, status)
     retry = blocker.reason is Reason.API_ERROR or memory.rejection != decision.memory.rejection
-    return replace(
-        result, requeue=pacing.RETRY if retry else result.requeue, stale=failure.cause is Cause.CONFLICT
-    )
+    return replace(result, requeue=_RETRY if retry else result.requeue, stale=failure.cause is Cause.CONFLICT)
 
 
-def _concluded(
-    snapshot: Snapshot, memory: Memory, now: Now, actions: Sequence[Action], status: Status
-) -> Decision:
+# The status.
+
+
+def _with_schedule(facts: Facts, status: Status) -> Status:
+    intent, ring, now = facts.intent, status.ring, facts.now.wall
+    if intent and intent.schedule and ring:
+        start = intent.schedule.next_start(ring)
+        opens = intent.at_open_hours(earliest := max(start, now))
+        due = intent.at_open_hours(intent.schedule.due(ring))
+        status = replace(status, due=due, next_start=opens if opens > earliest else start)
+    if intent and status.waits_for(Reason.OUTSIDE_WINDOW):
+        return replace(status, next_start=intent.at_open_hours(now))
+    return status
+
+
+def _verification(facts: Facts, memory: Memory) -> Verification | None:
+    last, now = memory.verification or facts.request.verification, facts.now.wall
+    if unreadable := memory.unreadable:
+        return Verification(False, unreadable.reason, unreadable.message, now)
+    lasts = timedelta(seconds=2 * facts.intervals.verify + _LATE_SECONDS)
+    if last and last.passed and now - last.time > lasts:
+        return Verification(None, NOT_CHECKED, "The last check is too long ago", now)
+    return last
+
+
+def _notices(memory: Memory, background: Background) -> Iterator[Notice]:
+    for why in background.restarts:
+        yield Notice("SweepRestarted", f"The sweep has to start again: {why}")
+    if pod := memory.leaseless:
+        message = (
+            f"{pod} has no identity Lease, so an apiserver that outlives its pod cannot be seen; "
+            "a pod that vanishes will need approval"
+        )
+        yield Notice("NoIdentityLease", message, warning=True)
+
+
+# The pace.
+
+
+def _paced(facts: Facts, memory: Memory, actions: Sequence[Action], status: Status) -> Decision:
     if status.ring:
-        news = (memory.announced or Announced.of(snapshot.ring)).news(status.ring)
+        news = (memory.announced or Announced.of(facts.ring)).news(status.ring)
         status = replace(status, notices=[*status.notices, *news])
         memory = replace(memory, announced=Announced.of(status.ring))
-    if (waiting_for := hash((snapshot.request.generation, *status.blockers))) != memory.waiting_for:
-        memory = replace(memory, waiting_for=waiting_for, waiting_since=now.clock)
-    return Decision(memory, actions, status, pacing.next_run(status, memory, now))
+    if (waiting_for := hash((facts.request.generation, *status.blockers))) != memory.waiting_for:
+        memory = replace(memory, waiting_for=waiting_for, waiting_since=facts.now.clock)
+    requeue = Requeue(_delay(status, memory, facts.now), _urgency(status, memory))
+    slot = _slot(status, memory, facts.now)
+    return Decision(memory, actions, status, _RETRY if status.waits_for(Reason.API_ERROR) else requeue, slot)
 
 
-class Draft:
-    """A decision in the making. By itself it is all that is needed if the snapshot is not whole."""
+def _delay(status: Status, memory: Memory, now: Now) -> float | None:
+    """Watches wake us for what changes in the management cluster. What changes in a guest must be polled."""
+    if memory.sweep and memory.sweep.servers and not status.blockers:
+        return _PROGRESS_SECONDS
+    if status.waits_for(Reason.AWAITING_SLOT):
+        return None
+    idle = not status.ring or status.ring.phase is Phase.IDLE
+    awaits = idle and status.blockers and all(each.reason in _AWAITED for each in status.blockers)
+    if not (status.settled or awaits):
+        least = _MIN_SERIAL_POLL if status.ring and status.ring.names_serial else _MIN_POLL
+        return max(least, min((now.clock - memory.waiting_since) / 30, _MAX_POLL), memory.back_off(now.clock))
+    delays = [(memory.next_check or 0) - now.clock]
+    if memory.unready:
+        delays.append(max(_UNREADY_POLL, memory.back_off(now.clock)))
+    if status.next_start and status.next_start > now.wall:
+        delays.append((status.next_start - now.wall).total_seconds())
+    return max(min(delays), 1)
 
-    def __init__(self, snapshot: Snapshot, memory: Memory, now: Now, entropy: Entropy) -> None:
-        self.snapshot, self.memory, self.now, self.entropy = snapshot, memory, now, entropy
-        self.request, self.ring = snapshot.request, snapshot.ring
-        self.actions: list[Action] = []
-        self.notices: list[Notice] = []
-        self.sweep = snapshot.background if isinstance(snapshot.background, SweepReport) else None
-        self.erasure = snapshot.background if isinstance(snapshot.background, ErasureReport) else None
-        if not (self.sweep and memory.sweep and memory.sweep.servers):
-            self.interrupt_sweep()
 
-    def remember(self, **changes: Any) -> None:
-        self.memory = replace(self.memory, **changes)
+def _urgency(status: Status, memory: Memory) -> Urgency:
+    if memory.silent_since is not None:
+        return Urgency.SILENT
+    if status.settled or status.stall or status.waits_for(*_PARKED):
+        return Urgency.IDLE
+    return work.urgency(Work.ERASURE if status.waits_for(Reason.ERASING) else work.under_way(status.ring))
 
-    def blocked(self, blocker: Blocker | None) -> Decision:
-        """A sweep outlasts a failed read. Whether it still counts is judged once reads work again."""
-        if self.request.paused or (blocker and blocker.reason.stalls):
-            self.end_sweep()
-            self.end_erasure()
-        if blocker and blocker.reason.stalls:
-            self.cannot_verify(blocker)
-        return self.conclude(Status(self.ring, blockers=[blocker] if blocker else []))
 
-    def cannot_verify(self, why: Blocker) -> None:
-        """A check that passed before says nothing of a guest that we have lost hold of."""
-        self.remember(verification=Verification(None, why.reason, why.message, self.now.wall))
-        self.remember(next_check=self.now.clock)
-
-    def interrupt_sweep(self, why: str = "") -> None:
-        self.actions += [CancelSweep(why)] if self.sweep else []
-        self.sweep, sweep = None, self.memory.sweep
-        self.remember(sweep=replace(sweep, servers=frozenset()) if sweep else None)
-
-    def void_sweep(self, why: str) -> None:
-        if self.memory.sweep:
-            self.interrupt_sweep(why)
-            self.remember(sweep=None)
-            self.say_why_again(why)
-
-    def say_why_again(self, why: str) -> None:
-        self.remember(voided=why)
-        self.notices.append(Notice("SweepRestarted", f"The sweep has to start again: {why}"))
-
-    def end_sweep(self) -> None:
-        self.interrupt_sweep()
-        self.remember(sweep=None, voided="")
-
-    def end_erasure(self) -> None:
-        self.actions += [CancelSweep()] if self.erasure else []
-        self.erasure = None
-
-    def conclude(self, status: Status) -> Decision:
-        replicas, intent, ring = self.snapshot.replicas, self.snapshot.intent, status.ring
-        if pod := self.memory.leaseless:
-            message = (
-                f"{pod} has no identity Lease, so an apiserver that outlives its pod cannot be seen; "
-                "a pod that vanishes will need approval"
-            )
-            self.notices.append(Notice("NoIdentityLease", message, warning=True))
-        if intent and intent.schedule and ring:
-            start = intent.schedule.next_start(ring)
-            earliest = max(start, self.now.wall)
-            opens = intent.at_open_hours(earliest)
-            due = intent.at_open_hours(intent.schedule.due(ring))
-            status = replace(status, due=due, next_start=opens if opens > earliest else start)
-        if intent and status.waits_for(Reason.OUTSIDE_WINDOW):
-            status = replace(status, next_start=intent.at_open_hours(self.now.wall))
-        verification = self.memory.verification or self.request.verification
-        lasts = timedelta(seconds=2 * self.snapshot.intervals.verify + _LATE_SECONDS)
-        if verification and verification.passed and self.now.wall - verification.time > lasts:
-            verification = Verification(None, NOT_CHECKED, "The last check is too long ago", self.now.wall)
-        if unreadable := self.memory.unreadable:
-            verification = Verification(False, unreadable.reason, unreadable.message, self.now.wall)
-        status = replace(
-            status,
-            verification=verification,
-            restarted=self.memory.voided,
-            vanished=departures(self.snapshot, self.memory.leaseless, self.now.clock).untraceable,
-            terminating=tuple(p.metadata.uid for p in (replicas.pods if replicas else ()) if p.terminating),
-            notices=self.notices,
-        )
-        return _concluded(self.snapshot, self.memory, self.now, self.actions, status)
+def _slot(status: Status, memory: Memory, now: Now) -> Slot:
+    """Work that waits for a person, or has been stuck for long, leaves its slot to another."""
+    ring = status.ring
+    if status.waits_for(Reason.AWAITING_SLOT):
+        return Slot.WAIT
+    if ring is None and status.waits_for(Reason.API_ERROR):
+        return Slot.KEEP
+    if ring and ring.phase is not Phase.IDLE:
+        under_way = (now.wall - ring.phase_since).total_seconds() < _SLOT_SECONDS
+    else:
+        under_way = status.waits_for(Reason.HOOK_RUNNING) and now.clock - memory.waiting_since < _SLOT_SECONDS
+    return Slot.HOLD if under_way and not (status.stall or status.waits_for(*_PARKED)) else Slot.RELEASE

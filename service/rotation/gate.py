@@ -12,10 +12,8 @@ from service.keys.canary import TRIAL_SUFFIX
 from service.keys.revision import short
 from service.rotation import ghosts
 from service.rotation.ghosts import Departures, IdentityLease
-from service.workloads import hosts
 from service.workloads.attestation import Attestation, loaded_by, too_old
 from service.workloads.delivery import Mode
-from service.workloads.hosts import Host
 from service.workloads.replicas import is_outdated
 
 
@@ -42,7 +40,7 @@ class Evidence:
     attestations: Mapping[str, Attestation | str] = field(default_factory=dict)
     leases: Sequence[IdentityLease] | str = "they were not asked for"
     pods_after: Sequence[Pod] | None = None
-    hosts: Sequence[Host] = ()  # one for each static pod
+    undelivered: Sequence[Blocker] = ()  # why a pod that restarted would not load the delivered config
 
     @property
     def active(self) -> list[Pod]:
@@ -51,6 +49,21 @@ class Evidence:
     @property
     def answers(self) -> dict[str, Attestation]:
         return {pod: answer for pod, answer in self.attestations.items() if isinstance(answer, Attestation)}
+
+    @property
+    def counted(self) -> list[tuple[Pod, Attestation]]:
+        """The pods that gave their counts of what they have read."""
+        answers = self.answers
+        return [(p, it) for p in self.active if (it := answers.get(p.name)) and it.reads is not None]
+
+    @property
+    def key_ids(self) -> dict[str, list[str]]:
+        """By KMS name, each that a pod reports."""
+        answers = self.answers.values()
+        return {
+            name: sorted({answer.key_ids[name] for answer in answers if name in answer.key_ids})
+            for name in sorted(self.expected.kms_names)
+        }
 
 
 @dataclass(frozen=True, slots=True)
@@ -66,7 +79,7 @@ class Verdict:
 
 def judge(evidence: Evidence) -> Verdict:
     blockers = judge_objects(evidence) or [
-        *hosts.check_files(evidence.hosts, evidence.expected.config_hash),
+        *evidence.undelivered,
         *check_attestations(evidence),
         *check_kms(evidence),
         *check_leases(evidence),
@@ -75,12 +88,13 @@ def judge(evidence: Evidence) -> Verdict:
     ]
     answers = evidence.answers
     if any(blocker.reason is Reason.POD_NOT_READY for blocker in blockers):
-        blockers += check_kms(evidence)  # which may be why
+        blockers += check_kms(evidence)  # these may be why
+        blockers += (each for each in evidence.undelivered if each.reason.stalls)
     return Verdict(
         open=not blockers,
         blockers=tuple(blockers),
         config_hash=evidence.expected.config_hash,
-        key_ids={} if blockers else {name: ids[0] for name, ids in _key_ids(evidence).items() if ids},
+        key_ids={} if blockers else {name: ids[0] for name, ids in evidence.key_ids.items() if ids},
         loaded=loaded_by(answers),
         too_old=tuple(too_old(answers)),
         unanswered=tuple(
@@ -104,8 +118,6 @@ def check_counters(evidence: Evidence) -> Iterator[Blocker]:
     workload = evidence.workload
     status, wanted = workload.status, workload.spec.replicas
     counters = (status.replicas, status.updated_replicas, status.ready_replicas, status.available_replicas)
-    if workload.is_static:  # each node stands in the list of pods, up or down
-        return
     if wanted == 0:
         yield Blocker(Reason.SCALED_TO_ZERO, f"{workload} wants no replicas")
     elif status.observed_generation != workload.metadata.generation:
@@ -130,7 +142,7 @@ def check_pods(evidence: Evidence) -> Iterator[Blocker]:
         if is_outdated(pod, evidence.expected.annotations):
             yield Blocker(Reason.POD_OUTDATED, f"{pod.name} is on another revision")
         elif not pod.ready:
-            why = f": {pod.status.message}" if evidence.workload.is_static else _failing_container(pod)
+            why = f": {pod.status.message}" if pod.status.message else _failing_container(pod)
             yield Blocker(Reason.POD_NOT_READY, f"{pod.name} is not ready{why}")
 
 
@@ -172,7 +184,7 @@ def check_attestations(evidence: Evidence) -> Iterator[Blocker]:
         else:
             for name in sorted(expected.kms_names - answer.key_ids.keys()):
                 yield Blocker(Reason.KEY_ID_MISMATCH, f"{pod.name} has no key_id from KMS plugin {name} yet")
-    for name, ids in _key_ids(evidence).items():
+    for name, ids in evidence.key_ids.items():
         if len(ids) > 1:
             pods = ", ".join(evidence.answers)
             yield Blocker(Reason.KEY_ID_MISMATCH, f"{pods} do not all have the same key_id for {name}")
@@ -223,16 +235,8 @@ def check_same_pods(evidence: Evidence) -> Iterator[Blocker]:
         yield Blocker(Reason.PODS_CHANGED, "The pods changed while they were being checked")
 
 
-def _key_ids(evidence: Evidence) -> dict[str, list[str]]:
-    answers = evidence.answers.values()
-    return {
-        name: sorted({answer.key_ids[name] for answer in answers if name in answer.key_ids})
-        for name in sorted(evidence.expected.kms_names)
-    }
-
-
 def _not_loaded(pod: str, answer: Attestation, config: str) -> Blocker:
-    failed = "; it failed to reload the new one, and its log says why" * answer.reload_failed
+    failed = "; it failed to reload the new one, and its log says why" if answer.reload_failed else ""
     where = f"config {config}" if config else "a config that is not ours"
     return Blocker(Reason.CONFIG_NOT_LOADED, f"{pod} is still on {where}{failed}")
 

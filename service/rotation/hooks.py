@@ -3,14 +3,16 @@
 A Job's name follows from the keyring, so a restarted controller finds the Job instead of making another.
 """
 
-from collections.abc import Hashable
-from dataclasses import dataclass, field
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass, replace
+from datetime import datetime, timedelta
 
 from service.api.blockers import Blocker, Reason
 from service.api.jobs import CronJob, Job
 from service.api.meta import MANAGED_BY, Json
 from service.keys.canary import digest
 from service.keys.keyring import Keyring, Phase
+from service.rotation.actions import CreateJob, DeleteJob
 
 HOOK_LABEL = "planekeeper.io/before"
 # The phases that can come next. A rotation that keeps its key goes from Idle to Migrating.
@@ -21,6 +23,7 @@ NEXT = {
     Phase.MIGRATING: (Phase.RETIRING,),
     Phase.RETIRING: (),
 }
+_COUNTS_FOR = timedelta(hours=1)
 _KEPT_SECONDS = 86400  # at least: a Job that is gone before its end was seen would be made again
 
 
@@ -43,28 +46,62 @@ class Hook:
 class Run:
     """Where one hook's Job stands."""
 
-    blocker: Blocker | None  # None once it has succeeded
-    to_create: Json | None = field(default=None, repr=False)
+    hook: Hook
+    name: str
+    blocker: Blocker | None = None  # None once it has succeeded
+    action: CreateJob | DeleteJob | None = None
+    job: Job | None = None
 
     @classmethod
     def of(cls, hook: Hook, name: str, job: Job | None, cron_job: CronJob | None) -> "Run":
         """`cron_job` is needed only while there is no Job."""
         if job is None and cron_job is None:
             message = f"CronJob {hook.cron_job}, for the hook before {hook.before}, does not exist"
-            return cls(Blocker(Reason.HOOK_FAILED, message))
+            return cls(hook, name, Blocker(Reason.HOOK_FAILED, message))
         if job and job.condition("Complete"):
-            return cls(None)
+            return cls(hook, name, job=job)
         if failed := job and job.condition("Failed"):
             message = (
                 f"Job {name}, the hook before {hook.before}, failed ({failed.reason}); "
                 "mend the cause, then delete the Job to have it made again"
             )
-            return cls(Blocker(Reason.HOOK_FAILED, message))
-        return cls(waiting(hook, name), _job(hook, name, cron_job) if cron_job and not job else None)
+            return cls(hook, name, Blocker(Reason.HOOK_FAILED, message), job=job)
+        create = CreateJob(_job(hook, name, cron_job)) if cron_job and not job else None
+        return replace(cls.awaited(hook, name), action=create, job=job)
+
+    @classmethod
+    def awaited(cls, hook: Hook, name: str) -> "Run":
+        return cls(hook, name, Blocker(Reason.HOOK_RUNNING, f"{hook.before} waits for Job {name}"))
 
 
-def waiting(hook: Hook, name: str) -> Blocker:
-    return Blocker(Reason.HOOK_RUNNING, f"{hook.before} waits for Job {name}")
+def unfinished(runs: Sequence[Run]) -> Run | None:
+    """Hooks run one after another."""
+    return next((run for run in runs if run.blocker), None)
+
+
+def outdated(runs: Sequence[Run], now: datetime) -> Run | None:
+    """A Job that is to be made again, since work begins only straight after its hooks.
+
+    Otherwise a backup that ended after the window had shut would still count at the next one.
+    """
+    ended = None
+    for run in runs:
+        if run.blocker and not (run.job or run.action):
+            return None  # nothing is known of it
+        began = run.job and run.job.metadata.creation_timestamp
+        if ended and began and began < ended:
+            return _again(run)
+        if run.job is None:
+            break
+        if run.blocker:
+            return None
+        ended = run.job.status.completion_time
+    return _again(runs[0]) if ended and now - ended > _COUNTS_FOR else None
+
+
+def _again(run: Run) -> Run:
+    assert run.job
+    return replace(Run.awaited(run.hook, run.name), action=DeleteJob(run.name, run.job.metadata.uid))
 
 
 def _job(hook: Hook, name: str, cron_job: CronJob) -> Json:

@@ -1,20 +1,78 @@
-"""What an owner wants of its workload, whichever API it said it in."""
+"""What an owner wants of its workload, and when, whichever API it said so in."""
 
 import zlib
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
-from datetime import datetime, timedelta
+from datetime import UTC, datetime, timedelta
+from zoneinfo import ZoneInfo
 
-from service.api.blockers import Blocker
+from cronsim import CronSim, CronSimError
+
+from service.api import policy
+from service.api.blockers import Blocked, Blocker, Reason
 from service.api.meta import span
 from service.census.datastore import Check, Datastore
 from service.keys.key import Key
 from service.keys.keyring import Keyring, Owner, Phase
 from service.keys.wish import Wish
 from service.rotation.hooks import Hook, Run
-from service.rotation.window import Window
 
 _MAX_SPREAD = timedelta(hours=1)
+_MACROS = {
+    "@hourly": "0 * * * *",
+    "@daily": "0 0 * * *",
+    "@midnight": "0 0 * * *",
+    "@weekly": "0 0 * * 0",
+    "@monthly": "0 0 1 * *",
+    "@yearly": "0 0 1 1 *",
+    "@annually": "0 0 1 1 *",
+}
+_SHORTEST, _LONGEST = timedelta(minutes=1), timedelta(days=366)
+
+
+@dataclass(frozen=True, slots=True)
+class Window:
+    """It opens by the zone's clock, and stays open for a real span of time, whatever that clock does."""
+
+    schedule: str
+    duration: timedelta
+    zone: ZoneInfo
+
+    @classmethod
+    def parse(cls, spec: policy.Window, now: datetime) -> "Window":
+        """Raises `Blocked`."""
+        try:
+            zone = ZoneInfo(spec.time_zone)
+        except (LookupError, ValueError, OSError):
+            raise _invalid("timeZone", spec.time_zone, "it is no zone such as Europe/Berlin") from None
+        duration = span(spec.duration)
+        if not _SHORTEST <= duration <= _LONGEST:
+            raise _invalid("duration", spec.duration, "it must be from 1m to 366d")
+        # A CronJob's schedule may have these macros, and ? for *.
+        window = cls(_MACROS.get(spec.schedule.strip(), spec.schedule).replace("?", "*"), duration, zone)
+        if len(window.schedule.split()) != 5:
+            why = "it needs five fields: minute, hour, day of month, month and day of week"
+            raise _invalid("schedule", spec.schedule, why)
+        try:
+            window.open_from(now)
+        except (CronSimError, ValueError) as error:
+            raise _invalid("schedule", spec.schedule, str(error).lower()) from None
+        except StopIteration:
+            raise _invalid("schedule", spec.schedule, "that time never comes") from None
+        return window
+
+    def open_from(self, moment: datetime) -> datetime:
+        """`moment` if the window is open then, else when it next opens."""
+        earliest = moment.astimezone(UTC) - self.duration
+        for local in CronSim(self.schedule, earliest.astimezone(self.zone)):
+            # In the hour that the clock repeats, the library may give the first pass, which is over.
+            if (opening := local.astimezone(UTC)) > earliest:
+                return max(opening, moment)
+        raise StopIteration
+
+
+def _invalid(field: str, value: str, why: str) -> Blocked:
+    return Blocked(Reason.INVALID_SPEC, f"spec.rotation.window.{field} {value!r} cannot be used: {why}")
 
 
 @dataclass(frozen=True, slots=True)
@@ -56,6 +114,11 @@ class Intent(Wish):
     refusal: Blocker | None = None
 
     @property
+    def stands_still(self) -> bool:
+        """No key is asked for, so no work begins or goes on."""
+        return self.key is None and self.refusal is None
+
+    @property
     def wish(self) -> str:
         """Differs for each thing that a rotation can be asked to bring about."""
         return repr((self.key.id if isinstance(self.key, Key) else self.key, self.resources, self.trigger))
@@ -63,6 +126,10 @@ class Intent(Wish):
     def census(self, ring: Keyring) -> Check | None:
         """What etcd has to show at the end of a sweep. None without a datastore."""
         return Check.of(ring, self, self.datastore)
+
+    def erasure_token(self, ring: Keyring) -> bytes:
+        """An erasure counts only for the sweep and the datastore that it began with."""
+        return f"{ring.swept_at}/{ring.mark}".encode() + (self.datastore.digest if self.datastore else b"")
 
     def job_name(self, hook: Hook, ring: Keyring | None) -> str:
         return hook.job_name(ring, self.owner, self.wish)
@@ -74,7 +141,7 @@ class Intent(Wish):
         return self.window.open_from(moment) if isinstance(self.window, Window) else moment
 
     def unhindered(self) -> "Intent":
-        """For a look ahead, past all that only delays a start or needs a Job or etcd to answer."""
+        """For `plan`, which looks past all that only delays a start or needs a Job or etcd to answer."""
         window = self.window if isinstance(self.window, Blocker) else None
         holds = self.hold_before - {Phase.READ_ONLY_DEPLOY}
         return replace(self, window=window, hooks=(), hold_before=holds, datastore=None)

@@ -40,6 +40,15 @@ class Standing:
     claim: Claim | None = None  # to write
     unread: bool = False  # so the doubt is only that nothing is known
 
+    @property
+    def is_doubted(self) -> bool:
+        """Work that is running stops for this, but outlasts a read that failed."""
+        return bool(self.doubts and not self.unread)
+
+    @property
+    def stalls(self) -> bool:
+        return any(doubt.reason.stalls for doubt in self.doubts)
+
 
 def judge(
     ring: Keyring | None,

@@ -1,27 +1,21 @@
-"""One reconcile of one rotation, with no I/O.
+"""One reconcile of one owner: observe, judge, plan.
 
-A snapshot, the memory and the time go in; the next memory, the actions and the status come out. The
-controller, `plan` and the model check all call this, and differ only in what they do with the actions.
+Facts go in. Out comes a decision, or a question for the guest, with whose answer it is called again. The
+controller, `plan`, the model check and the walks all call this, and differ only in what they do with it.
 """
 
-import os
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from typing import Any
 
 from service.api.blockers import Blocked, Blocker, Reason
-from service.api.meta import FIELD_MANAGER
-from service.census import coverage, witness
+from service.census import coverage
 from service.keys import canary, plugins, revocation
-from service.keys.canary import Proof
-from service.keys.key import Entropy
 from service.keys.keyring import Keyring, Phase
-from service.keys.revision import Revision
-from service.rotation import asking, gate, health, machine, pacing, sweeps, verification
+from service.rotation import checks, gate, machine, sweep
 from service.rotation.actions import (
     Action,
-    AskPods,
     ClaimGuest,
-    CreateJob,
     Question,
     RemoveTrials,
     StartErasure,
@@ -30,434 +24,290 @@ from service.rotation.actions import (
     TakeSlot,
     TryKey,
 )
-from service.rotation.asking import Asking
-from service.rotation.decision import Decision, Draft
-from service.rotation.intent import Intent
-from service.rotation.machine import Observed, Step
-from service.rotation.memory import Memory, Tried
-from service.rotation.snapshot import Answers, ErasureReport, Now, Snapshot
-from service.rotation.status import NOT_CHECKED, Notice, Status, Verification
-from service.rotation.sweeps import Sweep
-from service.rotation.view import View
-from service.rotation.waits import Deferred
-from service.workloads.delivery import Delivery, Mode
-from service.workloads.replicas import Replicas
+from service.rotation.decision import Decision, blocked, conclude, unable_to_verify
+from service.rotation.facts import Facts
+from service.rotation.judge import Judgement, judge
+from service.rotation.machine import Step
+from service.rotation.status import Notice, Status
+from service.rotation.sweep import Background, Basis, Sweep
+from service.workloads.delivery import Mode
 
 WRITE_DRAIN_SECONDS = 60  # an apiserver's default --request-timeout
-_REJECTION_SECONDS = 30
 
 
-def reconcile(
-    snapshot: Snapshot, memory: Memory, now: Now, entropy: Entropy = os.urandom
-) -> Decision | Question:
-    if snapshot.problem or not (snapshot.replicas and snapshot.delivery and snapshot.intent):
-        return Draft(snapshot, memory, now, entropy).blocked(snapshot.problem)
-    return _Rotation(
-        snapshot, memory, now, entropy, snapshot.replicas, snapshot.delivery, snapshot.intent
-    ).decide()
+def reconcile(facts: Facts) -> Decision | Question:
+    replicas, delivery, intent = facts.replicas, facts.delivery, facts.intent
+    unjudged = Background.of(facts.memory.sweep, facts.memory.voided, facts.background)
+    if facts.problem or not (replicas and delivery and intent):
+        return blocked(facts, facts.memory, unjudged, facts.problem)
+    if facts.memory.next_check is None:
+        facts = replace(facts, memory=checks.scheduled(facts))
+    try:
+        seen = judge(facts, replicas, delivery, intent.unhindered() if facts.request.previewing else intent)
+    except Blocked as refusal:
+        return blocked(facts, facts.memory, unjudged, refusal.blocker)
+
+    if facts.answers:
+        if facts.readings is None and (suspects := checks.suspects(seen)):
+            return suspects
+        seen = replace(seen, memory=checks.after_answers(seen))
+    if facts.answers and not facts.request.paused:
+        refused = seen.intent.refusal != intent.refusal
+        seen = _remembering(seen, must_ask=refused or seen.standing.stalls)
+    try:
+        return _plan(seen) if facts.answers and not facts.request.paused else _look(seen)
+    except Blocked as refusal:
+        # A pod's own word may explain a config that is missing, and lift the refusal.
+        unexplained = refusal.blocker.reason in (Reason.CONFIG_UNREADABLE, Reason.UNKNOWN_CONFIG)
+        if unexplained and not (facts.answers or facts.request.paused):
+            return checks.question(seen, thorough=True)
+        return _refuse(seen, refusal.blocker)
 
 
-class _Rotation(Draft):
-    def __init__(
-        self,
-        snapshot: Snapshot,
-        memory: Memory,
-        now: Now,
-        entropy: Entropy,
-        replicas: Replicas,
-        delivery: Delivery,
-        intent: Intent,
-    ) -> None:
-        super().__init__(snapshot, memory, now, entropy)
-        self.replicas, self.delivery = replicas, delivery
-        self.intent = intent.unhindered() if self.request.previewing else intent
-        self.answers = snapshot.answers or Answers()
-        self.checked = False  # in this very reconcile
-        since = dict(self.memory.unready)
-        unready = (
-            p.metadata.uid for p in replicas.pods if not (p.ready or p.terminating or p.status.finished)
+# Nothing is written without the guest's answers, or while paused.
+
+
+def _look(seen: Judgement) -> Decision | Question:
+    step, ring, request = machine.decide(seen), seen.ring, seen.facts.request
+    if step.deferred:
+        # The guest is asked all the same, so that what would stop the rotation shows before its turn.
+        asks = not (request.paused or step.blockers[0].reason is Reason.AWAITING_SLOT)
+        return checks.question(seen, thorough=True) if asks else _defer(seen, step, [])
+
+    due = checks.is_due(seen) or seen.stuck or seen.memory.must_ask  # an unready pod may know why
+    acts = step.ring != ring or step.deliver or step.jobs or step.erase != bool(seen.background.erasure)
+    if not seen.facts.answers and (due or (not request.paused and (acts or request.previewing))):
+        return checks.question(seen, thorough=True, decrypts=bool(step.ring.decrypting()))
+    if request.paused:
+        return _pause(seen, step)
+
+    begun = seen.background.sweep
+    unproven = bool(
+        begun and any(p.ready and p.metadata.uid not in begun.accounted for p in seen.evidence.active)
+    )
+    if seen.background.is_working and not unproven:
+        return _report(seen, ring, [*step.blockers, *gate.judge_objects(seen.evidence)])
+    if step.awaits_gate:
+        thorough = checks.counts_matter(seen) or unproven or step.ring.phase is Phase.IDLE
+        return checks.question(seen, thorough=thorough)
+    return _report(seen, ring, step.blockers, settled=step.settled)
+
+
+def _pause(seen: Judgement, step: Step) -> Decision:
+    seen = _remembering(seen, must_ask=bool(seen.facts.answers and seen.at_rest and not step.settled))
+    waiting = [each for each in gate.check_departures(seen.evidence) if each.reason is Reason.POD_VANISHED]
+    if waiting or not step.settled:
+        waiting.insert(0, Blocker(Reason.PAUSED, "The rotation is paused"))
+    blockers = [*waiting, *(each for each in step.blockers if each.reason.stalls)]
+    return _report(
+        replace(seen, background=seen.background.stopped()), seen.ring, blockers, settled=not waiting
+    )
+
+
+def _defer(seen: Judgement, step: Step, actions: Sequence[Action]) -> Decision:
+    seen = _remembering(seen, next_check=seen.facts.now.clock + checks.interval(seen.facts))
+    return _report(seen, None, step.blockers, actions)
+
+
+# With the guest's answers.
+
+
+def _plan(seen: Judgement) -> Decision | TryKey:
+    facts = seen.facts
+    notices = list(_first_contact(seen)) if seen.ring is None else []
+    if refusal := seen.delivery.refusal(seen.evidence.answers, seen.ring):
+        return _refuse(seen, refusal.blocker, refusal.actions)
+    step = machine.decide(seen)
+    if step.deferred:
+        return _defer(seen, step, [TakeSlot(), *step.jobs] if step.jobs else [])
+    if step.wants_proof and not facts.request.previewing:
+        return _trial(seen, step.ring)
+
+    memory, blockers, deliver = seen.memory, step.blockers, step.deliver
+    if deliver and (fight := _fight(seen)):
+        memory, blockers, deliver = unable_to_verify(memory, fight, facts.now), (fight,), False
+    if deliver:
+        memory = replace(memory, reverts=replace(memory.reverts, delivered=step.revision.name))
+    if step.deliver and step.ring.sweep_owed and seen.readings.lacks_key:
+        memory = replace(memory, unreadable=None)  # a key that is being put back may help
+
+    # The sweep is ended last, so that a write that fails does not cost a whole one.
+    background = _background(seen, step)
+    actions: list[Action] = [TakeSlot()] if step.ring.phase is not Phase.IDLE or step.jobs else []
+    actions += [*_trials_to_remove(seen, step), *_writes(seen, step, deliver=deliver), *step.jobs]
+    after = replace(seen, memory=memory, background=replace(background, actions=seen.background.actions))
+    notices += _warnings(seen, step.ring)
+    decision = _report(
+        after, step.ring, blockers, [*actions, *background.actions], notices, settled=step.settled
+    )
+    return replace(decision, seen=seen, revision=step.revision if deliver else None)
+
+
+def _first_contact(seen: Judgement) -> Iterator[Notice]:
+    """Raises `Blocked` where a new keyring could only lose a key, or write plaintext beside lost ones."""
+    request, configs = seen.facts.request, seen.delivery.configs
+    for blocker in () if request.previewing else seen.verdict.unanswered:
+        raise Blocked(blocker.reason, blocker.message)  # it may run a config whose keys are nowhere else
+    keys = {key.base.name for each in configs for keys in each.providers.values() for key in keys} - {""}
+    ours, active = any(each.serial for each in configs), request.active_key
+    remedy = "import an export that holds it"
+    if active and active.name and active.name not in keys and not ours:
+        raise Blocked(Reason.KEYRING_LOST, f"The keyring is gone, and no config holds {active}; {remedy}")
+    for pod, reading in (seen.facts.readings or {}).items():
+        if reading.unreadable and not keys:
+            message = f"{pod} has no key for what is stored ({reading.unreadable}); {remedy}"
+            raise Blocked(Reason.KEYRING_LOST, message)
+    if not (request.previewing or seen.delivery.refusal(seen.evidence.answers, None)):
+        for blocker in seen.delivery.unheard():
+            raise Blocked(blocker.reason, blocker.message)
+    if active or ours:
+        message = (
+            "The keyring was missing, and is rebuilt from the configs. Its retired keys are in none of them: "
+            "import your latest export"
         )
-        self.remember(unready=tuple((uid, since.get(uid, now.clock)) for uid in unready))
-        if self.memory.next_check is None:
-            self._take_up()
+        yield Notice(Reason.KEYRING_LOST, message, warning=True)
 
-    def _take_up(self) -> None:
-        """Checks are spread out, so that a fleet is not asked at once. One that found fault goes first."""
-        last = self.request.verification
-        faulted = (last and not last.passed and last.reason != NOT_CHECKED) or (
-            self.ring and self.ring.doubts
+
+def _fight(seen: Judgement) -> Blocker | None:
+    reverts, target = seen.memory.reverts, seen.delivery.target
+    if not (reverts.repeated and target):
+        return None
+    rolls = seen.delivery.mode is Mode.ROLLOUT
+    remedy = "leave our fields alone, or use Reload delivery" if rolls else "stop"
+    return Blocker(
+        Reason.REPEATEDLY_REVERTED, f"{reverts.by} keeps reverting {target.name}; make it {remedy}"
+    )
+
+
+def _writes(seen: Judgement, step: Step, *, deliver: bool) -> list[Action]:
+    """The keyring comes before the delivery, so that no config ever has a key that is not stored."""
+    delivery, stored, facts = seen.delivery, seen.ring, seen.facts
+    actions: list[Action] = []
+    ready = [pod for pod in seen.evidence.active if pod.ready]
+    if (claim := seen.standing.claim) and ready:
+        actions.append(ClaimGuest(ready[0] if facts.request.attest else None, claim))
+    held = seen.stored.plugins if seen.stored else {}
+    if deliver and any(held.get(name) != plugin for name, plugin in step.revision.plugins.items()):
+        # Once stored, a sidecar that the apiserver refuses would stand in the way of every repair.
+        actions += delivery.rehearse(step.revision)
+    forgets = bool(stored and len(revocation.held(step.ring)) < len(revocation.held(stored)))
+    if settles := step.opened or (forgets and seen.verdict.open and seen.carried):
+        # Before the keyring forgets the old configs or a key. Left behind, they would be adopted again.
+        actions += delivery.settle()
+    if step.ring != stored:
+        if stored and not seen.carried:
+            # Where two controllers overlap, the other may have delivered since we read the target.
+            # Taking its step back would be safe, but the two could go on doing so for ever.
+            actions.append(delivery.confirm())
+        actions.append(StoreKeyring(step.ring, facts.ring_version))
+    if deliver:
+        actions += delivery.deliver(step.revision, step.ring.serial, settled=settles)
+    elif not step.deliver:
+        actions += delivery.nudge(facts.now.wall)
+    return actions
+
+
+def _trial(seen: Judgement, ring: Keyring) -> TryKey:
+    trial, pods = ring.trial, seen.evidence.active
+    if trial is None:
+        return TryKey("", pods)
+    # A sample says nothing of a key_id that has come since.
+    current = trial.against or trial.key_id in ("", plugins.target_key_id(ring, seen.verdict.key_ids))
+    read = f"sample-{trial.samples}" if trial.reading and current else None
+    repaired = trial.sampled_with != canary.settings(ring)
+    return TryKey(trial.resource, pods, read, f"sample-{trial.samples + 1}", repaired, bool(trial.against))
+
+
+def _trials_to_remove(seen: Judgement, step: Step) -> Iterator[RemoveTrials]:
+    """At its end, while its object can still be deleted. Later, what a back-out or a restore left."""
+    ring, pods = step.ring, [pod for pod in seen.evidence.active if pod.ready]
+    passed = bool(seen.ring and seen.ring.trial) and not ring.trial and seen.verdict.open
+    tidies = step.opened or (checks.was_checked(seen) and seen.at_rest)
+    may_be_left = tidies and any(key.kms for key in ring.keys.values())
+    can_remove = pods and seen.evidence.answers and seen.can_try and not seen.standing.is_doubted
+    if can_remove and (passed or may_be_left):
+        yield RemoveTrials(pods[0], ring.trial.resource if ring.trial else None)
+
+
+def _background(seen: Judgement, step: Step) -> Background:
+    """As the step leaves it, with only the actions that this takes."""
+    ring, is_over = step.ring, step.used_sweep or seen.standing.is_doubted
+    background = replace(seen.background, actions=()).following(ring, delivers=step.deliver, is_over=is_over)
+    if not step.erase:
+        background = background.without_erasure()
+    if step.sweep and not background.report:
+        return _with_sweep(seen, ring, background)
+    if step.erase and not background.erasure and (check := seen.intent.census(ring)):
+        return background.erasing(StartErasure(check.under(ring.key_ids), seen.intent.erasure_token(ring)))
+    return background
+
+
+def _with_sweep(seen: Judgement, ring: Keyring, background: Background) -> Background:
+    facts, replicas, check = seen.facts, seen.replicas, seen.intent.census(ring)
+    salt = facts.entropy(8).hex() if background.voided else ""
+    basis = Basis.of(replicas, seen.delivery, seen.verdict)
+    begun = background.sweep or Sweep.begin(basis, replicas, facts.now.clock, salt)
+    drain = WRITE_DRAIN_SECONDS if seen.delivery.mode is Mode.RELOAD else 0
+    start = StartSweep(
+        through=seen.evidence.active if facts.request.attest else [],
+        patterns=ring.swept_patterns(),
+        delay=max(0, drain - round(facts.now.clock - begun.began)),
+        marking=None if seen.no_canary else begun.marking(ring, replicas, seen.evidence),
+        check=check and check.under(seen.verdict.key_ids),
+        required={} if check else coverage.required(ring),  # a census sees what is really there
+    )
+    access = sweep.access_of(facts.access, ring, check)
+    return background.sweeping(begun.running(replicas, access, start.marking), start)
+
+
+# What is said.
+
+
+def _warnings(seen: Judgement, ring: Keyring) -> Iterator[Notice]:
+    if seen.answers.rights_missing and seen.facts.request.canary == "Auto":
+        of_kms = (
+            "that a KMS key decrypts, which key_id is really written with, or " if ring.kms_names() else ""
         )
-        share = 0 if faulted else (int.from_bytes(self.entropy(2)) + 1) / 65536
-        idle = self.ring and self.ring.phase is Phase.IDLE
-        checked = (last and last.state) or (self._state(self.ring) if idle else "")
-        self.remember(
-            next_check=self.now.clock + share * self._interval(), checked=checked, verification=last
-        )
+        message = f"Nothing shows {of_kms}that etcd has not been restored, as {seen.no_canary}"
+        yield Notice("Unproven", message, warning=True)
+    if ring.same_key and ring.target:
+        old, new = (ring.keys[id_].name for id_ in (ring.active, ring.target))
+        message = f"KMS plugin {new} holds the key of {old}, so this is no new key"
+        yield Notice("KeyIDUnchanged", message, warning=True)
 
-    def decide(self) -> Decision | Question:
-        try:
-            self.view = view = View.of(
-                self.snapshot, self.replicas, self.delivery, self.memory, self.now.clock
-            )
-            self.remember(orphans=view.orphans, leaseless=view.leaseless)
-            self.answers = view.answers
-            self._judge_sweep()
-            if view.stored and not self.request.paused:
-                self._count_reverts(view.stored)
-            if not self.snapshot.answers:
-                return self._without_answers()
-            if self.snapshot.readings is None and (suspects := self._asking.suspects()):
-                return suspects
-            self._check()
-            return self._paused(self._step()) if self.request.paused else self._advance()
-        except Deferred as deferred:
-            return self._defer(deferred)
-        except Blocked as blocked:
-            # A pod's own word may explain a config that is missing, and lift the refusal.
-            unasked = not (self.snapshot.answers or self.request.paused)
-            if unasked and blocked.blocker.reason in (Reason.CONFIG_UNREADABLE, Reason.UNKNOWN_CONFIG):
-                return self._ask(thorough=True)
-            self._withdraw(self.ring)
-            return self.blocked(blocked.blocker)
 
-    def _defer(self, deferred: Deferred) -> Decision | AskPods:
-        """The guest is asked all the same, so that what would stop the rotation shows before its turn."""
-        paused = self.request.paused
-        if not (self.snapshot.answers or paused or deferred.blocker.reason is Reason.AWAITING_SLOT):
-            return self._ask(thorough=True)
-        self.actions += [] if paused else map(CreateJob, deferred.waits.jobs)
-        self.remember(next_check=self.now.clock + self._interval())
-        return self._report(None, False, deferred.waits.blockers)
+def _report(
+    seen: Judgement,
+    ring: Keyring | None,
+    blockers: Sequence[Blocker],
+    actions: Sequence[Action] = (),
+    notices: Sequence[Notice] = (),
+    *,
+    settled: bool = False,
+) -> Decision:
+    background, unreadable, report = seen.background, seen.memory.unreadable, seen.background.report
+    found = [*([unreadable] if unreadable else []), *(report.blockers if report else ()), *blockers]
+    if erasure := background.erasure:
+        working = Blocker(Reason.ERASING, "etcd is being compacted and defragmented")
+        found.append(Blocker(Reason.ERASURE_FAILED, erasure.failure) if erasure.failure else working)
+    found = sorted(dict.fromkeys(found), key=lambda each: not each.reason.stalls)  # what needs a person first
+    notices = [*checks.warnings(seen), *notices]
+    for name in (
+        revocation.unknown(ring, seen.intent.revoked_keys) if ring and not seen.facts.request.paused else ()
+    ):
+        message = f"revokedKeys names {name}, which the keyring does not hold; check its spelling"
+        notices.append(Notice("UnknownRevokedKey", message, warning=True))
+    status = Status(
+        ring, settled and not unreadable, found, report.progress if report else None, notices=notices
+    )
+    memory = checks.withdrawn(seen, seen.memory, ring)
+    return conclude(seen.facts, memory, background, [*background.actions, *actions], status)
 
-    def _count_reverts(self, stored: Revision) -> None:
-        writer = target.last_writer(FIELD_MANAGER) if (target := self.delivery.target) else "Someone"
-        self.remember(
-            reverts=self.memory.reverts.seeing(stored.name, self.now.clock, writer, carried=self.view.carried)
-        )
 
-    # Whether the guest has to be asked, and what.
+def _refuse(seen: Judgement, why: Blocker, actions: Sequence[Action] = ()) -> Decision:
+    memory = checks.withdrawn(seen, seen.memory, seen.ring)
+    return blocked(seen.facts, memory, seen.background, why, actions, checks.warnings(seen))
 
-    def _without_answers(self) -> Decision | AskPods:
-        draft, evidence, memory = self._step(), self.view.evidence, self.memory
-        # An unready pod may know why.
-        if self._asking.check_is_due or self._asking.long_unready or memory.must_ask:
-            return self._ask(thorough=True, decrypts=bool(draft.ring.decrypting()))
-        if self.request.paused:
-            return self._paused(draft)
-        acts = draft.ring != self.ring or draft.deliver or draft.jobs or draft.erase != bool(self.erasure)
-        if acts or self.request.previewing:
-            return self._ask(thorough=True, decrypts=bool(draft.ring.decrypting()))
-        # A sweep that is stuck would not notice by itself that the KMS has moved on again.
-        running = (
-            self.sweep
-            and self.sweep.whole_at is None
-            and not (self.sweep.census and self.sweep.census.stranded)
-        )
-        if running and not self._has_unproven_pods():
-            return self._report(self.ring, False, [*draft.blockers, *gate.judge_objects(evidence)])
-        if draft.awaits_gate:
-            # From the sweep on, what the pods have read bears on what happens when the gate opens.
-            counts = self._asking.is_around_a_sweep and self._asking.may_open
-            return self._ask(thorough=counts or self._has_unproven_pods() or draft.ring.phase is Phase.IDLE)
-        return self._report(self.ring, draft.settled, draft.blockers)
 
-    def _paused(self, draft: Step) -> Decision:
-        self.end_sweep()
-        self.end_erasure()
-        self.remember(must_ask=bool(self.snapshot.answers and self.view.at_rest and not draft.settled))
-        waiting = [b for b in gate.check_departures(self.view.evidence) if b.reason is Reason.POD_VANISHED]
-        if waiting or not draft.settled:
-            waiting.insert(0, Blocker(Reason.PAUSED, "The rotation is paused"))
-        return self._report(
-            self.ring, not waiting, [*waiting, *(b for b in draft.blockers if b.reason.stalls)]
-        )
-
-    @property
-    def _asking(self) -> Asking:
-        return Asking(self.view, self.intent, self.replicas.container["name"], self.memory, self.now.clock)
-
-    def _ask(self, *, thorough: bool, decrypts: bool = False) -> AskPods:
-        return self._asking.pods(thorough=thorough, decrypts=decrypts, sweeping=bool(self.sweep))
-
-    def _state(self, ring: Keyring | None) -> str:
-        return asking.state(self.request, self.replicas.pods, self.delivery, ring)
-
-    def _interval(self) -> float:
-        intervals = self.snapshot.intervals
-        return min(intervals) if self.ring and self.ring.kms_names() else intervals.verify
-
-    # With the guest's answers.
-
-    def _check(self) -> None:
-        view, ring = self.view, self.ring
-        if not self.answers.thorough:
-            return
-        passed = {name for name, reading in view.readings.items() if reading == witness.Reading()}
-        counts = {pod.name: (witness.process(pod), answer.failed_reads) for pod, answer in view.counted}
-        read_all = (each for name, each in counts.items() if name in passed or each in self.memory.read_all)
-        self.remember(read_all=frozenset(read_all))
-        if view.unreadable or view.reads_all or not view.carried:
-            self.remember(unreadable=view.unreadable)
-        if ring is None:
-            return
-        state, self.checked = self._state(ring), True
-        result = Verification(*verification.verify(ring, view), self.now.wall, state)
-        if result.passed is False or result.reason in verification.SILENT:
-            self.notices.append(Notice(result.reason, result.message, warning=True))
-        well = view.verdict.open and result.passed is not False and not view.unread
-        wait = self._interval() if well else min(self._interval(), pacing.RECHECK_SECONDS)
-        checked = state if self.view.at_rest else ""
-        self.remember(verification=result, next_check=self.now.clock + wait, checked=checked)
-
-    def _advance(self) -> Decision | TryKey:
-        doubts = self.view.standing.doubts
-        self.remember(
-            must_ask=self.view.allowed(self.intent) != self.intent or any(d.reason.stalls for d in doubts)
-        )
-        if self.ring is None:
-            self.notices += self.view.first_contact(self.request)
-        if refusal := self.delivery.refusal(self.view.evidence.answers, self.ring):
-            self.actions += refusal.actions
-            return self.blocked(refusal.blocker)
-        step = self._step()
-        if step.wants_proof and not self.request.previewing:
-            return self._trial(step.ring)
-
-        blockers, deliver = list(step.blockers), step.deliver
-        if deliver and self.memory.reverts.repeated and (target := self.delivery.target):
-            rolls = self.delivery.mode is Mode.ROLLOUT
-            remedy = "leave our fields alone, or use Reload delivery" if rolls else "stop"
-            message = f"{self.memory.reverts.by} keeps reverting {target.name}; make it {remedy}"
-            deliver, blockers = False, [Blocker(Reason.REPEATEDLY_REVERTED, message)]
-            self.cannot_verify(blockers[0])
-        if step.deliver and step.ring.sweep_owed and self.view.lacks_key:
-            self.remember(unreadable=None)  # a key that is being put back may help
-        self._remove_trials(step)
-        self.actions += [*self._writes(step, deliver=deliver), *map(CreateJob, step.jobs)]
-        if step.used_sweep or step.doubted or step.ring.phase is not Phase.MIGRATING:
-            self.end_sweep()  # last, so that a write that fails does not cost a whole sweep
-        elif step.deliver:
-            self.void_sweep(sweeps.CHANGES["target"])
-        if not step.erase:
-            self.end_erasure()
-        if step.sweep and not self.sweep:
-            self._start_sweep(step.ring)
-        if step.erase and not self.erasure:
-            self._start_erasure(step.ring)
-        self.notices += self.view.warnings(step.ring)
-        decision = self._report(step.ring, step.settled, blockers)
-        return replace(decision, seen=self._observed(), revision=step.revision if deliver else None)
-
-    def _writes(self, step: Step, *, deliver: bool) -> list[Action]:
-        """The keyring comes before the delivery, so that no config ever has a key that is not stored."""
-        delivery, stored = self.delivery, self.ring
-        actions: list[Action] = []
-        ready = [pod for pod in self.view.evidence.active if pod.ready]
-        if (claim := self.view.standing.claim) and ready:
-            actions.append(ClaimGuest(ready[0] if self.request.attest else None, claim))
-        held = self.view.stored.plugins if self.view.stored else {}
-        if deliver and any(held.get(name) != plugin for name, plugin in step.revision.plugins.items()):
-            # Once stored, a sidecar that the apiserver refuses would stand in the way of every repair.
-            actions += delivery.rehearse(step.revision)
-        forgets = bool(stored and len(revocation.held(step.ring)) < len(revocation.held(stored)))
-        if settles := step.opened or (forgets and self.view.verdict.open and self.view.carried):
-            # Before the keyring forgets the old configs or a key. Left behind, they would be adopted again.
-            actions += delivery.settle()
-        if step.ring != stored:
-            if stored and not self.view.carried:
-                # Where two controllers overlap, the other may have delivered since we read the target.
-                # Taking its step back would be safe, but the two could go on doing so for ever.
-                actions.append(delivery.confirm())
-            actions.append(StoreKeyring(step.ring, self.snapshot.ring_version))
-        if deliver:
-            actions += delivery.deliver(step.revision, step.ring.serial, settled=settles)
-            self.remember(reverts=replace(self.memory.reverts, delivered=step.revision.name))
-        elif not step.deliver:
-            actions += delivery.nudge(self.now.wall)
-        if step.ring.phase is not Phase.IDLE:
-            self.actions.insert(0, TakeSlot())
-        return actions
-
-    # The trial of a KMS key.
-
-    def _trial(self, ring: Keyring) -> TryKey:
-        trial, pods = ring.trial, self.view.evidence.active
-        if trial is None:
-            return TryKey("", pods)
-        # A sample says nothing of a key_id that has come since.
-        current = trial.against or trial.key_id in (
-            "",
-            plugins.target_key_id(ring, self.view.verdict.key_ids),
-        )
-        read = f"sample-{trial.samples}" if trial.reading and current else None
-        repaired = trial.sampled_with != canary.settings(ring)
-        return TryKey(
-            trial.resource, pods, read, f"sample-{trial.samples + 1}", repaired, bool(trial.against)
-        )
-
-    def _proof(self) -> Proof | None:
-        occasion = (self.delivery.config_hash, sweeps.servers(self.replicas), self.request.approvals)
-        key_ids = tuple(self.view.verdict.key_ids.values())
-        if (proof := self.snapshot.proof) is not None:
-            self.remember(tried=None if proof.sampled else Tried(occasion, proof, self.now.clock, key_ids))
-            return proof
-        last = self.memory.tried
-        if last is None or last.occasion != occasion or key_ids not in ((), last.key_ids):
-            self.remember(tried=None)
-            return None
-        return (
-            None if last.proof.failure and self.now.clock - last.at >= pacing.RETRIAL_SECONDS else last.proof
-        )
-
-    def _remove_trials(self, step: Step) -> None:
-        """At its end, while its object can still be deleted. Later, what a back-out or a restore left."""
-        ring, pods = step.ring, [pod for pod in self.view.evidence.active if pod.ready]
-        passed = bool(self.ring and self.ring.trial) and not ring.trial and self.view.verdict.open
-        tidies = step.opened or (self.checked and self.view.at_rest)
-        may_be_left = tidies and any(key.kms for key in ring.keys.values())
-        if (
-            pods
-            and self.view.evidence.answers
-            and self.view.can_try
-            and not step.doubted
-            and (passed or may_be_left)
-        ):
-            self.actions.append(RemoveTrials(pods[0], ring.trial.resource if ring.trial else None))
-
-    # The sweep.
-
-    def _basis(self) -> sweeps.Basis:
-        return sweeps.Basis.of(
-            self.replicas, (self.delivery.config_hash, self.delivery.version), self.view.verdict
-        )
-
-    def _judge_sweep(self) -> None:
-        if self.erasure and self.ring and self.erasure.token != self._erasure_token(self.ring):
-            self.end_erasure()
-        if self.memory.sweep is None:
-            return
-        sweep = self.memory.sweep.proving(self.replicas, self.view.proven)
-        if self.sweep and self.sweep.progress:
-            sweep = replace(sweep, has_marked=True)
-        if self.sweep and self.sweep.restarted:
-            self.say_why_again(self.sweep.restarted)
-        self.remember(sweep=sweep)
-        if why := sweep.why_void(self._basis(), self.replicas, self.view.wrong, self.sweep, self.now.clock):
-            self.void_sweep(why)
-        elif why := sweep.why_interrupted(self.replicas, self._access(self.ring)) if self.sweep else None:
-            if sweep.tokens:
-                self.interrupt_sweep()
-            else:
-                self.void_sweep(f"{why}, and without the canary that may have been a restore")
-
-    def _has_unproven_pods(self) -> bool:
-        sweep = self.memory.sweep
-        return bool(
-            sweep
-            and any(p.ready and p.metadata.uid not in sweep.accounted for p in self.view.evidence.active)
-        )
-
-    def _start_sweep(self, ring: Keyring) -> None:
-        salt = self.entropy(8).hex() if self.memory.voided else ""
-        sweep = self.memory.sweep or Sweep.begin(self._basis(), self.replicas, self.now.clock, salt)
-        marking = None if self.view.no_canary else sweep.marking(ring, self.replicas, self.view.evidence)
-        through = self.view.evidence.active if self.request.attest else []
-        drain = WRITE_DRAIN_SECONDS if self.delivery.mode is Mode.RELOAD else 0
-        delay = max(0, drain - round(self.now.clock - sweep.began))
-        check = self.intent.census(ring)
-        check = check and check.under(self.view.verdict.key_ids)
-        required = {} if check else coverage.required(ring)  # a census sees what is really there
-        self.actions.append(StartSweep(through, ring.swept_patterns(), delay, marking, check, required))
-        self.remember(sweep=sweep.running(self.replicas, self._access(ring), marking))
-
-    def _access(self, ring: Keyring | None) -> bytes | None:
-        """All that a run of the sweep is given at its start, and would keep for ever."""
-        access, check = self.snapshot.access, ring and self.intent.census(ring)
-        return access and access + (check.digest if check else repr(ring and ring.served).encode())
-
-    # The erasure.
-
-    def _erasure_token(self, ring: Keyring) -> bytes:
-        return f"{ring.swept_at}/{ring.mark}".encode() + (
-            self.intent.datastore.digest if self.intent.datastore else b""
-        )
-
-    def _start_erasure(self, ring: Keyring) -> None:
-        self.erasure = ErasureReport(self._erasure_token(ring))
-        if check := self.intent.census(ring):
-            self.actions.append(StartErasure(check.under(ring.key_ids), self.erasure.token))
-
-    # The state machine.
-
-    def _step(self) -> Step:
-        intent = self.view.allowed(self.intent)
-        if intent.refusal and self.ring is None:
-            raise Blocked(intent.refusal.reason, intent.refusal.message)
-        return machine.decide(intent, self.ring, self._observed(), self.delivery.render, self.entropy)
-
-    def _observed(self) -> Observed:
-        view, sweep = self.view, self.sweep
-        return Observed(
-            now=self.now.wall,
-            configs=self.delivery.configs,
-            carries=self.delivery.carries,
-            verdict=view.verdict,
-            servers=view.servers,
-            swept=bool(sweep and sweep.whole_at is not None),
-            may_start=self.snapshot.may_start,
-            scaled_to_zero=self.replicas.workload.spec.replicas == 0,
-            vanished=view.evidence.departures.untraceable,
-            target_version=self.delivery.version,
-            canary=view.can_try,
-            proof=self._proof(),
-            needs_serial=view.needs_serial and not view.no_canary,
-            new_mark=sweep.mark if sweep else "",
-            mark=self.answers.mark,
-            lacks_key=view.lacks_key or bool(sweep and sweep.lacks_key),
-            unserved=self.answers.unserved if self.snapshot.answers else (),
-            served=self.answers.served,
-            reads_all=view.reads_all if self.request.attest else self.answers.thorough,
-            witnessed=view.witnessed if self.answers.thorough and self.request.attest else None,
-            standing=view.standing if self.snapshot.answers else None,
-            plugins=health.of_plugins(view, self._asking.long_unready),
-            census=sweep.census if sweep else None,
-            erasure_left=self.erasure.left if self.erasure else None,
-            vet=self._vet,
-        )
-
-    def _vet(self, revision: Revision) -> None:
-        self.delivery.rehearse(revision)
-        last = self.memory.rejection
-        if (
-            last
-            and last.plugins == revision.encoded_plugins
-            and self.now.clock - last.at < _REJECTION_SECONDS
-        ):
-            raise Blocked(last.blocker.reason, last.blocker.message)
-
-    def _withdraw(self, ring: Keyring | None) -> None:
-        """A verdict lasts only while what it was about is unchanged."""
-        last = self.memory.verification
-        if not (last and last.state) or (self.checked and not last.passed):
-            return
-        if last.state != self._state(ring):
-            message = "The guest is checked once it is idle, and its pods are ready"
-            self.remember(verification=Verification(None, NOT_CHECKED, message, self.now.wall))
-
-    def _report(self, ring: Keyring | None, settled: bool, blockers: Sequence[Blocker]) -> Decision:
-        sweep, unreadable = self.sweep, self.memory.unreadable
-        found = [*([unreadable] if unreadable else []), *(sweep.blockers if sweep else ()), *blockers]
-        if erasure := self.erasure:
-            working = Blocker(Reason.ERASING, "etcd is being compacted and defragmented")
-            found.append(Blocker(Reason.ERASURE_FAILED, erasure.failure) if erasure.failure else working)
-        for name in (
-            revocation.unknown(ring, self.intent.revoked_keys) if ring and not self.request.paused else ()
-        ):
-            message = f"revokedKeys names {name}, which the keyring does not hold; check its spelling"
-            self.notices.append(Notice("UnknownRevokedKey", message, warning=True))
-        self._withdraw(ring)
-        found = list(dict.fromkeys(found))
-        found.sort(key=lambda each: not each.reason.stalls)  # what needs a person comes first
-        return self.conclude(
-            Status(ring, settled and not unreadable, found, sweep.progress if sweep else None)
-        )
+def _remembering(seen: Judgement, **fields: Any) -> Judgement:
+    return replace(seen, memory=replace(seen.memory, **fields))

@@ -55,10 +55,16 @@ class Status:
     due: datetime | None = None  # when the schedule wants a new key
     next_start: datetime | None = None
     verification: Verification | None = None  # None: there is no news of it
+    unconfirmed: Verification | None = None  # a check since it settled, which failed or could not tell
     restarted: str = ""  # why the sweep began again
     vanished: tuple[Vanished, ...] = ()
     terminating: tuple[str, ...] = ()  # pods' uids
     notices: Sequence[Notice] = ()
+
+    @property
+    def ready(self) -> bool | None:
+        """None while there is nothing to do, but the guest does not show that all is well."""
+        return None if self.settled and self.unconfirmed else self.settled
 
     @property
     def stall(self) -> Blocker | None:
@@ -78,9 +84,10 @@ class Status:
         if blocker := self.stall or next(iter(self.blockers), None):
             return blocker.message
         if self.progress:
-            return f"Rewriting {self.progress.resource}" + f", again from the start: {self.restarted}" * bool(
-                self.restarted
-            )
+            again = f", again from the start: {self.restarted}" if self.restarted else ""
+            return f"Rewriting {self.progress.resource}{again}"
+        if self.settled and self.unconfirmed:
+            return f"The guest's last check did not pass: {self.unconfirmed.message}"
         if ring and self.settled:
             return _at_rest(ring)
         return f"Phase {ring.phase}" if ring else "Starting"
@@ -96,6 +103,8 @@ class Status:
         tidying = idle and all(blocker.reason is Reason.ERASING for blocker in self.blockers)
         if self.failing:
             reason = "ReEncryptionFailed"
+        elif self.ready is None:
+            status, reason = "Unknown", _WAITING
         elif self.settled or retiring or tidying:
             status, reason = "True", "ReEncryptionCompleted"
         elif ring is None or (ring.phase is Phase.MIGRATING and not self.progress):
@@ -120,6 +129,12 @@ def _at_rest(ring: Keyring) -> str:
     return f"Secrets are in plaintext: to encrypt them, list secrets in spec.resources with the rest. {said}"
 
 
+def _decrypting(ring: Keyring) -> tuple[str, ...]:
+    """Where plaintext is readable already, one reconcile goes straight to its promotion."""
+    promoted = (p for p, entry in ring.resources.items() if entry.promoting and entry.write == PLAINTEXT.id)
+    return (*ring.decrypting(), *promoted)
+
+
 @dataclass(frozen=True, slots=True)
 class Announced:
     """The keyring as Events last told of it. They follow from this, so a failed run loses none."""
@@ -133,7 +148,7 @@ class Announced:
     @classmethod
     def of(cls, ring: Keyring | None) -> "Announced":
         return (
-            cls(ring.phase, ring.history, frozenset(ring.keys), tuple(ring.decrypting()), ring.etcd)
+            cls(ring.phase, ring.history, frozenset(ring.keys), _decrypting(ring), ring.etcd)
             if ring
             else cls()
         )
@@ -164,7 +179,7 @@ class Announced:
                     f"From {each.from_} to {each.to}",
                     rotation_seconds=seconds if each.state == COMPLETED else None,
                 )
-        if leaving := [pattern for pattern in ring.decrypting() if pattern not in self.decrypting]:
+        if leaving := [pattern for pattern in _decrypting(ring) if pattern not in self.decrypting]:
             yield Notice("Decrypting", f"{', '.join(leaving)} will be stored in plaintext", warning=True)
         if ring.phase is not self.phase:
             key = ring.keys[ring.target or ring.active].ref

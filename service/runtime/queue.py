@@ -9,7 +9,9 @@ from service.api.meta import ObjectKey
 
 class Priority(IntEnum):
     FRESH = 0  # something just changed
-    ROUTINE = 1  # the initial list, and resyncs
+    UNDER_WAY = 1  # work that is polled
+    ROUTINE = 2  # the initial list, and resyncs
+    LAST = 3  # it is likely to hold its worker until it times out
 
 
 class WorkQueue:
@@ -30,15 +32,14 @@ class WorkQueue:
         return list(self._running.values())
 
     def add(self, key: ObjectKey, now: float, priority: Priority = Priority.FRESH) -> None:
-        fresh, routine = self._ready[Priority.FRESH], self._ready[Priority.ROUTINE]
+        waiting = next((each for each in Priority if key in self._ready[each]), None)
         if key in self._running:
             self._again[key] = min(priority, self._again.get(key, priority))
-        elif key in routine:
-            if priority is Priority.FRESH:
-                fresh[key] = routine.pop(key)
-        elif key not in fresh:
+        elif waiting is None:
             self._ready[priority][key] = now
             self.adds += 1
+        elif priority < waiting:
+            self._ready[priority][key] = self._ready[waiting].pop(key)
 
     def add_at(self, key: ObjectKey, due: float, priority: Priority = Priority.FRESH) -> None:
         """A key has one timer, and the earliest wins."""
@@ -60,7 +61,7 @@ class WorkQueue:
     def take(self, now: float, *, routine: bool = True) -> tuple[ObjectKey, float] | None:
         """The next key and how long it waited. The caller owes a `done`."""
         for priority, ready in self._ready.items():
-            if ready and (routine or priority is Priority.FRESH):
+            if ready and (routine or priority < Priority.ROUTINE):
                 key, added = ready.popitem(last=False)
                 self._running[key] = now
                 return key, now - added

@@ -1,10 +1,10 @@
 """How a revision reaches the apiservers. A `Delivery` is a value, made of what one reconcile has read."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from datetime import datetime
 from enum import StrEnum
-from typing import Protocol
 
 from service.api.blockers import Blocker
 from service.api.meta import ManagedMetadata
@@ -26,37 +26,54 @@ class Refusal:
     actions: Sequence[Write] = ()  # what helps the user to lift it
 
 
-class Delivery(Protocol):
-    mode: Mode
-    target: ManagedMetadata | None  # of the object that `deliver` writes to. None if there is none yet
-    version: str  # of a target that is edited in place, else empty
+class Delivery(ABC):
+    mode = Mode.RELOAD
+    target: ManagedMetadata | None = None  # of the object that `deliver` writes to, if there is one yet
+    version = ""  # of a target that is edited in place
     config_hash: str  # of the delivered config
-    annotations: Mapping[str, str]  # what a pod on the delivered revision carries
+    annotations: Mapping[str, str] = {}  # what a pod on the delivered revision carries
     configs: Sequence[FoundConfig]  # all in use, the delivered one first, and any that `settle` may destroy
 
-    def config_of(self, pod: Pod) -> tuple[str | None, Blocker | None]:
-        """The `short` hash of the config that the pod's spec names, and what to say if that is gone."""
-
+    @abstractmethod
     def render(self, ring: Keyring) -> Revision: ...
 
+    @abstractmethod
     def carries(self, revision: Revision) -> bool: ...
 
-    def refusal(self, answers: Attestations, ring: Keyring | None) -> Refusal | None:
-        """Why no delivery could reach the pods."""
-
-    def rehearse(self, revision: Revision) -> list[Write]:
-        """A dry run of what `deliver` does to the workload. Raises `Blocked` as that would."""
-
+    @abstractmethod
     def deliver(self, revision: Revision, serial: int, *, settled: bool) -> list[Write]:
-        """`settled` says that the actions of `settle` come first. Raises `Blocked`."""
+        """`settled` says that the writes of `settle` come first. Raises `Blocked`."""
 
+    @abstractmethod
     def confirm(self) -> Confirm: ...
-
-    def nudge(self, now: datetime) -> list[Write]:
-        """Helps along a delivery that would not finish by itself."""
 
     def settle(self) -> list[Write]:
         """The gate is open on the delivered revision. Removes every other copy of a config that we made.
 
         Raises `Blocked` if a revoked key is about to be forgotten, and a copy of it has to stay.
         """
+        return []
+
+    def config_of(self, pod: Pod) -> tuple[str | None, Blocker | None]:
+        """The `short` hash of the config that the pod's spec names, and what to say if that is gone."""
+        return None, None
+
+    def refusal(self, answers: Attestations, ring: Keyring | None) -> Refusal | None:
+        """Why no delivery could reach the pods."""
+        return None
+
+    def undelivered(self) -> list[Blocker]:
+        """Why a pod that restarted now would not load the delivered config."""
+        return []
+
+    def unheard(self) -> list[Blocker]:
+        """Why there may be a config that is not among `configs`."""
+        return []
+
+    def rehearse(self, revision: Revision) -> list[Write]:
+        """A dry run of what `deliver` does to the workload. Raises `Blocked` as that would."""
+        return []
+
+    def nudge(self, now: datetime) -> list[Write]:
+        """Helps along a delivery that would not finish by itself."""
+        return []

@@ -1,9 +1,9 @@
 """Reload delivery to static pods: an order that each node's agent carries out. See `workloads.hosts`."""
 
 import hashlib
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from datetime import datetime
+from dataclasses import replace
 
 import msgspec
 
@@ -15,7 +15,7 @@ from service.keys.keyring import Keyring
 from service.keys.revision import FoundConfig, Revision, for_reload, serial_in
 from service.workloads import copies, staticpods
 from service.workloads.attestation import Attestations, loaded_by, too_old
-from service.workloads.delivery import Mode, Refusal
+from service.workloads.delivery import Delivery, Refusal
 from service.workloads.hosts import (
     ORDER_SECRET,
     REPORTS_SECRET,
@@ -23,6 +23,7 @@ from service.workloads.hosts import (
     Host,
     Hosts,
     Order,
+    check_files,
     proof,
     unconfirmed,
     unreported,
@@ -37,15 +38,13 @@ def static_replicas(listed: Replicas, heard: Sequence[Pod], hosts: Hosts) -> Rep
     name = listed.workload.name
     tokens = {node: proof(file.stamp if file else "", node)[:16] for node, file in hosts.departed.items()}
     workload = staticpods.workload(name, heard) or listed.workload
+    hosts = replace(hosts, present=[replace(h, pod=pod) for h, pod in zip(hosts.present, heard, strict=True)])
     return Replicas(
         workload, listed.container, heard, staticpods.watched(name, listed.watched, tokens), hosts
     )
 
 
-class HostFiles:
-    mode = Mode.RELOAD
-    annotations: Mapping[str, str] = {}
-
+class HostFiles(Delivery):
     def __init__(
         self, hosts: Hosts, secret: Secret | None, clearing: copies.Clearing = copies.NOTHING
     ) -> None:
@@ -66,9 +65,6 @@ class HostFiles:
             )
         }
         self.target = self._fought_over() if self._strays else secret.metadata if secret else None
-
-    def config_of(self, pod: Pod) -> tuple[str | None, Blocker | None]:
-        return None, None
 
     def render(self, ring: Keyring) -> Revision:
         return for_reload(ring)
@@ -92,8 +88,15 @@ class HostFiles:
                 return Refusal(Blocker(Reason.POD_NOT_READY, message))
         return self._set_up(answers)
 
-    def rehearse(self, revision: Revision) -> list[Write]:
-        return []
+    def undelivered(self) -> list[Blocker]:
+        return list(check_files(self._hosts.present, self.config_hash))
+
+    def unheard(self) -> list[Blocker]:
+        pods = (host.pod for host in self._hosts.present if not host.pod.ready)
+        down = [
+            Blocker(Reason.POD_NOT_READY, f"{pod.name} is not ready: {pod.status.message}") for pod in pods
+        ]
+        return [*down, *filter(None, map(unconfirmed, self._hosts.present))]
 
     def deliver(self, revision: Revision, serial: int, *, settled: bool) -> list[Write]:
         """Every file that it names is among `configs`, so its keys are in the keyring by now."""
@@ -101,9 +104,6 @@ class HostFiles:
 
     def confirm(self) -> Confirm:
         return Confirm("Secret", ORDER_SECRET, self._resource_version)
-
-    def nudge(self, now: datetime) -> list[Write]:
-        return []
 
     def settle(self) -> list[Write]:
         """No agent is left to replace the report of a node that is gone, and it holds keys."""

@@ -168,7 +168,11 @@ def check_files(hosts: Sequence[Host], config_hash: str) -> Iterator[Blocker]:
             yield Blocker(Reason.CONFIG_NOT_LOADED, f"{host.path} on node {host.node} is yet to be replaced")
         elif host.miswired:
             elsewhere = host.has_flag and not host.reads_the_file
-            first = "copy the file that it does read there, so that its keys are adopted, then " * elsewhere
+            first = (
+                "copy the file that it does read there, so that its keys are adopted, then "
+                if elsewhere
+                else ""
+            )
             yield Blocker(Reason.NOT_MOUNTED, f"{host.pod.name} {host.miswired}; {first}{REWIRE}")
 
 

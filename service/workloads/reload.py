@@ -1,8 +1,7 @@
 """Reload delivery: one Secret that the user mounts is edited, and no pod is restarted."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
-from datetime import datetime
 
 from service.api.blockers import Blocker, Reason
 from service.api.meta import MANAGED_BY, Json, ManagedMetadata, Secret
@@ -12,7 +11,7 @@ from service.keys.keyring import Keyring
 from service.keys.revision import FoundConfig, Revision, for_reload, serial_in
 from service.workloads import copies, podspec, rollout
 from service.workloads.attestation import Attestations, loaded_by
-from service.workloads.delivery import Mode, Refusal
+from service.workloads.delivery import Delivery, Refusal
 from service.workloads.podspec import CONFIG_FLAG, RELOAD_FLAG, SecretFile
 from service.workloads.replicas import Replicas
 from service.workloads.template import CONFIG_KEY
@@ -43,10 +42,7 @@ class Leftovers:
         return cls([rollout.our_config(each, in_use=False) for each in ahead], unused, clearing)
 
 
-class Reload:
-    mode = Mode.RELOAD
-    annotations: Mapping[str, str] = {}
-
+class Reload(Delivery):
     def __init__(
         self,
         workload: Workload,
@@ -71,9 +67,6 @@ class Reload:
         self.config_hash = self.configs[0].hash if self.configs else "missing"
         self.configs = [*self.configs, *self._left.ahead]
 
-    def config_of(self, pod: Pod) -> tuple[str | None, Blocker | None]:
-        return None, None
-
     def render(self, ring: Keyring) -> Revision:
         return for_reload(ring)
 
@@ -95,9 +88,6 @@ class Reload:
             return Refusal(self._not_mounted())
         return None
 
-    def rehearse(self, revision: Revision) -> list[Write]:
-        return []
-
     def deliver(self, revision: Revision, serial: int, *, settled: bool) -> list[Write]:
         """A kubelet updates a pod's volumes every 60 to 90 s, but at once if the pod changes."""
         running = [pod.name for pod in self._pods if not (pod.terminating or pod.status.finished)]
@@ -105,9 +95,6 @@ class Reload:
 
     def confirm(self) -> Confirm:
         return Confirm("Secret", self._file.secret, self.version if self.target else None)
-
-    def nudge(self, now: datetime) -> list[Write]:
-        return []
 
     def settle(self) -> list[Write]:
         deletions = (DeleteSecret(secret.name, secret.metadata.uid) for secret in self._left.unused)

@@ -13,7 +13,7 @@ from service.keys.keyring import Keyring, workload_slug
 from service.keys.revision import NO_CONFIG, SOME_SERIAL, FoundConfig, Revision, for_rollout, short
 from service.workloads import copies, podspec, template
 from service.workloads.attestation import Attestations
-from service.workloads.delivery import Mode, Refusal
+from service.workloads.delivery import Delivery, Mode, Refusal
 from service.workloads.podspec import Holders, SecretFile
 from service.workloads.replicas import is_outdated
 from service.workloads.template import CONFIG_KEY, REVISION_ANNOTATION, Layout
@@ -53,7 +53,7 @@ def our_config(secret: Secret, key: str = CONFIG_KEY, *, in_use: bool) -> FoundC
     return FoundConfig.parse(secret.data[key], where, plugins, in_use=in_use, serial=serial_of(secret))
 
 
-class Rollout:
+class Rollout(Delivery):
     mode = Mode.ROLLOUT
     version = ""  # the workload's own moves with its status
     layout = Layout()

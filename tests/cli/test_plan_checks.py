@@ -7,20 +7,18 @@ import msgspec
 import pytest
 
 from service.api import policy
+from service.api.meta import timestamp
 from service.api.policy import KmsKey, PolicySpec
 from service.api.workloads import PodSpec, Workload
 from service.documents import DocumentError
 from service.keys.key import Key, Kms, Plugin
 from service.keys.keyring import Owner
-from service.keys.revision import NO_CONFIG, FoundConfig, for_rollout
 from service.operations.policy_file import policies_in
 from service.operations.preflight import outlook, plugins
-from service.operations.preflight.forecast import forecast
 from service.operations.preflight.plan import Plan
-from service.rotation.intent import Intent
-from service.rotation.machine import Observed
-from service.rotation.window import Window
+from service.rotation.intent import Intent, Window
 from tests.cli.running import manifest
+from tests.support import forecasts
 from tests.support.rotation import policy_body
 
 NOW, OWNER = datetime(2026, 1, 1, tzinfo=UTC), Owner("EncryptionPolicy", "main")
@@ -100,11 +98,7 @@ def key(name, *args):
 
 
 def ahead(ring, wanted, **more):
-    seen = Observed(NOW, [NO_CONFIG], lambda revision: False)
-    if ring:
-        revision = for_rollout(ring)
-        seen = Observed(NOW, [FoundConfig(revision.config_hash, ring.providers())], revision.__eq__)
-    return forecast(Intent(OWNER, key=wanted, **more), ring, seen, for_rollout)
+    return forecasts.ahead(Intent(OWNER, key=wanted, **more), ring, NOW)
 
 
 @pytest.mark.parametrize(
@@ -195,10 +189,13 @@ def test_the_last_step_of_a_revocation_is_that_the_key_is_gone_for_good():
         ("a", {"trigger": "1"}, True),
         ("b", {"trigger": "1", "passes_window": True}, False),
         ("b", {"revoked_keys": frozenset("a")}, False),
+        ("a", {"previous_keys_limit": 0}, True),
     ],
 )
-def test_only_a_rotation_that_nothing_hurries_waits_for_the_window(wanted, more, waits):
+def test_only_work_that_nothing_hurries_waits_for_the_window(wanted, more, waits):
     ring, window = ahead(None, key("a")).last, Window.parse(policy.Window("0 2 * * *", "1h"), NOW)
-    intent = Intent(OWNER, key=key(wanted), window=window, **more)
-    opens = outlook.wait_for_window(intent, ring, ahead(ring, key(wanted), **more), NOW)
-    assert opens == (NOW.replace(hour=2) if waits else None)
+    steps = Plan("it", forecast=ahead(ring, key(wanted), window=window, **more)).steps()
+    told = [each["description"] for each in steps if each["action"] == "Window"]
+    assert told == (
+        [f"wait for the window, which opens at {timestamp(NOW.replace(hour=2))}"] if waits else []
+    )

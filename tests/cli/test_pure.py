@@ -15,13 +15,12 @@ from service.cli.status import view as status_view
 from service.documents import DocumentError
 from service.keys.key import Generated, Key, Kms
 from service.keys.keyring import Owner, Phase
-from service.keys.revision import NO_CONFIG, FoundConfig, for_reload, for_rollout
+from service.keys.revision import for_reload, for_rollout
 from service.operations.policy_file import _schema, _violations, policies_in
-from service.operations.preflight.forecast import forecast
 from service.rotation.intent import Intent
-from service.rotation.machine import Observed
 from service.sandbox.demo import FINAL_KEY, SECRETS, Tally
 from tests.cli.running import manifest
+from tests.support.forecasts import ahead
 from tests.support.rotation import policy_body
 
 NOW, OWNER = datetime(2026, 1, 1, tzinfo=UTC), Owner("EncryptionPolicy", "main")
@@ -135,26 +134,23 @@ def test_policies_are_found_among_other_objects_and_in_what_kubectl_prints():
     assert [each["metadata"] for each in found] == [{"name": "a"}, {"name": "b"}]
 
 
-def steps(ahead):
-    return [f"{stage.action} {stage.ring.phase}" for stage in ahead.stages]
-
-
-def resumed(intent, ring, render):
-    revision = render(ring)
-    seen = Observed(NOW, [FoundConfig(revision.config_hash, ring.providers())], revision.__eq__)
-    return forecast(intent, ring, seen, render)
+def steps(forecast):
+    return [f"{stage.action} {stage.ring.phase}" for stage in forecast.stages]
 
 
 @pytest.mark.parametrize("render", [for_rollout, for_reload])
 def test_a_forecast_goes_on_from_wherever_the_keyring_stands(render):
     intent = Intent(OWNER, key=Generated("aescbc"))
-    first = forecast(intent, None, Observed(NOW, [NO_CONFIG], lambda revision: False), render)
+    first = ahead(intent, None, NOW, render)
     assert steps(first) == ["Deliver ReadOnlyDeploy", "Deliver WritePromote", "Sweep Migrating"]
-    assert steps(resumed(intent, first.stages[1].ring, render)) == ["Await WritePromote", "Sweep Migrating"]
-    assert steps(resumed(intent, first.last, render)) == []
+    assert steps(ahead(intent, first.stages[1].ring, NOW, render)) == [
+        "Await WritePromote",
+        "Sweep Migrating",
+    ]
+    assert steps(ahead(intent, first.last, NOW, render)) == []
 
     held = Intent(OWNER, key=VAULT, hold_before=frozenset({Phase.RETIRING}))
-    assert steps(resumed(held, first.last, render)) == [
+    assert steps(ahead(held, first.last, NOW, render)) == [
         *steps(first),
         "Hold Migrating",
         "Sweep Migrating",

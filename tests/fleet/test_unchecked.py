@@ -13,7 +13,7 @@ from service.keys.keyring import Owner, Phase, new_keyring
 from service.kube.resources import ENCRYPTION_POLICIES
 from service.reconcilers.encryption.report import Reporter
 from service.reconcilers.encryptionpolicy.status import last_check
-from service.rotation.snapshot import Request
+from service.rotation.facts import OwnerRequest
 from service.rotation.status import Notice, Status, Verification
 from tests.cli.conftest import dead_port  # noqa: F401
 from tests.support import canary, eventually
@@ -32,7 +32,7 @@ def unknown(reason, ring=IDLE, blockers=()):
 def subject(*conditions, paused=False):
     policy = documents.convert(policy_body() | {"status": {"conditions": conditions}}, EncryptionPolicy)
     return SimpleNamespace(
-        object=policy, request=Request(paused=paused, verification=last_check(policy.status))
+        object=policy, request=OwnerRequest(paused=paused, verification=last_check(policy.status))
     )
 
 

@@ -12,9 +12,11 @@ from service.hypershift import ibm as key_lists
 from service.hypershift import names, recovery, status
 from service.hypershift.sightings import Server, Sighting, left_behind
 from service.hypershift.sources import aescbc_key, source_of
+from service.keys import retention
 from service.keys.key import PLAINTEXT, Key
 from service.keys.keyring import Entry, Phase, Rotation
 from service.keys.revision import FoundConfig
+from service.keys.wish import Wish
 from service.reconcilers.hostedcontrolplane.status import merge_patch
 from service.rotation.status import Status
 from tests.hostedcontrolplane.planes import (
@@ -70,43 +72,37 @@ def entries(*versions):
     )
 
 
-def plan(wanted, held=None, *, running=(), swept_under=None, delivered=True, age=0, **fields):
-    trigger = (
-        key_lists.plan(entries(*swept_under), None, [], delivered=True, now=NOW)[1] if swept_under else ""
+def plan(wanted, held=None, *, running=()):
+    ring = ring_of(key(ibm(*held)), swept_at=NOW) if held else None
+    return key_lists.held_until_swept(
+        entries(*wanted), ring, [entries(*each) for each in running], delivered=True
     )
-    ring = ring_of(key(ibm(*held)), trigger=trigger, swept_at=NOW, **fields) if held else None
-    lists, now = [entries(*each) for each in running], NOW + timedelta(seconds=age)
-    key_list, wanted_trigger = key_lists.plan(entries(*wanted), ring, lists, delivered=delivered, now=now)
-    return key_list, wanted_trigger != trigger
 
 
-def test_a_change_past_the_first_ibm_entry_asks_for_a_sweep():
-    assert plan([1, 2], [1], swept_under=[1]) == (entries(1, 2), True)
-    assert plan([1, 2], [1, 2], swept_under=[1, 2]) == (entries(1, 2), False)
+def test_a_change_past_the_first_ibm_entry_is_a_new_version_of_the_key():
+    ring = ring_of(key(ibm(1)), swept_at=NOW)
+    assert key_lists.is_new_version(source_of(key(ibm(1, 2))), ring)
+    assert not key_lists.is_new_version(source_of(key(ibm(1))), ring)
 
 
-@pytest.mark.parametrize(
-    ("state", "sweeps_again"),
-    [
-        ({"swept_under": [1, 2]}, True),
-        ({"swept_under": [2], "phase": Phase.MIGRATING}, False),
-        ({"swept_under": [2], "sweep_owed": True}, False),
-        ({"swept_under": [2], "delivered": False}, False),
-        ({"swept_under": [2], "age": 3600}, True),
-    ],
-)
-def test_a_dropped_ibm_entry_stays_without_a_fresh_sweep(state, sweeps_again):
-    assert plan([2], [1, 2], **state) == (entries(1, 2), sweeps_again)
+@pytest.mark.parametrize("wanted", [[2], [(1, "other"), 2]], ids=["dropped", "altered"])
+def test_an_ibm_entry_stays_as_it_is_until_a_sweep_has_retired_it(wanted):
+    assert plan(wanted, [1, 2]) == entries(1, 2)
 
 
-def test_a_dropped_ibm_entry_leaves_after_its_sweep_and_old_pods_do_not_bring_it_back():
-    assert plan([2], [1, 2], swept_under=[2]) == (entries(2), False)
-    assert plan([2], [2], swept_under=[2], running=[[1, 2]]) == (entries(2), False)
+def test_an_ibm_entry_is_retired_only_straight_after_a_whole_sweep():
+    ring, wish = ring_of(key(ibm(1, 2)), swept_at=NOW), Wish(key=key(ibm(1, 2)), after_sweep=key(ibm(2)))
+    assert retention.has_excess(ring, wish)
+    assert source_of(retention.retained(ring, wish, NOW).keys[ring.active]).key_list == entries(1, 2)
+    assert source_of(retention.without_excess(ring, wish).keys[ring.active]).key_list == entries(2)
+
+
+def test_old_pods_do_not_bring_a_retired_ibm_entry_back():
+    assert plan([2], [2], running=[[1, 2]]) == entries(2)
 
 
 def test_ibm_entries_that_only_running_sidecars_hold_are_kept():
-    assert plan([2], running=[[1, 2]])[0] == entries(1, 2)
-    assert plan([2], [2], swept_under=[2], running=[[1]]) == (entries(1, 2), True)
+    assert plan([2], running=[[1, 2]]) == plan([2], [2], running=[[1]]) == entries(1, 2)
 
 
 def test_an_ibm_list_that_has_never_written_can_be_replaced():
@@ -114,13 +110,7 @@ def test_an_ibm_list_that_has_never_written_can_be_replaced():
     ring = ring_of(target, target=target.id, phase=Phase.READ_ONLY_DEPLOY)
     ring = replace(ring, resources={"secrets": Entry(target=target.id)})
     mended = entries((1, "other"))
-    assert key_lists.plan(mended, ring, [entries(1)], delivered=True, now=NOW)[0] == mended
-
-
-def test_an_altered_ibm_entry_is_treated_as_a_dropped_one():
-    wanted = [(1, "other"), 2]
-    assert plan(wanted, [1, 2], swept_under=[1, 2]) == (entries(1, 2), True)
-    assert plan(wanted, [1, 2], swept_under=wanted) == (entries(*wanted), False)
+    assert key_lists.held_until_swept(mended, ring, [entries(1)], delivered=True) == mended
 
 
 @pytest.mark.parametrize("wanted", [[1], [3], [1, (2, "other")], [1, 2, (2, "other")]])

@@ -15,8 +15,9 @@ from service.api.policy import EncryptionPolicy
 from service.census.witness import Reading
 from service.keys.canary import Proof
 from service.rotation import ghosts
+from service.rotation.facts import Answers
 from service.rotation.ownership import Claim, Whereabouts
-from service.rotation.snapshot import Answers, SweepReport
+from service.rotation.sweep import SweepReport
 from service.workloads.attestation import Attestation, Read
 from service.workloads.replicas import Departure, Watched
 from tests.model.controller import RENEWING

@@ -16,7 +16,7 @@ from service.reconcilers.encryption.reader import Reader
 from service.reconcilers.encryption.shell import run_once
 from service.reconcilers.encryptionpolicy.status import project
 from service.reconcilers.encryptionpolicy.subject import subject_of
-from service.rotation.snapshot import Intervals, Now
+from service.rotation.facts import Intervals, Now
 from service.workloads.writes import AnnotatePods
 from tests.model.state import LONG_AGO, Interned
 

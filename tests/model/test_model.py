@@ -5,7 +5,7 @@ import gc
 
 import pytest
 
-from service.rotation import gate, sweeps
+from service.rotation import gate, sweep
 from tests.model import mutants
 from tests.model.faults import KINDS
 from tests.model.search import CounterExample, explore
@@ -93,5 +93,5 @@ def test_each_mutant_gives_a_counter_example(mutant, monkeypatch):
 def test_every_gate_rule_and_every_part_of_a_sweeps_basis_has_its_mutant():
     names = {mutant.name for mutant in mutants.ALL}
     assert {f"no {rule}" for rule in vars(gate) if rule.startswith("check_")} <= names
-    parts = {field.name for field in dataclasses.fields(sweeps.Basis)}
+    parts = {field.name for field in dataclasses.fields(sweep.Basis)}
     assert {f"a sweep outlasts a change of {part}" for part in parts} <= names

@@ -9,7 +9,7 @@ from service.keys import config, keyring, recovery
 from service.keys.canary import Mark, Proof
 from service.rotation import actions
 from service.rotation.actions import Cause, Failure
-from service.rotation.memory import Memory
+from service.rotation.facts import Memory
 from service.workloads import writes
 from tests.model import api, invariants, kubernetes
 from tests.model.controller import FAILED, NOW, Node, aged

@@ -1,5 +1,7 @@
 """What etcd's own bytes are held against."""
 
+from datetime import UTC, datetime
+
 import pytest
 
 from tests.oracle.configs import Provider
@@ -136,3 +138,33 @@ def test_an_erasure_that_left_something_stalls_and_is_repeated_only_when_asked(s
     assert (it.reasons, len(erasures)) == (["ErasureFailed"], 1)
     it.edit(datastore=DATASTORE).finish().edit(datastore=ERASING).settle()
     assert len(erasures) == 2
+
+
+SHUT = {"schedule": "0 2 * * 6", "duration": "4h"}
+
+
+def test_the_erasure_after_a_sweep_that_nobody_asked_for_waits_for_the_window(start, erasures):
+    it = start(own("a"), datastore=ERASING)
+    backup = it.back_up()
+    it.edit(own("b")).finish().edit(window=SHUT).finish()
+    done = len(erasures)
+    it.restore_etcd(backup).until(lambda: it.reasons == ["OutsideWindow"])
+    assert (len(erasures), it.stored()) == (done, {"b"})
+    it.skip(datetime(2026, 1, 3, 2, tzinfo=UTC) - it.now).finish()
+    assert len(erasures) == done + 1
+
+
+@pytest.mark.parametrize("hold", [[], ["Retiring"]])
+def test_the_erasure_after_a_new_key_is_part_of_its_rotation(start, erasures, hold):
+    it = start(own("a"), datastore=ERASING, previousKeysLimit=0)
+    it.edit(own("b"), holdBefore=hold or None).until(MIGRATING).edit(window=SHUT)
+    if hold:
+        it.until(lambda: it.tokens).approve()
+    it.finish()
+    assert len(erasures) == 2
+
+
+def test_the_erasure_after_a_revocation_waits_for_no_window(start, erasures):
+    it = start(own("a"), own("b"), datastore=ERASING)
+    it.edit(window=SHUT, revokedKeys=[it.name_of("a")]).finish()
+    assert len(erasures) == 3

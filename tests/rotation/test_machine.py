@@ -16,6 +16,7 @@ from tests.walks.scenario import (
     READ_ONLY,
     RETIRING,
     by_hand,
+    keys_in,
     kms,
     own,
     provider,
@@ -187,10 +188,7 @@ def test_a_resource_can_leave_a_kms_group_and_its_old_key_ages_out(start):
     assert b"configmaps" not in it.edit(B).finish().config
 
 
-@pytest.mark.parametrize(
-    "limit",
-    [0, pytest.param(1, marks=pytest.mark.xfail(reason="ReadOnlyDeploy, which announces it, is skipped"))],
-)
+@pytest.mark.parametrize("limit", [0, 1])
 def test_a_warning_tells_that_a_resource_will_be_decrypted(start, limit):
     it = start(A, resources=["secrets", "configmaps"], previousKeysLimit=limit)
     assert "Decrypting" in it.edit(resources=["secrets"]).finish().events
@@ -307,3 +305,20 @@ def test_any_sequence_of_wishes_at_any_pace_keeps_the_invariants_and_ends_on_the
     for resource in RESOURCES if resources else ():
         covered = any(configs.covers(pattern, resource) for pattern in resources)
         assert {key.partition("~")[0] for key in it.stored(resource)} == {label if covered else "plaintext"}
+
+
+def test_a_sweeps_own_mark_is_not_taken_for_a_restore(start):
+    it = start(kms("a"), previousKeysLimit=0, resources=["secrets"])
+    it.edit(resources=["configmaps"]).until(READ_ONLY, frozen=True).edit(resources=["secrets"]).finish()
+    it.edit(own("b")).finish()
+    assert (it.sweeps, [keys_in(config) for config in it.deliveries]) == (1, [["a", "b"], ["b", "a"], ["b"]])
+
+
+def test_ready_and_swept_are_withdrawn_while_the_guest_cannot_be_checked(start):
+    it = start(own("a"))
+    it.plane.pods[0].stop()
+    it.tick(20, frozen=True)
+    ready = it.condition("Ready")
+    assert (ready["status"], ready["reason"]) == ("Unknown", "NoAPIServer")
+    assert [each["swept"] for each in it.status["resources"]] == [False]
+    assert it.finish().deliveries == []

@@ -1,6 +1,5 @@
 """A KMS key's trial, and what becomes of one whose settings or key_id change, or whose plugin is refused."""
 
-from datetime import timedelta
 from types import SimpleNamespace
 
 import msgspec
@@ -142,7 +141,7 @@ def test_a_plugin_that_a_pod_refuses_stays_out_until_it_is_approved(start, wish)
     ("key", "rotates", "restarts"), [(kms("a", "a2"), False, 3), (A, True, 3), (A, False, 0)]
 )
 def test_a_look_ahead_counts_the_configs_of_each_trial(start, key, rotates, restarts):
-    it = start(A).skip(timedelta(hours=2)).tick().edit(key)  # `plan` takes an ended pod's Lease for a ghost's
+    it = start(A).edit(key)
     if rotates:
         it.kms.rotate("a")
         it.plane.pods[0].process.ask_plugins()

@@ -137,3 +137,56 @@ def test_a_hook_waits_for_the_approval(start):
 def test_the_job_of_a_cron_job_with_the_longest_name_fits_a_label(start):
     (name,) = with_hooks(start(GENERATED), READ_ONLY, cron_job="x" * 52).rotate().tick(2).jobs
     assert len(name) <= 63
+
+
+@pytest.mark.parametrize("revoked", ["active", "previous"])
+def test_a_revocation_waits_for_no_slot(start, revoked):
+    it = start(own("old"), own("new"), setup=Setup(neighbour=True)).take_the_only_slot()
+    label = "new" if revoked == "active" else "old"
+    it.edit(GENERATED if revoked == "active" else None, revokedKeys=[it.name_of(label)]).finish()
+    assert label not in it.held
+
+
+def test_the_trial_of_a_lone_pods_key_id_waits_for_no_window_in_a_revocation(start):
+    it = start(own("old"), A)
+    it.kms.rotate("a")
+    it.edit(window=WINDOW, revokedKeys=[it.name_of("old")]).finish()
+    assert ("old" in it.held, it.now < SATURDAY) == (False, True)
+
+
+@pytest.mark.parametrize("first_contact", [False, True])
+def test_a_hook_holds_the_slot_so_that_no_more_jobs_run_than_rotations_may(start, first_contact):
+    it = start(*[] if first_contact else [GENERATED], setup=Setup(neighbour=True))
+    neighbour = it.world.tenants[1]
+    with_hooks(it, READ_ONLY).rotate().until(lambda: it.jobs)
+    hooks = [{"before": READ_ONLY, "cronJob": "backup"}]
+    neighbour.apply_policy(neighbour.spec | {"rotation": {"trigger": "too", "hooks": hooks}})
+    it.until(lambda: neighbour.status.get("blockers", [{}])[0].get("reason") == "AwaitingSlot").tick(3)
+    assert it.world.management.all(JOBS, neighbour.namespace) == {}
+    end_the_job(it)
+    it.finish().until(lambda: neighbour.is_ready)
+
+
+def test_a_job_that_ended_after_the_window_shut_is_made_again_in_the_next(start):
+    it = with_hooks(start(GENERATED), READ_ONLY).edit(window=WINDOW, trigger="again")
+    it.skip(SATURDAY - it.now).until(lambda: it.jobs).skip(timedelta(hours=5))
+    name = end_the_job(it)
+    assert it.settle().reasons == ["OutsideWindow"]
+    it.skip(SATURDAY + timedelta(weeks=1) - it.now).settle()
+    assert (it.reasons, it.deliveries, end_the_job(it)) == (["HookRunning"], [], name)
+    assert it.finish().history == ["Completed", "Completed"]
+
+
+def test_hooks_that_take_long_count_as_long_as_each_follows_the_last(start):
+    it = with_hooks(start(GENERATED), READ_ONLY)
+    it.plane.put("cronjobs.batch", manifests.cron_job("second"))
+    hooks = [{"before": READ_ONLY, "cronJob": name} for name in ("backup", "second")]
+    it.edit(hooks=hooks, trigger="again")
+
+    def run_both():
+        return [end_the_job(it.settle().skip(timedelta(hours=2))) for _ in hooks]
+
+    first = run_both()
+    it.edit(paused=True).tick().skip(timedelta(days=1)).edit(paused=False)
+    assert run_both() == first
+    assert it.finish().history == ["Completed", "Completed"]

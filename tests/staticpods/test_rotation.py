@@ -244,9 +244,7 @@ def test_a_manifest_that_lost_its_flags_stalls_and_the_files_are_still_kept(it):
     node, other, _ = it.plane.pods
     with it.meddling():
         node.rewire(())
-    it.until(lambda: it.says("PodNotReady", "cp-1") or it.says("NotMounted"), ticks=5)
-    node.process.synced = True  # as where its informers need nothing that is encrypted
-    it.until(lambda: it.says("NotMounted", "kube-apiserver-cp-1 does not read"), ticks=3)
+    it.until(lambda: it.says("NotMounted", "kube-apiserver-cp-1 does not read"), ticks=8)
     other.file.write(None)
     assert it.until(lambda: other.file.content, ticks=3).configured()[1:] == ["plaintext"]
     node.rewire()

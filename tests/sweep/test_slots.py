@@ -1,7 +1,7 @@
 from types import SimpleNamespace
 
 from service.reconcilers.encryption.slots import Slots
-from service.rotation.pacing import Slot
+from service.rotation.decision import Slot
 from service.watchers.informer import Change
 
 

@@ -3,13 +3,11 @@
 from service.census import coverage, datastore, witness
 from service.guest import reading
 from service.keys import plugins, recovery
-from service.rotation import adoption, ownership, reconcile, takeback, trials
-from service.rotation.asking import Asking
+from service.rotation import adoption, checks, machine, ownership, trials
 from service.watchers import pods
 from service.workloads import copies, reload
 
 MENDS = {}
-_Rotation = reconcile._Rotation
 
 
 def undoes(function):
@@ -18,19 +16,19 @@ def undoes(function):
 
 
 def _suspects_only_if(patch, applies):
-    suspects = Asking.suspects
-    patch.setattr(Asking, "suspects", lambda self: suspects(self) if applies(self) else None)
+    suspects = checks.suspects
+    patch.setattr(checks, "suspects", lambda seen: suspects(seen) if applies(seen) else None)
 
 
 @undoes
 def the_counts_are_read(patch):
     patch.setattr(witness.Witnessed, "since", lambda self, ring: set())
-    _suspects_only_if(patch, lambda asking: asking.long_unready)
+    _suspects_only_if(patch, lambda seen: seen.stuck)
 
 
 @undoes
 def unready_pods_are_asked_in_any_phase(patch):
-    _suspects_only_if(patch, lambda asking: asking.view.at_rest)
+    _suspects_only_if(patch, lambda seen: seen.at_rest)
 
 
 @undoes
@@ -46,9 +44,9 @@ def a_list_that_fails_does_not_pass(patch):
 
 @undoes
 def a_verdict_is_withdrawn(patch):
-    check = _Rotation._check
-    patch.setattr(_Rotation, "_check", lambda self: check(self) if self.view.at_rest else None)
-    patch.setattr(_Rotation, "_withdraw", lambda self, ring: None)
+    check = checks.after_answers
+    patch.setattr(checks, "after_answers", lambda seen: check(seen) if seen.at_rest else seen.memory)
+    patch.setattr(checks, "withdrawn", lambda seen, memory, ring: memory)
 
 
 @undoes
@@ -68,13 +66,15 @@ def a_retired_kms_key_stays_retired(patch):
 
 @undoes
 def a_refused_config_is_taken_back(patch):
-    patch.setattr(takeback, "applied", lambda ring, intent, state, now: ring)
+    patch.setattr(
+        machine, "RULES", [rule for rule in machine.RULES if rule is not trials.take_back_refused_plugins]
+    )
 
 
 @undoes
 def equal_key_ids_are_compared(patch):
     patch.setattr(plugins, "is_telling", bool)
-    patch.setattr(trials, "of_target", trials._decrypted)
+    patch.setattr(plugins, "shared_key_id", lambda ring, key_ids: "")
 
 
 @undoes

@@ -10,7 +10,7 @@ from service.api.meta import ObjectKey, Selector
 from service.api.workloads import PodSummary, Workload
 from service.kube.resources import PODS
 from service.rotation.ghosts import Departures
-from service.rotation.sweeps import Basis, Sweep
+from service.rotation.sweep import Basis, Sweep
 from service.watchers.informer import Change
 from service.watchers.pods import PodTracker
 from service.workloads.replicas import Replicas

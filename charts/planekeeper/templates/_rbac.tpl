@@ -12,7 +12,7 @@
 - {apiGroups: [""], resources: [secrets], verbs: [get, list, watch, create, patch, delete]}
 - {apiGroups: [""], resources: [configmaps], verbs: [get]}
 - {apiGroups: [batch], resources: [cronjobs], verbs: [get]}
-- {apiGroups: [batch], resources: [jobs], verbs: [get, create]}
+- {apiGroups: [batch], resources: [jobs], verbs: [get, create, delete]}
 - {apiGroups: [hypershift.openshift.io], resources: [hostedcontrolplanes], verbs: [get]}
 {{- end }}
 {{- if has "encryptionpolicyset" .Values.controllers }}

@@ -10,7 +10,7 @@ from service.api.meta import Json, Named
 from service.api.policy import EncryptionPolicy, KmsKey, PolicySpec
 from service.api.workloads import PodSpec, Workload
 from service.census.stored import StoredKey
-from service.keys.keyring import Keyring, Phase
+from service.keys.keyring import Keyring
 from service.kube.client import Client, connect
 from service.kube.errors import BAD_CERTIFICATE, ApiError, Fenced, KubeError
 from service.kube.resources import CONFIG_MAPS, CRON_JOBS, SECRETS, WORKLOADS, Resource
@@ -27,9 +27,8 @@ from service.reconcilers.encryption.reader import Reader
 from service.reconcilers.encryption.shell import decide
 from service.reconcilers.encryptionpolicy.subject import subject_of
 from service.rotation.decision import Decision
+from service.rotation.facts import Facts, Intervals, Memory
 from service.rotation.gate import Verdict
-from service.rotation.memory import Memory
-from service.rotation.snapshot import Intervals, Snapshot
 from service.workloads import kubeadm, podspec, versions
 from service.workloads.delivery import Delivery, Mode
 from service.workloads.replicas import Replicas
@@ -55,16 +54,16 @@ async def examine(plan: Plan, policy: EncryptionPolicy, client: Client, account:
         cluster = Cluster(
             Reader(read_only, policy.metadata.namespace, lambda resource, _: read.add(resource))
         )
-        snapshot, decision = await decide(subject, cluster, Memory(), Intervals())
-        if snapshot.replicas and snapshot.delivery:
-            _describe(plan, snapshot, snapshot.replicas, snapshot.delivery)
+        facts, decision = await decide(subject, cluster, Memory(), Intervals())
+        if facts.replicas and facts.delivery:
+            _describe(plan, facts, facts.replicas, facts.delivery)
         try:
-            await _look_ahead(plan, policy.spec, cluster, snapshot, decision, client)
+            await _look_ahead(plan, policy.spec, cluster, facts, decision, client)
         except Blocked as blocked:
             plan.note("failed", f"{blocked.blocker.reason}: {blocked}")
         await _check_references(plan, policy.spec, cluster.reader)
     reload = policy.spec.delivery.reload
-    unwired = snapshot.replicas is not None and not podspec.reloads(snapshot.replicas.container)
+    unwired = facts.replicas is not None and not podspec.reloads(facts.replicas.container)
     if (
         reload
         and reload.host_path
@@ -76,24 +75,22 @@ async def examine(plan: Plan, policy: EncryptionPolicy, client: Client, account:
 
 
 async def _look_ahead(
-    plan: Plan, spec: PolicySpec, cluster: Cluster, snapshot: Snapshot, decision: Decision, client: Client
+    plan: Plan, spec: PolicySpec, cluster: Cluster, facts: Facts, decision: Decision, client: Client
 ) -> None:
-    replicas, delivery, intent, seen = snapshot.replicas, snapshot.delivery, snapshot.intent, decision.seen
-    if spec.key.kms and snapshot.ring:  # it can say more of changed settings than the refusal that they meet
+    replicas, delivery, intent, seen = facts.replicas, facts.delivery, facts.intent, decision.seen
+    if spec.key.kms and facts.ring:  # it can say more of changed settings than the refusal that they meet
         with suppress(documents.DocumentError):
             kms_plugins.check_shape(spec.key.kms.sidecars)
-            plan.checks += plugins.check_settings(spec.key.kms, snapshot.ring)
+            plan.checks += plugins.check_settings(spec.key.kms, facts.ring)
     if refusal := _refusal(decision):
         raise Blocked(refusal.reason, refusal.message)
     assert replicas and delivery and intent and seen and cluster.guest  # noqa: PT018
-    _describe_the_gate(plan, seen.verdict, snapshot.ring)
+    _describe_the_gate(plan, seen.verdict, facts.ring)
     for notice in decision.status.notices:
         if notice.warning:
             plan.note("warning", notice.message)
-    ahead = plan.forecast = forecast(intent, snapshot.ring, seen, delivery.render, lone=plan.replicas == 1)
-    plan.hooks, plan.datastore = spec.rotation.hooks, spec.datastore
-    plan.phase = snapshot.ring.phase if snapshot.ring else Phase.IDLE
-    plan.opens = outlook.wait_for_window(intent, snapshot.ring, ahead, seen.now)
+    ahead = plan.forecast = forecast(intent, seen)
+    plan.datastore = spec.datastore
     plan.checks += outlook.check_rules(spec, intent)
     revisions = [stage.revision for stage in ahead.stages if stage.action is Action.DELIVER]
     revisions.sort(key=lambda revision: len(revision.plugins))
@@ -104,8 +101,8 @@ async def _look_ahead(
         plan.checks += outlook.check_strategy(replicas.workload)
     if spec.key.kms:
         _check_plugins(plan, spec.key.kms, replicas, patches)
-    if snapshot.ring:
-        plan.checks += outlook.check_old_keys(spec, snapshot.ring, ahead)
+    if facts.ring:
+        plan.checks += outlook.check_old_keys(spec, facts.ring, ahead)
     if spec.paused:
         plan.note("warning", "spec.paused is true, so none of this starts until it is false")
     answered = [pod for pod in replicas.pods if pod.name in (*seen.verdict.loaded, *seen.verdict.too_old)]
@@ -155,8 +152,8 @@ def _refusal(decision: Decision) -> Blocker | None:
     return next((each for each in decision.status.blockers if each.reason.stalls and each not in gate), None)
 
 
-def _describe(plan: Plan, snapshot: Snapshot, replicas: Replicas, delivery: Delivery) -> None:
-    workload, ring, configs = replicas.workload, snapshot.ring, delivery.configs
+def _describe(plan: Plan, facts: Facts, replicas: Replicas, delivery: Delivery) -> None:
+    workload, ring, configs = replicas.workload, facts.ring, delivery.configs
     plan.replicas, plan.restarts_pods = workload.spec.replicas, delivery.mode is Mode.ROLLOUT
     in_configs = (key.id for config in configs for keys in config.providers.values() for key in keys)
     plan.known_keys = frozenset([*in_configs, *(ring.keys if ring else ())])
@@ -167,8 +164,8 @@ def _describe(plan: Plan, snapshot: Snapshot, replicas: Replicas, delivery: Deli
     writes = [
         f"{name} as {StoredKey(keys[0].provider, keys[0].name).label}" for name, keys in delivered.items()
     ]
-    answers = snapshot.answers.attestations if snapshot.answers else {}
-    broken = {pod: it.unreadable for pod, it in (snapshot.readings or {}).items() if it.unreadable}
+    answers = facts.answers.attestations if facts.answers else {}
+    broken = {pod: it.unreadable for pod, it in (facts.readings or {}).items() if it.unreadable}
     if writes:
         plan.note(
             "ok",

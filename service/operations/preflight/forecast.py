@@ -1,28 +1,47 @@
-"""Runs the state machine forward in a world where every gate opens and every approval is given."""
+"""Runs the state machine forward in a world where every gate opens and every wait comes to its end."""
 
 from dataclasses import dataclass, replace
+from datetime import datetime
 from enum import StrEnum
 
-import msgspec
+from msgspec import structs
 
-from service.api.blockers import Blocked, Reason
-from service.census.witness import Witnessed
+from service.api.blockers import Blocked, Blocker, Reason
+from service.census.datastore import Census
+from service.census.witness import Reading, Readings, Witnessed
 from service.keys.canary import Proof
 from service.keys.keyring import Keyring, Phase
-from service.keys.revision import FoundConfig, Renderer, Revision
-from service.rotation import hooks
+from service.keys.revision import FoundConfig, Revision
 from service.rotation.gate import Verdict
+from service.rotation.hooks import Run
 from service.rotation.intent import Intent
-from service.rotation.machine import Observed, Step, decide
+from service.rotation.judge import Judgement
+from service.rotation.machine import Step, decide
+from service.rotation.ownership import Standing
+from service.rotation.sweep import Background, ErasureReport, SweepReport
+from service.rotation.turn import Waiting
+from service.workloads.delivery import Delivery
+from service.workloads.writes import Confirm, Write
 
 _MAX_TURNS = 100
 
 
 class Action(StrEnum):
+    WINDOW = "Window"
+    HOLD = "Hold"
+    HOOK = "Hook"
     DELIVER = "Deliver"
     AWAIT = "Await"  # a revision that has been delivered already
-    HOLD = "Hold"
     SWEEP = "Sweep"
+    ERASE = "Erase"
+
+
+_WAITS = {
+    Reason.OUTSIDE_WINDOW: Action.WINDOW,
+    Reason.AWAITING_APPROVAL: Action.HOLD,
+    Reason.KEYRING_MOVED: Action.HOLD,
+    Reason.HOOK_RUNNING: Action.HOOK,
+}
 
 
 @dataclass(frozen=True, slots=True)
@@ -30,6 +49,8 @@ class Stage:
     action: Action
     ring: Keyring
     revision: Revision
+    waiting: Waiting | None = None
+    until: datetime | None = None  # for the window
 
 
 @dataclass(frozen=True, slots=True)
@@ -41,71 +62,105 @@ class Forecast:
         return sum(stage.action is action for stage in self.stages)
 
 
-def forecast(
-    intent: Intent, stored: Keyring | None, seen: Observed, render: Renderer, *, lone: bool = False
-) -> Forecast:
+def forecast(intent: Intent, seen: Judgement) -> Forecast:
     """Raises `Blocked` as `decide` would. The keys that it generates are thrown away."""
-    holds_start, intent = Phase.READ_ONLY_DEPLOY in intent.hold_before, intent.unhindered()
-    key_ids = seen.verdict.key_ids or (stored.key_ids if stored else {})
-    was_open = seen.verdict.open
-    seen = replace(seen, verdict=replace(seen.verdict, open=False), swept=False, may_start=True)
-    step = decide(intent, stored, seen, render)
+    # The pods' own word, as one look cannot tell the Lease of a pod that has exited from a ghost's.
+    reported = {name: ids[0] for name, ids in seen.evidence.key_ids.items() if len(ids) == 1}
+    key_ids = reported or (seen.ring.key_ids if seen.ring else {})
+    was_open, told = seen.verdict.open, {each.reason for each in seen.verdict.blockers}
+    seen = replace(
+        seen,
+        facts=replace(seen.facts, has_slot=True),
+        intent=_foreseeable(intent),
+        verdict=replace(seen.verdict, open=False),
+        background=Background(),
+    )
     stages: list[Stage] = []
-    refusals = {reason for reason in Reason if reason.stalls} - {
-        each.reason for each in seen.verdict.blockers
-    }
-    if step.awaits_gate and not (step.deliver or was_open or step.ring.settled == step.revision.name):
-        stages.append(Stage(Action.AWAIT, step.ring, step.revision))
-
-    before = stored
     for turn in range(_MAX_TURNS):
-        begins = step.ring.phase is Phase.READ_ONLY_DEPLOY and not (
-            before and before.phase is step.ring.phase
-        )
-        if holds_start and (begins or before is None):
-            stages.append(Stage(Action.HOLD, step.ring.entering(Phase.IDLE, seen.now), step.revision))
-        before = step.ring
-        for refusal in (blocker for blocker in step.blockers if blocker.reason in refusals):
+        step = decide(seen)
+        for refusal in (each for each in step.blockers if each.reason.stalls and each.reason not in told):
             raise Blocked(refusal.reason, refusal.message)
         if turn and step.settled:
             return Forecast(tuple(stages), step.ring)
-        tokens = {blocker.approval for blocker in step.blockers if blocker.reason is Reason.AWAITING_APPROVAL}
-        for action, applies in (
-            (Action.HOLD, tokens),
-            (Action.SWEEP, step.sweep),
-            (Action.DELIVER, step.deliver),
+        if step.awaits_gate and not (
+            turn or step.deliver or was_open or step.ring.settled == step.revision.name
         ):
-            if applies:
-                stages.append(Stage(action, step.ring, step.revision))
-        intent = replace(intent, approvals=intent.approvals | tokens)
-        verdict = Verdict(open=True, config_hash=step.revision.config_hash, key_ids=key_ids)
-        trial = step.ring.trial
-        proof = Proof(sampled=bool(trial and (lone or trial.against) and not trial.reading))
-        ring = msgspec.structs.replace(step.ring, mark="")  # there is no guest to hold it against
-        step = decide(intent, ring, replace(_after(step, seen), verdict=verdict, proof=proof), render)
+            stages.append(Stage(Action.AWAIT, step.ring, step.revision))
+        for reason, action in _WAITS.items():
+            for waiting in (each for each in step.waits if each.blocker.reason is reason):
+                seen = _past(waiting, seen)
+                stages.append(Stage(action, step.ring, step.revision, waiting, seen.facts.now.wall))
+        work = {Action.SWEEP: step.sweep, Action.DELIVER: step.deliver, Action.ERASE: step.erase}
+        stages += (Stage(action, step.ring, step.revision) for action, applies in work.items() if applies)
+        seen = replace(seen if step.deferred else after(step, seen, key_ids), standing=Standing(unread=True))
     raise Blocked(Reason.INVALID_SPEC, f"The rotation would not end within {_MAX_TURNS} steps")
 
 
-def _after(step: Step, seen: Observed) -> Observed:
-    delivered = step.revision
-    key_ids = (
-        seen.verdict.key_ids if step.ring.phase is Phase.MIGRATING else {}
-    )  # a target's is not known yet
+def _foreseeable(intent: Intent) -> Intent:
+    """`plan` has checks of its own for a Job that has failed, and for a datastore that lacks something."""
+    usable = intent.datastore and not isinstance(intent.datastore.access, Blocker)
+    return replace(intent, hook_runs={}, datastore=intent.datastore if usable else None)
+
+
+def _past(waiting: Waiting, seen: Judgement) -> Judgement:
+    intent, now = seen.intent, seen.facts.now
+    if run := waiting.run:
+        intent = replace(intent, hook_runs={**intent.hook_runs, run.name: Run(run.hook, run.name)})
+    elif waiting.blocker.approval:
+        intent = replace(intent, approvals=intent.approvals | {waiting.blocker.approval})
+    else:
+        now = now._replace(wall=intent.at_open_hours(now.wall))
+    return replace(seen, intent=intent, facts=replace(seen.facts, now=now))
+
+
+def after(step: Step, seen: Judgement, key_ids: dict[str, str]) -> Judgement:
+    """What would be seen once all that the step asks for has gone well."""
+    ring, check = structs.replace(step.ring, mark=""), seen.intent.census(step.ring)  # no guest has the mark
+    sweep = SweepReport(whole_at=0, census=Census(check) if check else None) if step.sweep else None
+    lone, trial = seen.replicas.workload.spec.replicas == 1, ring.trial
     return replace(
         seen,
-        configs=[FoundConfig(delivered.config_hash, step.ring.providers())],
-        carries=lambda revision: revision == delivered,
+        facts=replace(seen.facts, ring=ring),
+        delivery=_Delivered(step, seen.delivery),
+        stored=step.revision,
+        carried=True,
+        answers=replace(seen.answers, mark=None, thorough=True),
+        verdict=Verdict(open=True, config_hash=step.revision.config_hash, key_ids=key_ids),
         servers=(),
-        mark=None,
-        new_mark="",
-        lacks_key=False,
-        witnessed=Witnessed(step.ring.witnessed or {}),
-        plugins=replace(seen.plugins, refused="", key_ids=key_ids, same_key_id=True),
-        target_version=step.ring.replaces,
-        swept=step.sweep,
-        reads_all=True,
+        readings=Readings({"any pod": Reading()}),
+        witnessed=Witnessed(ring.witnessed or {}),
+        # A target's key_id is not known yet.
+        plugins=replace(
+            seen.plugins,
+            refused="",
+            key_ids=key_ids if ring.phase is Phase.MIGRATING else {},
+            same_key_id=True,
+        ),
+        proof=Proof(sampled=bool(trial and (lone or trial.against) and not trial.reading)),
+        background=Background(report=sweep, erasure=ErasureReport(b"", left="") if step.erase else None),
     )
 
 
-def held_phase(stage: Stage) -> Phase:
-    return hooks.NEXT[stage.ring.phase][0]
+class _Delivered(Delivery):
+    """The real delivery, as it would be after a step."""
+
+    def __init__(self, step: Step, real: Delivery) -> None:
+        self._revision = step.revision
+        self._real: Delivery = real._real if isinstance(real, _Delivered) else real
+        self.mode, self.version, self.config_hash = real.mode, real.version, step.revision.config_hash
+        self.configs = [FoundConfig(self.config_hash, step.ring.providers())]
+
+    def render(self, ring: Keyring) -> Revision:
+        return self._real.render(ring)
+
+    def carries(self, revision: Revision) -> bool:
+        return revision == self._revision
+
+    def rehearse(self, revision: Revision) -> list[Write]:
+        return self._real.rehearse(revision)
+
+    def deliver(self, revision: Revision, serial: int, *, settled: bool) -> list[Write]:
+        return []
+
+    def confirm(self) -> Confirm:
+        return self._real.confirm()

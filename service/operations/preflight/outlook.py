@@ -1,14 +1,12 @@
 """What a policy would bring about that its author may not expect. No I/O."""
 
 from collections.abc import Iterator
-from datetime import datetime
 
 from service.api.blockers import Blocker
 from service.api.policy import PolicySpec
 from service.api.workloads import Workload
-from service.keys import revocation
 from service.keys.key import PLAINTEXT, Key
-from service.keys.keyring import Keyring, Phase
+from service.keys.keyring import Keyring
 from service.operations.preflight.forecast import Forecast
 from service.operations.preflight.plan import Check
 from service.rotation.intent import Intent
@@ -38,17 +36,6 @@ def check_rules(spec: PolicySpec, intent: Intent) -> Iterator[Check]:
         yield "failed", intent.datastore.access.message
     elif intent.datastore:
         yield "ok", "spec.datastore is complete. etcd was not contacted; `planekeeper audit` does that"
-
-
-def wait_for_window(intent: Intent, ring: Keyring | None, ahead: Forecast, now: datetime) -> datetime | None:
-    """Until when. A repair, a revocation and a rotation that has begun do not wait."""
-    if not ahead.stages or (ring and ring.phase is not Phase.IDLE):
-        return None
-    triggered = ring is None or ring.trigger != intent.trigger
-    starts = triggered or any(stage.ring.phase is Phase.READ_ONLY_DEPLOY for stage in ahead.stages)
-    hurried = revocation.writes(ahead.stages[0].ring) or (intent.passes_window and triggered)
-    opens = intent.at_open_hours(now)
-    return opens if starts and not hurried and opens > now else None
 
 
 def check_old_keys(spec: PolicySpec, ring: Keyring, ahead: Forecast) -> Iterator[Check]:

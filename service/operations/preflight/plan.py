@@ -1,16 +1,15 @@
 """What `plan` found, and the steps that it foresees. No I/O."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
-from datetime import datetime
 from typing import Literal
 
 from service.api.meta import Json, timestamp
-from service.api.policy import Datastore, Hook
+from service.api.policy import Datastore
 from service.census.stored import StoredKey
 from service.keys.key import Key
 from service.keys.keyring import Entry, Keyring, Phase
-from service.operations.preflight.forecast import Action, Forecast, Stage, held_phase
+from service.operations.preflight.forecast import Action, Forecast, Stage
 
 Result = Literal["ok", "warning", "failed"]
 Check = tuple[Result, str]
@@ -22,9 +21,6 @@ class Plan:
     checks: list[Check] = field(default_factory=list)
     known_keys: frozenset[str] = frozenset()  # ids, from the keyring and the configs in use
     forecast: Forecast | None = None
-    phase: Phase = Phase.IDLE  # where it stands now
-    opens: datetime | None = None  # the window, if the rotation waits for it
-    hooks: Sequence[Hook] = ()
     datastore: Datastore | None = None
     replicas: int = 0
     restarts_pods: bool = True
@@ -68,20 +64,11 @@ class Plan:
         ]
 
     def _events(self, ahead: Forecast) -> Iterator[tuple[Phase, str, str]]:
-        """The forecast's stages, and around them what it looks past."""
-        phase = self.phase
-        if self.opens:
-            yield phase, "Window", f"wait for the window, which opens at {timestamp(self.opens)}"
+        """The forecast's stages, and what happens within them."""
         for stage in ahead.stages:
-            if stage.action is not Action.HOLD and stage.ring.phase is not phase:
-                for hook in (each for each in self.hooks if each.before == stage.ring.phase):
-                    yield phase, "Hook", f"run a Job from CronJob {hook.cron_job} before {hook.before}"
-                phase = stage.ring.phase
             yield stage.ring.phase, stage.action, self._describe(stage)
             if stage.action is Action.SWEEP and self.datastore:
-                yield phase, "Check", "check in etcd that nothing is left under an old key"
-        if self.datastore and self.datastore.erase and ahead.count(Action.SWEEP):
-            yield phase, "Erase", "compact and defragment etcd, to erase old values"
+                yield stage.ring.phase, "Check", "check in etcd that nothing is left under an old key"
         held = {
             key.ref
             for stage in ahead.stages
@@ -90,15 +77,21 @@ class Plan:
         }
         for ref in sorted(map(str, held - {key.ref for key in ahead.last.keys.values()})):
             yield (
-                phase,
+                ahead.stages[-1].ring.phase,
                 "Forget",
                 f"remove the revoked {ref} for good; backups that need it no longer restore",
             )
 
     def _describe(self, stage: Stage) -> str:
-        ring = stage.ring
-        if stage.action is Action.HOLD:
-            return f"wait for `planekeeper approve` before {held_phase(stage)}"
+        ring, waiting = stage.ring, stage.waiting
+        if waiting and waiting.run:
+            return f"run a Job from CronJob {waiting.run.hook.cron_job} before {waiting.run.hook.before}"
+        if waiting and stage.action is Action.HOLD:
+            return f"wait for `planekeeper approve` before {waiting.before or 'the keyring is used here'}"
+        if stage.until:
+            return f"wait for the window, which opens at {timestamp(stage.until)}"
+        if stage.action is Action.ERASE:
+            return "compact and defragment etcd, to erase old values"
         if stage.action is Action.SWEEP:
             return f"rewrite stored objects ({', '.join(ring.swept_patterns()) or 'none'})"
         if stage.action is Action.AWAIT:

@@ -30,8 +30,9 @@ from service.reconcilers.encryption.sources import guest_of
 from service.reconcilers.encryption.store import KeyringStore, keyring_name
 from service.rotation import actions
 from service.rotation.actions import Action, AskPods, Cause, Failure, ReadAll, TryKey
+from service.rotation.facts import Answers, Now
 from service.rotation.ownership import Whereabouts
-from service.rotation.snapshot import Answers, ErasureReport, Now, SweepReport
+from service.rotation.sweep import ErasureReport, SweepReport
 from service.watchers.pods import PodTracker
 from service.workloads import writes
 from service.workloads.replicas import Replicas, Watched
@@ -200,6 +201,9 @@ class ControlledCluster(Cluster):
                 with suppress(Conflict):
                     await client.create(JOBS, namespace, body)
                     log.info("hook started", job=body["metadata"]["name"])
+            case actions.DeleteJob(name, uid):
+                await client.delete(JOBS, namespace, name, if_uid=uid)
+                log.info("outdated hook deleted", job=name)
             case actions.CancelSweep(why):
                 if why:
                     log.info("sweep void", why=why)

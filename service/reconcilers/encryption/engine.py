@@ -3,7 +3,6 @@
 import random
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
-from datetime import UTC, datetime
 from typing import Any
 
 from prometheus_client import Counter, Histogram
@@ -18,10 +17,10 @@ from service.reconcilers.encryption.reader import Reader
 from service.reconcilers.encryption.report import Reporter
 from service.reconcilers.encryption.shell import Subject, run_once
 from service.reconcilers.encryption.slots import Slots
-from service.rotation import pacing
-from service.rotation.memory import Memory
-from service.rotation.snapshot import Intervals
+from service.rotation.decision import Requeue
+from service.rotation.facts import Intervals, Memory
 from service.rotation.status import Status
+from service.rotation.work import Urgency
 from service.runtime.controller import Result
 from service.runtime.manager import Manager
 from service.runtime.queue import Priority
@@ -30,6 +29,12 @@ from service.watchers.interests import Interests, asks_for_something_else
 from service.watchers.pods import PodTracker
 
 RESYNC_SECONDS = 3600.0
+_PRIORITIES = {
+    Urgency.URGENT: Priority.FRESH,
+    Urgency.NORMAL: Priority.UNDER_WAY,
+    Urgency.IDLE: Priority.ROUTINE,
+    Urgency.SILENT: Priority.LAST,
+}
 
 
 @dataclass(frozen=True, slots=True)
@@ -109,7 +114,7 @@ class Engine:
         self.reporter.announce(subject, status.notices)
         if decision.stale:
             return None, Result(requeue=True)
-        self._slots.settle(who, pacing.slot(status, datetime.now(UTC)), wake)
+        self._slots.settle(who, decision.slot, wake)
         self.reporter.report(subject, status)
         return status, _result(decision.requeue)
 
@@ -152,9 +157,8 @@ class Engine:
             self._controller.enqueue(key, initial=True)
 
 
-def _result(requeue: pacing.Requeue) -> Result:
+def _result(requeue: Requeue) -> Result:
     if requeue.retry:
         return Result(requeue=True)
     resync = RESYNC_SECONDS * random.uniform(0.9, 1.1)
-    priority = Priority.FRESH if requeue.urgent else Priority.ROUTINE
-    return Result(requeue_after=min(requeue.after or resync, resync), priority=priority)
+    return Result(requeue_after=min(requeue.after or resync, resync), priority=_PRIORITIES[requeue.urgency])

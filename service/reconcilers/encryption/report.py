@@ -86,7 +86,7 @@ class Reporter:
 
     def _samples(self, subject: Subject, status: Status, tally: _Tally) -> Iterator[Sample]:
         kind = {"kind": self._resource.kind}
-        yield Sample(READY, status.settled, kind)
+        yield Sample(READY, bool(status.ready), kind)
         yield Sample(STALLED, status.stall is not None, kind)
         yield Sample(PAUSED, subject.request.paused, kind)
         yield Sample(UNVERIFIABLE, tally.unverifiable, kind)

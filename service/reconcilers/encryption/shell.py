@@ -17,10 +17,9 @@ from service.reconcilers.encryption.sources import apiserver_container
 from service.reconcilers.encryption.store import KeyringStore, still_claims
 from service.rotation.actions import ReadAll, TryKey
 from service.rotation.decision import Decision, cut_short
+from service.rotation.facts import Facts, Intervals, Memory, OwnerRequest
 from service.rotation.intent import Intent
-from service.rotation.memory import Memory
 from service.rotation.reconcile import reconcile
-from service.rotation.snapshot import Intervals, Request, Snapshot
 from service.workloads.delivery import Delivery
 from service.workloads.replicas import Replicas
 
@@ -32,54 +31,55 @@ class Subject:
     resource: Resource
     object: Object
     api_server: ApiServer
-    request: Request
+    request: OwnerRequest
     edited_secret: str | None  # one that the delivery edits in place; it is passed to `read`
     read: Callable[[Reader, Replicas, Secret | None, Keyring | None], Awaitable[tuple[Delivery, Intent]]]
     host_path: str = ""  # of a StaticPod's config
 
 
 async def run_once(subject: Subject, cluster: Cluster, memory: Memory, intervals: Intervals) -> Decision:
-    snapshot, decision = await decide(subject, cluster, memory, intervals)
+    facts, decision = await decide(subject, cluster, memory, intervals)
     for done, action in enumerate(decision.actions):
         if failure := await cluster.perform(action, subject.api_server):
-            return cut_short(snapshot, memory, cluster.now(), decision, done, failure)
+            return cut_short(facts, decision, done, failure)
     return decision
 
 
 async def decide(
     subject: Subject, cluster: Cluster, memory: Memory, intervals: Intervals
-) -> tuple[Snapshot, Decision]:
+) -> tuple[Facts, Decision]:
     """Writes nothing but the canary."""
-    snapshot = await _observe(subject, cluster, Snapshot(subject.request, intervals, await cluster.sweep()))
+    facts = Facts(subject.request, intervals, memory, cluster.now(), cluster.entropy)
+    facts = await _observe(subject, cluster, replace(facts, background=await cluster.sweep()))
     while True:
         # Nothing is awaited between this look at the slots and the action that takes one.
-        snapshot = replace(snapshot, may_start=cluster.has_slot())
-        result = reconcile(snapshot, memory, cluster.now(), cluster.entropy)
+        facts = replace(facts, has_slot=cluster.has_slot(), now=cluster.now())
+        result = reconcile(facts)
         if isinstance(result, Decision):
-            return snapshot, result
+            return facts, result
         if isinstance(result, TryKey):
-            snapshot = replace(snapshot, proof=await cluster.try_key(result))
+            facts = replace(facts, proof=await cluster.try_key(result))
             continue
         if isinstance(result, ReadAll):
-            snapshot = replace(snapshot, readings=await cluster.read_all(result))
+            facts = replace(facts, readings=await cluster.read_all(result))
             continue
-        assert snapshot.replicas
+        assert facts.replicas
         try:
-            answers = await cluster.ask(result, snapshot.replicas.workload)
+            answers = await cluster.ask(result, facts.replicas.workload)
             if answers.pods_after and subject.host_path:
                 again = await heard(cluster.guest, answers.pods_after, subject.api_server.container)
                 answers = replace(answers, pods_after=again)
             if result.whereabouts:
                 answers = replace(
-                    answers, whereabouts=await cluster.locate(answers.whereabouts, snapshot.replicas)
+                    answers, whereabouts=await cluster.locate(answers.whereabouts, facts.replicas)
                 )
-            snapshot = replace(snapshot, answers=replace(answers, thorough=result.thorough))
+            facts = replace(facts, answers=replace(answers, thorough=result.thorough))
         except Blocked as blocked:
-            snapshot = replace(snapshot, problem=blocked.blocker)
+            facts = replace(facts, problem=blocked.blocker)
 
 
-async def _observe(subject: Subject, cluster: Cluster, snapshot: Snapshot) -> Snapshot:
-    """No read comes from a cache. The first that fails ends it, and becomes the snapshot's problem."""
+async def _observe(subject: Subject, cluster: Cluster, facts: Facts) -> Facts:
+    """No read comes from a cache. The first that fails ends it, and becomes their problem."""
     reader, spec = cluster.reader, subject.api_server
     try:
         # What a delivery writes to comes before the keyring. Whoever changes the keyring after our read then
@@ -93,21 +93,21 @@ async def _observe(subject: Subject, cluster: Cluster, snapshot: Snapshot) -> Sn
             raise Blocked(
                 Reason.WORKLOAD_CLAIMED, f"{spec.kind} {spec.name} belongs to {owner.kind} {owner.name}"
             )
-        snapshot = replace(snapshot, ring=store.ring, ring_version=store.version or None)
+        facts = replace(facts, ring=store.ring, ring_version=store.version or None)
         if workload is None:
             raise Blocked(Reason.WORKLOAD_NOT_FOUND, f"{spec.kind} {spec.name} does not exist")
         container = await apiserver_container(reader, workload, spec.container)
         replicas = Replicas(workload, container, *await cluster.pods(workload))
         if workload.is_static:
             replicas = await with_hosts(cluster, spec, subject.host_path, replicas)
-        snapshot = replace(snapshot, replicas=replicas)
+        facts = replace(facts, replicas=replicas)
         delivery, intent = await subject.read(reader, replicas, edited, store.ring)
         try:
-            snapshot = replace(snapshot, access=await cluster.reach(spec, container))
+            facts = replace(facts, access=await cluster.reach(spec, container))
         except Blocked as blocked:
             intent = intent.refused(blocked.blocker)
-        return replace(snapshot, delivery=delivery, intent=intent)
+        return replace(facts, delivery=delivery, intent=intent)
     except Blocked as blocked:
-        return replace(snapshot, problem=blocked.blocker)
+        return replace(facts, problem=blocked.blocker)
     except KubeError as error:
-        return replace(snapshot, problem=Blocker(Reason.API_ERROR, str(error)))
+        return replace(facts, problem=Blocker(Reason.API_ERROR, str(error)))

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Hashable
 from typing import Any
 
-from service.rotation.pacing import Slot
+from service.rotation.decision import Slot
 from service.watchers.informer import Change, Informer
 
 

@@ -17,8 +17,7 @@ from service.kube.resources import CRON_JOBS, ENCRYPTION_POLICIES, JOBS
 from service.reconcilers.encryption.etcd_access import etcd_of
 from service.reconcilers.encryption.reader import Reader
 from service.rotation.hooks import NEXT, Hook, Run
-from service.rotation.intent import Intent, Schedule
-from service.rotation.window import Window
+from service.rotation.intent import Intent, Schedule, Window
 
 
 async def intent_of(
@@ -64,7 +63,9 @@ async def _run(reader: Reader, hook: Hook, name: str) -> Run:
         return Run.of(hook, name, job, None if job else await reader.find(CRON_JOBS, hook.cron_job, CronJob))
     except KubeError as error:
         reason = Reason.HOOK_FAILED if isinstance(error, ApiError) and error.code == 403 else Reason.API_ERROR
-        return Run(Blocker(reason, f"Job {name}, the hook before {hook.before}, cannot be read: {error}"))
+        return Run(
+            hook, name, Blocker(reason, f"Job {name}, the hook before {hook.before}, cannot be read: {error}")
+        )
 
 
 async def _datastore(reader: Reader, spec: policy_api.Datastore, container: Json) -> Datastore:

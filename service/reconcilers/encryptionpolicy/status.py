@@ -11,7 +11,7 @@ from service.api.policy import BlockerStatus, DatastoreStatus, EncryptionPolicy,
 from service.fleet import standing
 from service.keys import revocation
 from service.keys.keyring import EtcdRecord, Phase
-from service.rotation import verification
+from service.rotation import checks
 from service.rotation.status import NOT_CHECKED, Status, Verification
 
 _MAX_BLOCKERS = 25
@@ -44,7 +44,8 @@ def project(policy: EncryptionPolicy, outcome: Status, now: datetime) -> PolicyS
     if not (ring := outcome.ring):
         return status
     swept = bool(ring.swept_at) and not ring.sweep_owed and ring.phase is not Phase.WRITE_PROMOTE
-    swept = swept and verified.reason not in verification.UNSWEPT  # a paused policy's keyring cannot say so
+    swept = swept and verified.reason not in checks.UNSWEPT  # a paused policy's keyring cannot say so
+    swept = swept and outcome.ready is not None
     created = ring.keys[ring.active].created  # one that was adopted has never been rotated to
     rotated = ring.history and ring.swept_at and (created is None or created < ring.key_since)
     etcd, held = ring.etcd, {key.material for key in revocation.held(ring)}
@@ -104,7 +105,7 @@ def merge_patch(old: PolicyStatus, new: PolicyStatus) -> Json:
 def _conditions(outcome: Status) -> list[Condition]:
     message, stall, ring = outcome.message, outcome.stall, outcome.ring
     if outcome.settled:
-        reason = "UpToDate"
+        reason = outcome.unconfirmed.reason if outcome.unconfirmed else "UpToDate"
     elif stall:
         reason = stall.reason.value
     else:
@@ -113,10 +114,10 @@ def _conditions(outcome: Status) -> list[Condition]:
         )
 
     def condition(kind: str, true: bool) -> Condition:
-        return Condition(kind, str(true), reason, message if true or kind == "Ready" else "")
+        return Condition(kind, str(true), reason, message if true else "")
 
     return [
-        condition("Ready", outcome.settled),
+        Condition("Ready", "Unknown" if outcome.ready is None else str(outcome.ready), reason, message),
         condition("Reconciling", not outcome.settled and not stall),
         condition("Stalled", stall is not None),
         outcome.up_to_date,

@@ -13,8 +13,8 @@ from service.reconcilers.encryption.shell import Subject
 from service.reconcilers.encryption.sources import clearing_of_copies, config_secrets, labelled_configs
 from service.reconcilers.encryptionpolicy.intent import intent_of
 from service.reconcilers.encryptionpolicy.status import last_check
+from service.rotation.facts import OwnerRequest
 from service.rotation.intent import Intent
-from service.rotation.snapshot import Request
 from service.workloads import copies
 from service.workloads.delivery import Delivery
 from service.workloads.hostfiles import HostFiles
@@ -50,7 +50,7 @@ def subject_of(policy: EncryptionPolicy) -> Subject:
     active = status.active_key and KeyRef(
         *(status.active_key.get(field, "") for field in KeyRef.__struct_fields__)
     )
-    request = Request(
+    request = OwnerRequest(
         policy.metadata.generation,
         paused=spec.paused,
         attest=spec.api_server.attestation == "Auto",

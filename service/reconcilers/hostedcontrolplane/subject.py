@@ -1,5 +1,6 @@
 """Translates a HostedControlPlane for the engine."""
 
+import dataclasses
 from collections.abc import Sequence
 from datetime import UTC, datetime
 
@@ -13,7 +14,7 @@ from service.hypershift import ibm, wishes
 from service.hypershift.delivery import AESCBC_DATA_KEY, HostedRollout
 from service.hypershift.rendering import CONFIG_SECRET
 from service.hypershift.sidecars import KUBECONFIG_VOLUME
-from service.hypershift.sources import aescbc_key, kms_key
+from service.hypershift.sources import Source, aescbc_key, kms_key
 from service.hypershift.wishes import Images
 from service.keys.key import Key, checked_secret
 from service.keys.keyring import Keyring, Owner
@@ -22,8 +23,8 @@ from service.reconcilers.encryption.reader import Reader
 from service.reconcilers.encryption.shell import Subject
 from service.reconcilers.encryption.sources import clearing_of_copies, config_secrets
 from service.reconcilers.secretproviderclass import identities
+from service.rotation.facts import OwnerRequest
 from service.rotation.intent import Intent
-from service.rotation.snapshot import Request
 from service.workloads.replicas import Replicas
 
 API_SERVER = ApiServer("kube-apiserver", KubeconfigRef("service-network-admin-kubeconfig"))
@@ -49,7 +50,7 @@ class Translation:
     def subject(self) -> Subject:
         plane = self._plane
         canary = _CANARY_USES.get(plane.metadata.annotations.get(CANARY_ANNOTATION, "").lower(), "Disabled")
-        request = Request(
+        request = OwnerRequest(
             plane.metadata.generation, self.seconds_paused > 0, canary=canary, approvals=approvals(plane)
         )
         return Subject(HOSTED_CONTROL_PLANES, plane, API_SERVER, request, CONFIG_SECRET, self._read)
@@ -65,7 +66,13 @@ class Translation:
         # Only to name an AES key that is new to us, as this fetches every Secret of the namespace.
         others = await reader.list(SECRETS, Secret) if delivery.has_unnamed_keys(self._plane) else ()
         delivery.describe(self._plane, self._images, others)
-        intent = Intent(self._owner, key=None, previous_keys_limit=0, fixed_layout=True)
+        intent = Intent(
+            self._owner,
+            key=None,
+            trigger=ring.trigger if ring else "",
+            previous_keys_limit=0,
+            fixed_layout=True,
+        )
         try:
             return delivery, await self._intent(reader, ring, delivery, intent)
         except Blocked as blocked:
@@ -87,23 +94,19 @@ class Translation:
         # HyperShift fills an empty status.activeKey from the spec with no sweep, so only our own counts.
         swept = bool(ring and ring.swept_at)
         if spec.type == "aescbc":
-            keys, trigger = await self._aescbc(reader, spec.aescbc, in_use, with_backup=not swept), ""
+            active, *backups = await self._aescbc(reader, spec.aescbc, in_use, with_backup=not swept)
+            intent = dataclasses.replace(
+                still, key=active, resources=wishes.AESCBC_RESOURCES, backup_keys=tuple(backups)
+            )
         elif spec.type == "kms":
-            keys, trigger = await self._kms(reader, spec.kms, ring, delivery, in_use, with_backup=not swept)
+            intent = await self._kms(reader, spec.kms, ring, delivery, in_use, still)
         else:
             raise Blocked(Reason.INVALID_SPEC, "spec.secretEncryption.type must be kms or aescbc")
         # A retired AES key may share a name with a new one: they differ in the keyring and never meet.
         retired = (key for key in (ring.keys.values() if ring else ()) if key.kms)
-        wishes.refuse_collisions(keys, [*in_use, *retired])
-        return Intent(
-            self._owner,
-            key=keys[0],
-            resources=wishes.KMS_RESOURCES if keys[0].kms else wishes.AESCBC_RESOURCES,
-            trigger=trigger or (ring.trigger if ring else ""),
-            previous_keys_limit=0,
-            fixed_layout=True,
-            backup_keys=tuple(keys[1:]),
-        )
+        assert isinstance(intent.key, Key)
+        wishes.refuse_collisions([intent.key, *intent.backup_keys], [*in_use, *retired])
+        return intent
 
     async def _aescbc(
         self, reader: Reader, spec: Aescbc, in_use: Sequence[Key], *, with_backup: bool
@@ -131,9 +134,8 @@ class Translation:
         ring: Keyring | None,
         delivery: HostedRollout,
         in_use: Sequence[Key],
-        *,
-        with_backup: bool,
-    ) -> tuple[list[Key], str]:
+        still: Intent,
+    ) -> Intent:
         wish = wishes.kms_wish(self._plane, spec, self._images)
         if wish.credentials:
             await reader.secret_value(*wish.credentials, "the KMS plugin's credentials")
@@ -142,15 +144,23 @@ class Translation:
             message = f"{delivery.workload} has no volume {KUBECONFIG_VOLUME}, which the token minter needs"
             raise Blocked(Reason.INVALID_SPEC, message)
 
-        active, trigger = wish.active, ""
-        if active.provider == IBM:
-            key_list, trigger = ibm.plan(
-                active.key_list,
-                ring,
-                [source.key_list for source in delivery.sidecars],
-                delivered=bool(ring and delivery.carries(delivery.render(ring))),
-                now=datetime.now(UTC),
-            )
-            active = replace(active, key_list=key_list)
-        sources = [active, wish.backup] if with_backup and wish.backup else [active]
-        return [kms_key(source, wishes.api_version(source.kms_name, in_use)) for source in sources], trigger
+        def key_of(source: Source) -> Key:
+            return kms_key(source, wishes.api_version(source.kms_name, in_use))
+
+        backups = (key_of(wish.backup),) if wish.backup and not (ring and ring.swept_at) else ()
+        intent = dataclasses.replace(
+            still, key=key_of(wish.active), resources=wishes.KMS_RESOURCES, backup_keys=backups
+        )
+        if wish.active.provider != IBM:
+            return intent
+        asked, running = ibm.ordered(wish.active.key_list), [source.key_list for source in delivery.sidecars]
+        held = ibm.held_until_swept(
+            asked, ring, running, delivered=bool(ring and delivery.carries(delivery.render(ring)))
+        )
+        source = replace(wish.active, key_list=held)
+        return dataclasses.replace(
+            intent,
+            key=key_of(source),
+            new_version=ibm.is_new_version(source, ring),
+            after_sweep=key_of(replace(wish.active, key_list=asked)) if held != asked else None,
+        )

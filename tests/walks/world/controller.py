@@ -20,9 +20,7 @@ from service.reconcilers.encryption.shell import run_once
 from service.reconcilers.encryption.slots import Slots
 from service.reconcilers.encryptionpolicy import status
 from service.reconcilers.encryptionpolicy.subject import subject_of
-from service.rotation import pacing
-from service.rotation.memory import Memory
-from service.rotation.snapshot import Intervals, Now
+from service.rotation.facts import Intervals, Memory, Now
 from service.watchers.informer import Change
 from service.watchers.pods import PodTracker
 from tests.walks.world.management import POLICIES
@@ -151,7 +149,7 @@ class Controller:
         world.tell(key.namespace, decision)
         if decision.stale:
             return
-        self._slots.settle(_owner(key), pacing.slot(decision.status, world.clock.now()), wake)
+        self._slots.settle(_owner(key), decision.slot, wake)
         if (wanted := status.project(policy, decision.status, world.clock.now())) != policy.status:
             quiet = world.management.changed_at.get(key.namespace) == self._seen.get(key.namespace)
             patch, version = status.merge_patch(policy.status, wanted), policy.metadata.resource_version

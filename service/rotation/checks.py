@@ -1,0 +1,229 @@
+"""The life of a check: when a guest is due for one, what it is asked, the verdict, and its withdrawal.
+
+A guest passes if its pods run our config and can read, and its etcd is as the last sweep left it.
+"""
+
+from dataclasses import replace
+
+from service.api.blockers import Reason
+from service.census import coverage, witness
+from service.keys import canary, plugins
+from service.keys.key import Key
+from service.keys.keyring import Keyring, Phase
+from service.rotation import gate
+from service.rotation.actions import AskPods, ReadAll
+from service.rotation.facts import Facts, Memory
+from service.rotation.judge import Judgement
+from service.rotation.status import NOT_CHECKED, Notice, Verification
+from service.workloads.delivery import Mode
+
+RESTORED = "EtcdRestored"
+RESTORED_MESSAGE = "The guest's etcd is not as the last sweep left it, as after a restore; it is swept again"
+STALE = "StaleObjects"
+STALE_MESSAGE = "A pod has read objects under a key that does not write; they are swept again"
+UNSWEPT = (RESTORED, STALE, Reason.UNREADABLE_DATA)
+_UNASKED = "AttestationDisabled"
+_NO_DOUBT = (NOT_CHECKED, _UNASKED, Reason.PAUSED)
+_FAILURES = (Reason.KMS_UNHEALTHY, Reason.KEY_ID_MISMATCH, Reason.CONFIG_NOT_LOADED)
+_SILENT = (Reason.ATTESTATION_FAILED, Reason.GUEST_UNREACHABLE)
+_RECHECK_SECONDS = 30  # after a check that did not pass
+
+
+# When one is due.
+
+
+def scheduled(facts: Facts) -> Memory:
+    """For an owner that is new to this process.
+
+    Checks are spread out, so that a fleet is not asked at once. One that found fault goes first.
+    """
+    last, ring = facts.request.verification, facts.ring
+    faulted = (last and not last.passed and last.reason != NOT_CHECKED) or (ring and ring.doubts)
+    share = 0 if faulted else (int.from_bytes(facts.entropy(2)) + 1) / 65536
+    checked = (last and last.state) or (_state(facts, ring) if ring and ring.phase is Phase.IDLE else "")
+    memory = replace(facts.memory, next_check=facts.now.clock + share * interval(facts), checked=checked)
+    return replace(memory, verification=last, unconfirmed=_unconfirmed(last))
+
+
+def interval(facts: Facts) -> float:
+    return min(facts.intervals) if facts.ring and facts.ring.kms_names() else facts.intervals.verify
+
+
+def is_due(seen: Judgement) -> bool:
+    """A restore of etcd restarts every apiserver, so new ones are checked as soon as they are Ready."""
+    if seen.ring is None:
+        return False
+    if seen.facts.now.clock >= (seen.memory.next_check or 0):
+        return True
+    return seen.at_rest and seen.memory.checked != _state(seen.facts, seen.ring) and _may_open(seen)
+
+
+def _state(facts: Facts, ring: Keyring | None) -> str:
+    """A digest of what a check is about."""
+    assert facts.replicas and facts.delivery  # noqa: PT018
+    pods = sorted((witness.process(p), p.ready) for p in facts.replicas.pods if not p.status.finished)
+    keys = ring and (ring.serial, ring.phase, ring.swept_at, ring.settled)
+    return canary.digest(facts.request.generation, pods, facts.delivery.config_hash, keys)
+
+
+# What is asked.
+
+
+def question(seen: Judgement, *, thorough: bool, decrypts: bool = False) -> AskPods:
+    ring, request, may_open = seen.ring, seen.facts.request, _may_open(seen)
+    container, asks = seen.replicas.container["name"], may_open or thorough
+    running = [pod for pod in seen.evidence.active if pod.status.pod_ip and pod.runs(container)]
+    uses_canary = request.canary != "Disabled"
+    writes = uses_canary and not (request.previewing or request.paused) and ring is not None
+    sweeps_next = ring and ring.phase is Phase.MIGRATING and ring.sweep_owed and not seen.background.report
+    discovers = thorough and may_open and bool(sweeps_next or is_due(seen))
+    return AskPods(
+        running if request.attest and asks else [],
+        gate=may_open,
+        thorough=thorough,
+        version=thorough and not request.attest,
+        kms_health=asks and _health_matters(seen),
+        resources=[
+            *((seen.intent.resources or ()) if decrypts else ()),
+            *(coverage.switchable(ring) if ring and discovers else ()),
+        ],
+        wake=discovers and seen.at_rest,
+        whereabouts=asks,
+        canary=uses_canary,
+        mark=uses_canary,
+        serial=writes and bool(ring and ring.names_serial) and seen.delivery.mode is Mode.RELOAD,
+        write=writes and counts_matter(seen) and bool(seen.evidence.expected.secrets_kms),
+    )
+
+
+def counts_matter(seen: Judgement) -> bool:
+    """From the sweep on, what the pods have read bears on what happens when the gate opens."""
+    before = (Phase.READ_ONLY_DEPLOY, Phase.WRITE_PROMOTE)
+    return seen.ring is not None and seen.ring.phase not in before and _may_open(seen)
+
+
+def suspects(seen: Judgement) -> ReadAll | None:
+    """For the pods that may be unable to read something. One with no config counts nothing."""
+    ring, memory = seen.ring, seen.memory
+    stale = ring and seen.at_rest and seen.stale_reads(ring) and is_due(seen)
+    uncounted = ring and seen.at_rest and not witness.sees_all(ring)
+    pods = [
+        pod
+        for pod, answer in seen.evidence.counted
+        if stale
+        or memory.unreadable
+        or pod in seen.stuck
+        or (
+            (answer.failed_reads or not answer.reads or uncounted)
+            and (witness.process(pod), answer.failed_reads) not in memory.read_all
+        )
+    ]
+    configured = (pattern for each in seen.delivery.configs for pattern in each.providers)
+    patterns = list(dict.fromkeys(ring.resources if ring else configured)) or ["secrets"]
+    return ReadAll(pods, patterns) if pods else None
+
+
+def _may_open(seen: Judgement) -> bool:
+    return not gate.judge_objects(seen.evidence)
+
+
+def _health_matters(seen: Judgement) -> bool:
+    """A dead plugin makes the answer slow, and one that only reads may be on its way out."""
+    ring, wish = seen.ring, seen.intent.key
+    if seen.evidence.expected.kms_names or (
+        ring and isinstance(wish, Key) and plugins.redirected(ring, wish)
+    ):
+        return True
+    keys = (key for each in seen.delivery.configs for keys in each.providers.values() for key in keys)
+    return any(key.kms for key in keys) and bool(seen.stuck or not seen.carried)
+
+
+# The verdict.
+
+
+def after_answers(seen: Judgement) -> Memory:
+    facts, ring, clock = seen.facts, seen.ring, seen.facts.now.clock
+    memory, readings = seen.memory, seen.readings
+    silent = seen.verdict.unanswered or any(each.reason in _SILENT for each in seen.verdict.blockers)
+    since = clock if memory.silent_since is None else memory.silent_since
+    memory = replace(memory, silent_since=since if silent else None)
+    if not seen.answers.thorough:
+        return memory
+
+    passed = {name for name, reading in (facts.readings or {}).items() if reading == witness.Reading()}
+    counts = {pod.name: (witness.process(pod), answer.failed_reads) for pod, answer in seen.evidence.counted}
+    read_all = frozenset(each for name, each in counts.items() if name in passed or each in memory.read_all)
+    memory = replace(memory, read_all=read_all)
+    if readings.unreadable or readings.reads_all or not seen.carried:
+        memory = replace(memory, unreadable=readings.unreadable)
+    if ring is None:
+        return memory
+
+    result = Verification(*_verdict(seen, ring), facts.now.wall, _state(facts, ring))
+    well = seen.verdict.open and result.passed is not False and not readings.unread
+    wait = interval(facts) if well else min(interval(facts), max(_RECHECK_SECONDS, memory.back_off(clock)))
+    memory = replace(memory, next_check=clock + wait, checked=result.state if seen.at_rest else "")
+    return replace(memory, verification=result, unconfirmed=_unconfirmed(result))
+
+
+def was_checked(seen: Judgement) -> bool:
+    """In this very reconcile."""
+    return seen.answers.thorough and seen.ring is not None
+
+
+def warnings(seen: Judgement) -> list[Notice]:
+    result = seen.memory.verification
+    if result and was_checked(seen) and (result.passed is False or result.reason in _SILENT):
+        return [Notice(result.reason, result.message, warning=True)]
+    return []
+
+
+def withdrawn(seen: Judgement, memory: Memory, ring: Keyring | None) -> Memory:
+    """A verdict lasts only while what it was about is unchanged. `ring` is the keyring as we leave it."""
+    last = memory.verification
+    if not (last and last.state) or (was_checked(seen) and not last.passed):
+        return memory
+    if last.state == _state(seen.facts, ring):
+        return memory
+    message = "The guest is checked once it is idle, and its pods are ready"
+    return replace(memory, verification=Verification(None, NOT_CHECKED, message, seen.facts.now.wall))
+
+
+def _unconfirmed(result: Verification | None) -> Verification | None:
+    return result if result and not result.passed and result.reason not in _NO_DOUBT else None
+
+
+def _verdict(seen: Judgement, ring: Keyring) -> tuple[bool | None, str, str]:
+    """Whether it passed, with a reason and a message. None if that could not be told."""
+    evidence, verdict = seen.evidence, seen.verdict
+    if unreadable := seen.readings.unreadable:
+        return False, unreadable.reason, unreadable.message
+    if not seen.at_rest:
+        return None, NOT_CHECKED, "The guest is checked once it is idle"
+    for doubt in seen.standing.doubts:
+        if doubt.reason is not Reason.KEYRING_MOVED:
+            return None, doubt.reason, doubt.message
+    if canary.is_restored(ring, seen.answers.mark):
+        return False, RESTORED, RESTORED_MESSAGE
+    if verdict.open and verdict.key_ids == ring.key_ids and seen.stale_reads(ring):
+        return False, STALE, STALE_MESSAGE
+    if seen.facts.request.paused and seen.needs_serial:
+        return None, Reason.PAUSED, "Before Kubernetes 1.34, a pod's config cannot be told without a write"
+    for blocker in verdict.blockers:
+        if blocker.reason in _FAILURES:
+            return False, blocker.reason, blocker.message
+    if evidence.workload.spec.replicas and not any(pod.ready for pod in evidence.active):
+        return False, "NoAPIServer", f"{evidence.workload} has no Ready pod"
+    for blocker in (*verdict.blockers, *seen.readings.unread):
+        return None, blocker.reason, blocker.message
+    if not evidence.expected.attest:
+        return None, _UNASKED, "The pods are not asked, as attestation is Disabled"
+    if verdict.key_ids != ring.key_ids:
+        return None, NOT_CHECKED, "The KMS has a new key_id, which the objects are not under yet"
+
+    said = "Every pod is on the config" if not verdict.too_old else "Every pod's spec names the config"
+    said += ", and none has met an object that it cannot read, or that is under another key"
+    if seen.no_canary or not ring.mark:
+        why = seen.no_canary or "no sweep has left a mark yet"
+        return True, "Verified", f"{said}. A restore of etcd was not checked for, as {why}"
+    return True, "Verified", f"{said}. etcd has not gone back"
