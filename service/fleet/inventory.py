@@ -197,7 +197,7 @@ def _faults(policy: EncryptionPolicy, resources: dict[str, Json], now: datetime)
         yield Finding("Pending", "No controller has seen the policy's present spec")
     elif stalled := standing.holds(policy, "Stalled"):
         yield Finding("Stalled", f"{stalled.reason}: {stalled.message}")
-    elif state != "Ready" and not standing.holds(policy, "Ready") and not _is_only_due(policy):
+    elif not standing.at_rest(policy) and not _is_only_due(policy):
         ready = status.condition("Ready")
         yield Finding(
             "NotReady", f"{ready.reason}: {ready.message}" if ready else "It has no Ready condition"
