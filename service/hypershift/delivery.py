@@ -87,7 +87,7 @@ class HostedRollout(Rollout):
                 return Refusal(Blocker(Reason.UNKNOWN_CONFIG, f"{message}; let its rollout finish"))
         return super().refusal(answers, ring)
 
-    def settle(self) -> list[Write]:
+    def clean_up(self) -> list[Write]:
         # Not sooner: sockets swap roles, so a pod that restarted on a newer config would use the wrong key.
         mirror, actions = self._mirror, list[Write]()
         if self.file and self.file.secret != CONFIG_SECRET:
@@ -95,7 +95,7 @@ class HostedRollout(Rollout):
             if mirror is None or mirror.data.get(CONFIG_KEY) != data:
                 version = mirror.metadata.resource_version if mirror else None
                 actions.append(WriteSecret(CONFIG_SECRET, {CONFIG_KEY: data}, version))
-        return actions + super().settle()
+        return actions + super().clean_up()
 
     def _hypershifts(self, configs: Sequence[FoundConfig]) -> Providers | None:
         """The template's config, if HyperShift wrote the template and the config has not changed under it."""

@@ -30,10 +30,14 @@ RESUME_SECONDS = 600  # how old a mark may be for a new leader to go on from it
 
 @dataclass(frozen=True, slots=True)
 class Proof:
-    """How a trial ended. With neither field set, every pod has decrypted."""
+    """How a trial ended."""
 
     failure: Blocker | None = None
     sampled: bool = False  # the object can be read only with the next config
+
+    @property
+    def passed(self) -> bool:
+        return not (self.failure or self.sampled)
 
 
 class Mark(Model, frozen=True):

@@ -135,7 +135,7 @@ def _health_matters(seen: Judgement) -> bool:
     ):
         return True
     keys = (key for each in seen.delivery.configs for keys in each.providers.values() for key in keys)
-    return any(key.kms for key in keys) and bool(seen.stuck or not seen.carried)
+    return any(key.kms for key in keys) and bool(seen.stuck or not seen.is_delivered)
 
 
 # The verdict.
@@ -154,7 +154,7 @@ def after_answers(seen: Judgement) -> Memory:
     counts = {pod.name: (witness.process(pod), answer.failed_reads) for pod, answer in seen.evidence.counted}
     read_all = frozenset(each for name, each in counts.items() if name in passed or each in memory.read_all)
     memory = replace(memory, read_all=read_all)
-    if readings.unreadable or readings.reads_all or not seen.carried:
+    if readings.unreadable or readings.reads_all or not seen.is_delivered:
         memory = replace(memory, unreadable=readings.unreadable)
     if ring is None:
         return memory

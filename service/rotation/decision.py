@@ -199,7 +199,7 @@ def _delay(status: Status, memory: Memory, now: Now) -> float | None:
 def _urgency(status: Status, memory: Memory) -> Urgency:
     if memory.silent_since is not None:
         return Urgency.SILENT
-    if status.settled or status.stall or status.waits_for(*_PARKED):
+    if status.settled or status.stall or status.waits_for(*_PARKED, *_AWAITED, Reason.AWAITING_SLOT):
         return Urgency.IDLE
     return work.urgency(Work.ERASURE if status.waits_for(Reason.ERASING) else work.under_way(status.ring))
 

@@ -81,12 +81,12 @@ class Reverts:
     times: tuple[float, ...] = ()
     by: str = ""  # who had last written the target when the last one was seen
 
-    def seeing(self, stored: str, clock: float, writer: str, *, carried: bool) -> "Reverts":
+    def seeing(self, stored: str, clock: float, writer: str, *, is_delivered: bool) -> "Reverts":
         """A keyring that has moved on, by an import or another controller's step, is no revert."""
         times = tuple(time for time in self.times if clock - time < _REVERT_SECONDS)
-        if self.delivered == stored and not carried:
+        if self.delivered == stored and not is_delivered:
             return Reverts("", (*times, clock), writer)
-        return Reverts(stored if carried else "", times, self.by if times else "")
+        return Reverts(stored if is_delivered else "", times, self.by if times else "")
 
     @property
     def repeated(self) -> bool:

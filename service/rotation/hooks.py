@@ -35,10 +35,10 @@ class Hook:
     def __str__(self) -> str:
         return f"{self.before}/{self.cron_job}"
 
-    def job_name(self, ring: Keyring | None, owner: Hashable, wish: str) -> str:
+    def job_name(self, ring: Keyring | None, owner: Hashable, request_id: str) -> str:
         """Before a rotation has begun, only what is wished tells it from one that was called off."""
         begun = ring and ring.phase is not Phase.IDLE and ring.phase
-        occasion = digest(str(self), owner, ring and ring.phase_since, begun or wish)
+        occasion = digest(str(self), owner, ring and ring.phase_since, begun or request_id)
         return f"{self.cron_job[:36].rstrip('.-')}-{self.before.lower()}-{occasion[:10]}"
 
 

@@ -110,8 +110,9 @@ class Intent(Wish):
     hooks: tuple[Hook, ...] = ()
     hook_runs: Mapping[str, Run] = field(default_factory=dict)  # by Job, for the phases that can come next
     datastore: Datastore | None = None
-    # Why there is no `key`. With one, a rotation past ReadOnlyDeploy goes on; with none, it stands still.
-    refusal: Blocker | None = None
+    refusal: Blocker | None = (
+        None  # why there is no `key`. A rotation whose key writes already still finishes
+    )
 
     @property
     def stands_still(self) -> bool:
@@ -119,7 +120,7 @@ class Intent(Wish):
         return self.key is None and self.refusal is None
 
     @property
-    def wish(self) -> str:
+    def request_id(self) -> str:
         """Differs for each thing that a rotation can be asked to bring about."""
         return repr((self.key.id if isinstance(self.key, Key) else self.key, self.resources, self.trigger))
 
@@ -132,7 +133,7 @@ class Intent(Wish):
         return f"{ring.swept_at}/{ring.mark}".encode() + (self.datastore.digest if self.datastore else b"")
 
     def job_name(self, hook: Hook, ring: Keyring | None) -> str:
-        return hook.job_name(ring, self.owner, self.wish)
+        return hook.job_name(ring, self.owner, self.request_id)
 
     def waits_before(self, phase: Phase) -> bool:
         return phase in self.hold_before or any(hook.before is phase for hook in self.hooks)

@@ -40,7 +40,7 @@ class Judgement:
     answers: Answers  # empty if the guest was not asked
     memory: Memory  # with what this look adds to it
     stored: Revision | None  # the keyring's
-    carried: bool  # that is the one that has been delivered
+    is_delivered: bool  # that revision
     evidence: Evidence
     verdict: Verdict  # shut if the guest was not asked
     standing: Standing
@@ -61,7 +61,7 @@ class Judgement:
     def at_rest(self) -> bool:
         ring, stored = self.ring, self.stored
         return bool(
-            ring and stored and self.carried and ring.phase is Phase.IDLE and ring.settled == stored.name
+            ring and stored and self.is_delivered and ring.phase is Phase.IDLE and ring.settled == stored.name
         )
 
     @property
@@ -85,10 +85,10 @@ class Judgement:
 
 
 def judge(facts: Facts, replicas: Replicas, delivery: Delivery, intent: Intent) -> Judgement:
-    """The last three are the facts' own, all of which could be read. Raises `Blocked`."""
+    """`replicas`, `delivery` and `intent` are those of `facts`, and are not None. Raises `Blocked`."""
     ring, request, clock = facts.ring, facts.request, facts.now.clock
     stored = delivery.render(ring) if ring else None
-    carried = bool(stored and delivery.carries(stored))
+    is_delivered = bool(stored and delivery.carries(stored))
     evidence, memory = _evidence(facts, replicas, delivery, stored)
     answers, verdict, standing = _whose_guest(facts, evidence)
     no_canary = _why_no_canary(request, answers)
@@ -96,7 +96,7 @@ def judge(facts: Facts, replicas: Replicas, delivery: Delivery, intent: Intent) 
     servers = list(_servers(facts, replicas, delivery, evidence, verdict))
     proven = _proven(delivery, evidence, verdict)
     wrong = _wrong(delivery, servers, verdict.too_old if not no_canary else ())
-    readings = _readings(facts, evidence, wrong) if carried else Readings()
+    readings = _readings(facts, evidence, wrong) if is_delivered else Readings()
     counts = {witness.process(pod): answer for pod, answer in evidence.counted}
     has_counts = answers.thorough and request.attest
 
@@ -109,12 +109,14 @@ def judge(facts: Facts, replicas: Replicas, delivery: Delivery, intent: Intent) 
     plugins = Plugins(template=replicas.workload.metadata.generation)
     if ring and facts.answers:
         failing = {pod for pod, it in (facts.readings or {}).items() if it.unreadable and not it.lacks_key}
-        signs = health.Signs(ring, evidence.active, evidence.answers, proven, stuck, failing, carried)
+        signs = health.Signs(ring, evidence.active, evidence.answers, proven, stuck, failing, is_delivered)
         plugins = signs.completing(replace(plugins, key_ids=verdict.key_ids))
     proof, tried = _proof(facts, replicas, delivery, verdict)
     if stored and not request.paused:
         writer = delivery.target.last_writer(FIELD_MANAGER) if delivery.target else "Someone"
-        memory = replace(memory, reverts=memory.reverts.seeing(stored.name, clock, writer, carried=carried))
+        memory = replace(
+            memory, reverts=memory.reverts.seeing(stored.name, clock, writer, is_delivered=is_delivered)
+        )
 
     background = Background.of(memory.sweep, memory.voided, facts.background)
     if background.erasure and ring and background.erasure.token != intent.erasure_token(ring):
@@ -132,7 +134,7 @@ def judge(facts: Facts, replicas: Replicas, delivery: Delivery, intent: Intent) 
         answers=answers,
         memory=replace(memory, tried=tried),
         stored=stored,
-        carried=carried,
+        is_delivered=is_delivered,
         evidence=evidence,
         verdict=verdict,
         standing=standing,

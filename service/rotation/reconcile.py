@@ -27,8 +27,8 @@ from service.rotation.actions import (
 from service.rotation.decision import Decision, blocked, conclude, unable_to_verify
 from service.rotation.facts import Facts
 from service.rotation.judge import Judgement, judge
-from service.rotation.machine import Step
 from service.rotation.status import Notice, Status
+from service.rotation.step import Step
 from service.rotation.sweep import Background, Basis, Sweep
 from service.workloads.delivery import Mode
 
@@ -75,7 +75,9 @@ def _look(seen: Judgement) -> Decision | Question:
         return checks.question(seen, thorough=True) if asks else _defer(seen, step, [])
 
     due = checks.is_due(seen) or seen.stuck or seen.memory.must_ask  # an unready pod may know why
-    acts = step.ring != ring or step.deliver or step.jobs or step.erase != bool(seen.background.erasure)
+    acts = (
+        step.ring != ring or step.delivers or step.jobs or step.wants_erasure != bool(seen.background.erasure)
+    )
     if not seen.facts.answers and (due or (not request.paused and (acts or request.previewing))):
         return checks.question(seen, thorough=True, decrypts=bool(step.ring.decrypting()))
     if request.paused:
@@ -123,12 +125,12 @@ def _plan(seen: Judgement) -> Decision | TryKey:
     if step.wants_proof and not facts.request.previewing:
         return _trial(seen, step.ring)
 
-    memory, blockers, deliver = seen.memory, step.blockers, step.deliver
+    memory, blockers, deliver = seen.memory, step.blockers, step.delivers
     if deliver and (fight := _fight(seen)):
         memory, blockers, deliver = unable_to_verify(memory, fight, facts.now), (fight,), False
     if deliver:
-        memory = replace(memory, reverts=replace(memory.reverts, delivered=step.revision.name))
-    if step.deliver and step.ring.sweep_owed and seen.readings.lacks_key:
+        memory = replace(memory, reverts=replace(memory.reverts, delivered=step.revision().name))
+    if step.delivers and step.ring.sweep_owed and seen.readings.lacks_key:
         memory = replace(memory, unreadable=None)  # a key that is being put back may help
 
     # The sweep is ended last, so that a write that fails does not cost a whole one.
@@ -140,7 +142,7 @@ def _plan(seen: Judgement) -> Decision | TryKey:
     decision = _report(
         after, step.ring, blockers, [*actions, *background.actions], notices, settled=step.settled
     )
-    return replace(decision, seen=seen, revision=step.revision if deliver else None)
+    return replace(decision, seen=seen, revision=step.revision() if deliver else None)
 
 
 def _first_contact(seen: Judgement) -> Iterator[Notice]:
@@ -187,22 +189,22 @@ def _writes(seen: Judgement, step: Step, *, deliver: bool) -> list[Action]:
     if (claim := seen.standing.claim) and ready:
         actions.append(ClaimGuest(ready[0] if facts.request.attest else None, claim))
     held = seen.stored.plugins if seen.stored else {}
-    if deliver and any(held.get(name) != plugin for name, plugin in step.revision.plugins.items()):
+    if deliver and any(held.get(name) != plugin for name, plugin in step.revision().plugins.items()):
         # Once stored, a sidecar that the apiserver refuses would stand in the way of every repair.
-        actions += delivery.rehearse(step.revision)
+        actions += delivery.rehearse(step.revision())
     forgets = bool(stored and len(revocation.held(step.ring)) < len(revocation.held(stored)))
-    if settles := step.opened or (forgets and seen.verdict.open and seen.carried):
+    if cleans := step.opened or (forgets and seen.verdict.open and seen.is_delivered):
         # Before the keyring forgets the old configs or a key. Left behind, they would be adopted again.
-        actions += delivery.settle()
+        actions += delivery.clean_up()
     if step.ring != stored:
-        if stored and not seen.carried:
+        if stored and not seen.is_delivered:
             # Where two controllers overlap, the other may have delivered since we read the target.
             # Taking its step back would be safe, but the two could go on doing so for ever.
             actions.append(delivery.confirm())
         actions.append(StoreKeyring(step.ring, facts.ring_version))
     if deliver:
-        actions += delivery.deliver(step.revision, step.ring.serial, settled=settles)
-    elif not step.deliver:
+        actions += delivery.deliver(step.revision(), step.ring.serial, cleaned=cleans)
+    elif not step.delivers:
         actions += delivery.nudge(facts.now.wall)
     return actions
 
@@ -232,12 +234,12 @@ def _trials_to_remove(seen: Judgement, step: Step) -> Iterator[RemoveTrials]:
 def _background(seen: Judgement, step: Step) -> Background:
     """As the step leaves it, with only the actions that this takes."""
     ring, is_over = step.ring, step.used_sweep or seen.standing.is_doubted
-    background = replace(seen.background, actions=()).following(ring, delivers=step.deliver, is_over=is_over)
-    if not step.erase:
+    background = replace(seen.background, actions=()).following(ring, delivers=step.delivers, is_over=is_over)
+    if not step.wants_erasure:
         background = background.without_erasure()
-    if step.sweep and not background.report:
+    if step.wants_sweep and not background.report:
         return _with_sweep(seen, ring, background)
-    if step.erase and not background.erasure and (check := seen.intent.census(ring)):
+    if step.wants_erasure and not background.erasure and (check := seen.intent.census(ring)):
         return background.erasing(StartErasure(check.under(ring.key_ids), seen.intent.erasure_token(ring)))
     return background
 

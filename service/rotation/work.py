@@ -12,7 +12,7 @@ from service.keys.key import PLAINTEXT
 from service.keys.keyring import Keyring, Phase
 from service.rotation import hooks
 from service.rotation.hooks import Run
-from service.rotation.turn import Turn, Waiting
+from service.rotation.step import Step, Waiting
 
 
 class Work(Enum):
@@ -69,82 +69,100 @@ def urgency(work: Work) -> Urgency:
     return TABLE[work][0]
 
 
+def kind_of(work: Work, ring: Keyring) -> Work:
+    """Work is a revocation if a revoked key cannot go without it."""
+    revoked = {key.id for key in revocation.held(ring)}
+    entries = ring.resources.values()
+    in_its_way = {
+        Work.ROTATION: {entry.write for entry in entries},
+        Work.RETIREMENT: {id_ for entry in entries for id_ in (*entry.configured, *entry.leaving)},
+        Work.SWEEP: revoked,
+        Work.TRIAL: revoked,
+    }
+    return Work.REVOCATION if revoked & in_its_way.get(work, set()) else work
+
+
 def under_way(ring: Keyring | None) -> Work:
-    """What a keyring that has not settled is busy with."""
+    """What a keyring is busy with, unless it has settled or its work has yet to begin."""
     if ring is None or (ring.target and ring.active == PLAINTEXT.id):
         return Work.FIRST_ENCRYPTION
-    if revocation.held(ring):
-        return Work.REVOCATION
     if ring.target:
-        return Work.ROTATION
+        return Work.REVOCATION if ring.is_revoked(ring.keys[ring.active]) else Work.ROTATION
     if ring.phase is Phase.IDLE or not ring.settled:
         return Work.REPAIR
-    return Work.SWEEP if ring.sweep_owed else Work.RETIREMENT
+    return kind_of(Work.SWEEP if ring.sweep_owed else Work.RETIREMENT, ring)
 
 
-def waiting_to_begin(turn: Turn, work: Work, phase: Phase | None = None) -> Turn | None:
-    """The turn with its waits noted, or None if the work may begin. Holds and hooks are those of `phase`."""
-    if revocation.writes(turn.ring):
-        work = Work.REVOCATION
-    elif turn.takes_over:
+def waiting_to_begin(step: Step, work: Work, phase: Phase | None = None) -> Step | None:
+    """The step with its waits noted, or None if the work may begin. Holds and hooks are those of `phase`."""
+    work = kind_of(work, step.ring)
+    if step.takes_over and work is not Work.REVOCATION:
         work = Work.FIRST_ENCRYPTION
-    phase = Phase.READ_ONLY_DEPLOY if turn.takes_over else phase
+    phase = Phase.READ_ONLY_DEPLOY if step.takes_over else phase
 
     # The first two are told together, so that an approval can be given ahead of the window.
-    waits = list(_owner(turn, work))
+    waits = list(_owner(step, work))
     if not waits and phase is Phase.READ_ONLY_DEPLOY:
-        waits += _hold(turn, work, phase, f"{turn.before.serial}/{turn.intent.wish}")
-    waits += _window(turn, work)
+        waits += _hold(step, work, phase, f"{step.before.serial}/{step.intent.request_id}")
+    waits += _window(step, work)
     # Hooks come last: a Job holds the slot, and work begins as soon as the last has ended.
-    waits = waits or list(_slot(turn, work)) or list(_hook(turn, work, phase, at_start=True))
-    return replace(turn, waits=(*turn.waits, *waits), deferred=turn.takes_over) if waits else None
+    waits = waits or list(_slot(step, work)) or list(_hook(step, work, phase, at_start=True))
+    return replace(step, waits=(*step.waits, *waits), deferred=step.takes_over) if waits else None
 
 
-def waiting_to_enter(turn: Turn, phase: Phase) -> Turn | None:
+def waiting_to_enter(step: Step, phase: Phase) -> Step | None:
     """The same for a later phase of work that has begun."""
-    work = Work.RETIREMENT if phase is Phase.RETIRING else under_way(turn.ring)
-    occasion = f"{turn.numbered().serial}/{turn.revision().name}"
-    waits = list(_hold(turn, work, phase, occasion)) or list(_hook(turn, work, phase, at_start=False))
-    return replace(turn, waits=(*turn.waits, *waits)) if waits else None
+    work = kind_of(Work.RETIREMENT, step.ring) if phase is Phase.RETIRING else under_way(step.ring)
+    occasion = f"{step.numbered().serial}/{step.revision().name}"
+    waits = list(_hold(step, work, phase, occasion)) or list(_hook(step, work, phase, at_start=False))
+    return replace(step, waits=(*step.waits, *waits)) if waits else None
 
 
-def _owner(turn: Turn, work: Work) -> Iterator[Waiting]:
-    yield from map(Waiting, turn.seen.standing.doubts if waits_for(work, OWNER) else ())
+def may_retire(step: Step) -> bool:
+    """At the end of a sweep. One that waited for nothing takes no retirement past the window with it."""
+    ring, since = step.ring, step.ring.phase_since
+    of_a_rotation = ring.rotation or ring.rotated_at >= since
+    began_in_it = step.intent.at_open_hours(since) <= since
+    return bool(of_a_rotation or began_in_it) or not any(_window(step, kind_of(Work.RETIREMENT, ring)))
 
 
-def _hold(turn: Turn, work: Work, phase: Phase, occasion: str) -> Iterator[Waiting]:
+def _owner(step: Step, work: Work) -> Iterator[Waiting]:
+    yield from map(Waiting, step.seen.standing.doubts if waits_for(work, OWNER) else ())
+
+
+def _hold(step: Step, work: Work, phase: Phase, occasion: str) -> Iterator[Waiting]:
     """The token is tied to `occasion`, so that one left on the object does not pass the next rotation."""
     token = f"{phase}-{hashlib.sha256(occasion.encode()).hexdigest()[:8]}"
-    if waits_for(work, HOLD) and phase in turn.intent.hold_before and token not in turn.intent.approvals:
+    if waits_for(work, HOLD) and phase in step.intent.hold_before and token not in step.intent.approvals:
         message = f"{phase} waits for `planekeeper approve`"
         yield Waiting(Blocker(Reason.AWAITING_APPROVAL, message, token), before=phase)
 
 
-def _window(turn: Turn, work: Work) -> Iterator[Waiting]:
-    intent = turn.intent
-    is_passed = intent.passes_window and (turn.takes_over or intent.trigger != turn.ring.trigger)
-    if is_passed or not waits_for(work, WINDOW):
+def _window(step: Step, work: Work) -> Iterator[Waiting]:
+    intent = step.intent
+    triggered = step.takes_over or (work is Work.ROTATION and intent.trigger != step.ring.trigger)
+    if (triggered and intent.passes_window) or not waits_for(work, WINDOW):
         return
     if isinstance(intent.window, Blocker):
         yield Waiting(intent.window)
-    elif (opens := intent.at_open_hours(turn.now)) > turn.now:
+    elif (opens := intent.at_open_hours(step.now)) > step.now:
         message = f"The window opens at {timestamp(opens)}; `planekeeper rotate --now` passes it once"
         yield Waiting(Blocker(Reason.OUTSIDE_WINDOW, message))
 
 
-def _slot(turn: Turn, work: Work) -> Iterator[Waiting]:
+def _slot(step: Step, work: Work) -> Iterator[Waiting]:
     """A rotation that was interrupted just now hands its slot on to the next."""
-    has_one = turn.seen.facts.has_slot or turn.before.phase is Phase.READ_ONLY_DEPLOY
+    has_one = step.seen.facts.has_slot or step.before.phase is Phase.READ_ONLY_DEPLOY
     if waits_for(work, SLOT) and not has_one:
         yield Waiting(Blocker(Reason.AWAITING_SLOT, "The limit on rotations at once has been reached"))
 
 
-def _hook(turn: Turn, work: Work, phase: Phase | None, *, at_start: bool) -> Iterator[Waiting]:
-    intent, ring = turn.intent, None if turn.is_first_contact else turn.ring
-    due = (h for h in intent.hooks if h.before is phase and str(h) not in turn.ring.hooks_done)
+def _hook(step: Step, work: Work, phase: Phase | None, *, at_start: bool) -> Iterator[Waiting]:
+    intent, ring = step.intent, None if step.is_first_contact else step.ring
+    due = (h for h in intent.hooks if h.before is phase and str(h) not in step.ring.hooks_done)
     names = {intent.job_name(hook, ring): hook for hook in due if waits_for(work, HOOK)}
-    # A Job has not been read if the phase changed in this very turn.
+    # A Job has not been read if the phase changed in this very step.
     runs = [intent.hook_runs.get(name) or Run.awaited(hook, name) for name, hook in names.items()]
-    run = (hooks.outdated(runs, turn.now) if at_start else None) or hooks.unfinished(runs)
+    run = (hooks.outdated(runs, step.now) if at_start else None) or hooks.unfinished(runs)
     if run and run.blocker:
         yield Waiting(run.blocker, run=run)

@@ -32,7 +32,7 @@ class Delivery(ABC):
     version = ""  # of a target that is edited in place
     config_hash: str  # of the delivered config
     annotations: Mapping[str, str] = {}  # what a pod on the delivered revision carries
-    configs: Sequence[FoundConfig]  # all in use, the delivered one first, and any that `settle` may destroy
+    configs: Sequence[FoundConfig]  # all in use, the delivered one first, and any that `clean_up` may destroy
 
     @abstractmethod
     def render(self, ring: Keyring) -> Revision: ...
@@ -41,13 +41,13 @@ class Delivery(ABC):
     def carries(self, revision: Revision) -> bool: ...
 
     @abstractmethod
-    def deliver(self, revision: Revision, serial: int, *, settled: bool) -> list[Write]:
-        """`settled` says that the writes of `settle` come first. Raises `Blocked`."""
+    def deliver(self, revision: Revision, serial: int, *, cleaned: bool) -> list[Write]:
+        """`cleaned` says that the writes of `clean_up` come first. Raises `Blocked`."""
 
     @abstractmethod
     def confirm(self) -> Confirm: ...
 
-    def settle(self) -> list[Write]:
+    def clean_up(self) -> list[Write]:
         """The gate is open on the delivered revision. Removes every other copy of a config that we made.
 
         Raises `Blocked` if a revoked key is about to be forgotten, and a copy of it has to stay.

@@ -20,7 +20,7 @@ class Signs:
     proven: Collection[str]  # the uids of those that have only ever run the delivered config
     stuck: Sequence[Pod]  # unready for long
     failing: Collection[str]  # the names of those that have the key for an object, and cannot decrypt it
-    carried: bool  # the delivered config is the keyring's
+    is_delivered: bool  # the delivered config is the keyring's
 
     def completing(self, known: Plugins) -> Plugins:
         ring, answers = self.ring, self.answers.values()
@@ -34,7 +34,7 @@ class Signs:
                 key.name for key in keys if judged and all(self._fails(pod, key) for pod in judged)
             ),
             stuck=self.stuck[0].name if self.stuck else "",
-            refused=next(filter(None, map(self._refusal, pods if self.carried else ())), ""),
+            refused=next(filter(None, map(self._refusal, pods if self.is_delivered else ())), ""),
             across=sum(answer.written_with is not None for answer in answers) == len(pods) > 1,
             same_key_id=all(it.key_ids.get(name) == it.key_ids.get(name + TRIAL_SUFFIX) for it in answers),
         )
@@ -46,7 +46,7 @@ class Signs:
         # The other signs name no plugin, so they count only where no newer one can be to blame.
         if (
             (trial and trial.settings and trial.reading)
-            or not self.carried
+            or not self.is_delivered
             or pod.metadata.uid not in self.proven
         ):
             return False

@@ -98,14 +98,14 @@ class HostFiles(Delivery):
         ]
         return [*down, *filter(None, map(unconfirmed, self._hosts.present))]
 
-    def deliver(self, revision: Revision, serial: int, *, settled: bool) -> list[Write]:
+    def deliver(self, revision: Revision, serial: int, *, cleaned: bool) -> list[Write]:
         """Every file that it names is among `configs`, so its keys are in the keyring by now."""
         return [self._write(Order(revision.config, {node: file.stamp for node, file in self._files.items()}))]
 
     def confirm(self) -> Confirm:
         return Confirm("Secret", ORDER_SECRET, self._resource_version)
 
-    def settle(self) -> list[Write]:
+    def clean_up(self) -> list[Write]:
         """No agent is left to replace the report of a node that is gone, and it holds keys."""
         blanks = dict.fromkeys(self._hosts.departed, b"")
         blanking = [WriteSecret(REPORTS_SECRET, blanks, self._hosts.version)] if blanks else []

@@ -88,7 +88,7 @@ class Reload(Delivery):
             return Refusal(self._not_mounted())
         return None
 
-    def deliver(self, revision: Revision, serial: int, *, settled: bool) -> list[Write]:
+    def deliver(self, revision: Revision, serial: int, *, cleaned: bool) -> list[Write]:
         """A kubelet updates a pod's volumes every 60 to 90 s, but at once if the pod changes."""
         running = [pod.name for pod in self._pods if not (pod.terminating or pod.status.finished)]
         return [self._write(revision.config), AnnotatePods(running, {SYNC_ANNOTATION: revision.name})]
@@ -96,7 +96,7 @@ class Reload(Delivery):
     def confirm(self) -> Confirm:
         return Confirm("Secret", self._file.secret, self.version if self.target else None)
 
-    def settle(self) -> list[Write]:
+    def clean_up(self) -> list[Write]:
         deletions = (DeleteSecret(secret.name, secret.metadata.uid) for secret in self._left.unused)
         return [*self._left.clearing.actions(), *deletions]
 

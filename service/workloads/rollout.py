@@ -120,11 +120,11 @@ class Rollout(Delivery):
     def rehearse(self, revision: Revision) -> list[Write]:
         return [PatchWorkload(self._patch(revision), if_version=None)]
 
-    def deliver(self, revision: Revision, serial: int, *, settled: bool) -> list[Write]:
+    def deliver(self, revision: Revision, serial: int, *, cleaned: bool) -> list[Write]:
         name = self._prefix + revision.name
         data = {CONFIG_KEY: revision.config, PLUGINS_KEY: revision.encoded_plugins}
         patch = PatchWorkload(self._patch(revision), self.workload.metadata.resource_version)
-        if (there := self.secrets.get(name)) and not (settled and there in self._superseded()):
+        if (there := self.secrets.get(name)) and not (cleaned and there in self._superseded()):
             if there.data != data:
                 raise Blocked(Reason.DELIVERY_REJECTED, f"Secret {name} is not what its name says; delete it")
             return [patch]
@@ -149,7 +149,7 @@ class Rollout(Delivery):
             DeletePod(pod.name, pod.metadata.resource_version) for pod in outdated if self._is_stuck(pod, now)
         ]
 
-    def settle(self) -> list[Write]:
+    def clean_up(self) -> list[Write]:
         deletions = (DeleteSecret(secret.name, secret.metadata.uid) for secret in self._superseded())
         return [*self._clearing.actions(self.file.secret if self.file else ""), *deletions]
 

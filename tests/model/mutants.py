@@ -9,7 +9,7 @@ from service.api.blockers import Blocked
 from service.api.workloads import PodStatus
 from service.keys import canary, recovery, retention, revision, revocation
 from service.keys.keyring import Phase
-from service.rotation import adoption, facts, gate, ghosts, judge, machine, reconcile, sweep, turn
+from service.rotation import adoption, facts, gate, ghosts, judge, machine, reconcile, step, sweep
 from service.rotation.actions import StoreKeyring
 from tests.model.state import Bounds
 
@@ -281,7 +281,7 @@ MENDS_UNDONE = [
         "a refusal stops a repair",
         under("revert", wanted="a clashing sidecar"),
         "Invariant 1.*never repaired",
-        [around(turn.Turn, "unless_refused", _raising_its_refusal)],
+        [around(step.Step, "unless_refused", _raising_its_refusal)],
     ),
 ]
 

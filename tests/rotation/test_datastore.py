@@ -5,7 +5,7 @@ from datetime import UTC, datetime
 import pytest
 
 from tests.oracle.configs import Provider
-from tests.walks.scenario import DATASTORE, IDLE, MIGRATING, RETIRING, by_hand, kms, own, provider
+from tests.walks.scenario import DATASTORE, GENERATED, IDLE, MIGRATING, RETIRING, by_hand, kms, own, provider
 from tests.walks.world import wire
 from tests.walks.world.etcd import sealed
 
@@ -168,3 +168,12 @@ def test_the_erasure_after_a_revocation_waits_for_no_window(start, erasures):
     it = start(own("a"), own("b"), datastore=ERASING)
     it.edit(window=SHUT, revokedKeys=[it.name_of("a")]).finish()
     assert len(erasures) == 3
+
+
+@pytest.mark.parametrize("hurried", ["by a revocation", "by hand"])
+def test_a_rotation_that_passes_the_window_and_is_held_takes_no_erasure_with_it(start, erasures, hurried):
+    it = start(GENERATED).edit(window=SHUT, datastore=ERASING)
+    it.until(lambda: it.reasons == ["OutsideWindow"])
+    wish = {"revokedKeys": [it.active]} if hurried == "by a revocation" else {"trigger": "now"}
+    it.edit(holdBefore=["ReadOnlyDeploy"], **wish).annotate("now", "now").settle()
+    assert ("AwaitingApproval" in it.reasons, erasures) == (True, [])

@@ -28,6 +28,8 @@ def test_work_under_way_outranks_an_idle_check(start, monkeypatch):
     assert (runs[-1].urgency, runs[-1].after) == (Urgency.NORMAL, 3)
     it.finish().revert().tick(2, frozen=True)
     assert runs[-1].urgency is Urgency.URGENT
+    it.finish().edit(window={"schedule": "0 2 * * 6", "duration": "4h"}, trigger="later").settle()
+    assert (it.reasons, runs[-1].urgency) == (["OutsideWindow"], Urgency.IDLE)
 
 
 def test_a_silent_guest_goes_last_and_ever_less_often_until_it_answers(start, monkeypatch):

@@ -4,7 +4,18 @@ from datetime import UTC, datetime, timedelta
 
 import pytest
 
-from tests.walks.scenario import GENERATED, IDLE, MIGRATING, PHASES, PROMOTE, READ_ONLY, by_hand, kms, own
+from tests.walks.scenario import (
+    DATASTORE,
+    GENERATED,
+    IDLE,
+    MIGRATING,
+    PHASES,
+    PROMOTE,
+    READ_ONLY,
+    by_hand,
+    kms,
+    own,
+)
 from tests.walks.world import manifests
 from tests.walks.world.management import JOBS
 from tests.walks.world.world import Setup
@@ -190,3 +201,10 @@ def test_hooks_that_take_long_count_as_long_as_each_follows_the_last(start):
     it.edit(paused=True).tick().skip(timedelta(days=1)).edit(paused=False)
     assert run_both() == first
     assert it.finish().history == ["Completed", "Completed"]
+
+
+def test_a_sweep_that_is_owed_takes_no_retirement_past_the_window(start):
+    it = start(GENERATED).edit(window=WINDOW, previousKeysLimit=0, datastore=DATASTORE).settle()
+    assert (it.reasons, it.sweeps, it.deliveries) == (["OutsideWindow"], 1, [])
+    it.skip(SATURDAY - it.now).until(MIGRATING, ticks=2).skip(timedelta(days=1))
+    assert it.finish().configured() == ["generated"]

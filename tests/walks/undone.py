@@ -131,4 +131,4 @@ def no_vanished_pod_is_forgotten(patch):
 @undoes
 def a_revoked_key_leaves_every_copy(patch):
     patch.setattr(copies, "leaving", lambda ring: [])
-    patch.setattr(reload.Reload, "settle", lambda self: [])
+    patch.setattr(reload.Reload, "clean_up", lambda self: [])

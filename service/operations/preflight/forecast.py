@@ -16,10 +16,10 @@ from service.rotation.gate import Verdict
 from service.rotation.hooks import Run
 from service.rotation.intent import Intent
 from service.rotation.judge import Judgement
-from service.rotation.machine import Step, decide
+from service.rotation.machine import decide
 from service.rotation.ownership import Standing
+from service.rotation.step import Step, Waiting
 from service.rotation.sweep import Background, ErasureReport, SweepReport
-from service.rotation.turn import Waiting
 from service.workloads.delivery import Delivery
 from service.workloads.writes import Confirm, Write
 
@@ -83,15 +83,19 @@ def forecast(intent: Intent, seen: Judgement) -> Forecast:
         if turn and step.settled:
             return Forecast(tuple(stages), step.ring)
         if step.awaits_gate and not (
-            turn or step.deliver or was_open or step.ring.settled == step.revision.name
+            turn or step.delivers or was_open or step.ring.settled == step.revision().name
         ):
-            stages.append(Stage(Action.AWAIT, step.ring, step.revision))
+            stages.append(Stage(Action.AWAIT, step.ring, step.revision()))
         for reason, action in _WAITS.items():
             for waiting in (each for each in step.waits if each.blocker.reason is reason):
                 seen = _past(waiting, seen)
-                stages.append(Stage(action, step.ring, step.revision, waiting, seen.facts.now.wall))
-        work = {Action.SWEEP: step.sweep, Action.DELIVER: step.deliver, Action.ERASE: step.erase}
-        stages += (Stage(action, step.ring, step.revision) for action, applies in work.items() if applies)
+                stages.append(Stage(action, step.ring, step.revision(), waiting, seen.facts.now.wall))
+        work = {
+            Action.SWEEP: step.wants_sweep,
+            Action.DELIVER: step.delivers,
+            Action.ERASE: step.wants_erasure,
+        }
+        stages += (Stage(action, step.ring, step.revision()) for action, applies in work.items() if applies)
         seen = replace(seen if step.deferred else after(step, seen, key_ids), standing=Standing(unread=True))
     raise Blocked(Reason.INVALID_SPEC, f"The rotation would not end within {_MAX_TURNS} steps")
 
@@ -116,16 +120,16 @@ def _past(waiting: Waiting, seen: Judgement) -> Judgement:
 def after(step: Step, seen: Judgement, key_ids: dict[str, str]) -> Judgement:
     """What would be seen once all that the step asks for has gone well."""
     ring, check = structs.replace(step.ring, mark=""), seen.intent.census(step.ring)  # no guest has the mark
-    sweep = SweepReport(whole_at=0, census=Census(check) if check else None) if step.sweep else None
+    sweep = SweepReport(whole_at=0, census=Census(check) if check else None) if step.wants_sweep else None
     lone, trial = seen.replicas.workload.spec.replicas == 1, ring.trial
     return replace(
         seen,
         facts=replace(seen.facts, ring=ring),
         delivery=_Delivered(step, seen.delivery),
-        stored=step.revision,
-        carried=True,
+        stored=step.revision(),
+        is_delivered=True,
         answers=replace(seen.answers, mark=None, thorough=True),
-        verdict=Verdict(open=True, config_hash=step.revision.config_hash, key_ids=key_ids),
+        verdict=Verdict(open=True, config_hash=step.revision().config_hash, key_ids=key_ids),
         servers=(),
         readings=Readings({"any pod": Reading()}),
         witnessed=Witnessed(ring.witnessed or {}),
@@ -137,7 +141,9 @@ def after(step: Step, seen: Judgement, key_ids: dict[str, str]) -> Judgement:
             same_key_id=True,
         ),
         proof=Proof(sampled=bool(trial and (lone or trial.against) and not trial.reading)),
-        background=Background(report=sweep, erasure=ErasureReport(b"", left="") if step.erase else None),
+        background=Background(
+            report=sweep, erasure=ErasureReport(b"", left="") if step.wants_erasure else None
+        ),
     )
 
 
@@ -145,9 +151,9 @@ class _Delivered(Delivery):
     """The real delivery, as it would be after a step."""
 
     def __init__(self, step: Step, real: Delivery) -> None:
-        self._revision = step.revision
+        self._revision = step.revision()
         self._real: Delivery = real._real if isinstance(real, _Delivered) else real
-        self.mode, self.version, self.config_hash = real.mode, real.version, step.revision.config_hash
+        self.mode, self.version, self.config_hash = real.mode, real.version, step.revision().config_hash
         self.configs = [FoundConfig(self.config_hash, step.ring.providers())]
 
     def render(self, ring: Keyring) -> Revision:
@@ -159,7 +165,7 @@ class _Delivered(Delivery):
     def rehearse(self, revision: Revision) -> list[Write]:
         return self._real.rehearse(revision)
 
-    def deliver(self, revision: Revision, serial: int, *, settled: bool) -> list[Write]:
+    def deliver(self, revision: Revision, serial: int, *, cleaned: bool) -> list[Write]:
         return []
 
     def confirm(self) -> Confirm:

@@ -1,4 +1,4 @@
-"""One turn of the state machine. Each of its rules takes a `Turn` and returns the next."""
+"""One step of the state machine. Each of its rules takes a `Step`, and returns it with what it adds."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -11,6 +11,7 @@ from service.keys import collisions
 from service.keys.key import Key
 from service.keys.keyring import Keyring, Phase, new_keyring
 from service.keys.revision import Revision
+from service.rotation.actions import Action
 from service.rotation.adoption import Findings
 from service.rotation.hooks import Run
 from service.rotation.intent import Intent
@@ -29,12 +30,12 @@ class Waiting:
 
 
 @dataclass(frozen=True, slots=True)
-class Turn:
+class Step:
     # What it begins with.
     seen: Judgement
     before: Keyring  # the stored one, or an empty one at a first contact
     revision_before: Revision
-    carried: bool  # that revision has been delivered
+    is_delivered: bool  # that revision
     found: Findings
     last_serial: int  # the highest that any config has had
 
@@ -43,25 +44,30 @@ class Turn:
     ring: Keyring
     blockers: tuple[Blocker, ...] = ()
     waits: tuple[Waiting, ...] = ()
-    redirect: Key | None = None  # the wanted key, while its new settings are not in force
+    untried_settings: Key | None = None  # the wanted key, while its new settings are not in force
     renewed: bool = False  # new settings have made the key write with a new version
     deferred: bool = False  # a takeover has to wait, and so must write nothing
     wants_proof: bool = False
     wants_sweep: bool = False
     used_sweep: bool = False
     wants_erasure: bool = False
+    opened: bool = False  # the gate has opened on a revision for the first time, so older ones can go
+
+    # What follows from all that, once `machine.decide` has returned.
+    delivers: bool = False
+    awaits_gate: bool = False
 
     @classmethod
-    def first(cls, seen: Judgement) -> "Turn":
+    def first(cls, seen: Judgement) -> "Step":
         """Raises `Blocked` if a server may have a key that is nowhere else."""
         intent, delivery = seen.intent, seen.delivery
         before = seen.ring or new_keyring(intent.owner, intent.trigger, seen.facts.now.wall)
         revision = seen.stored or delivery.render(before)
-        carried = seen.carried if seen.stored else delivery.carries(revision)
+        is_delivered = seen.is_delivered if seen.stored else delivery.carries(revision)
         ring = structs.replace(before, owner=intent.owner, vanished=seen.evidence.departures.untraceable)
-        found = Findings.of(ring, delivery.configs, seen.servers, delivery.render, thorough=not carried)
+        found = Findings.of(ring, delivery.configs, seen.servers, delivery.render, thorough=not is_delivered)
         last_serial = max([before.serial, *(config.serial for config in found.configs)])
-        return cls(seen, before, revision, carried, found, last_serial, intent, ring).blocked_by(
+        return cls(seen, before, revision, is_delivered, found, last_serial, intent, ring).blocked_by(
             intent.refusal
         )
 
@@ -81,8 +87,17 @@ class Turn:
     @property
     def was_overwritten(self) -> bool:
         """Whether a Secret that is edited in place has lost the stored revision, rather than missed it."""
-        missed = not (self.is_first_contact or self.carried)
+        missed = not (self.is_first_contact or self.is_delivered)
         return missed and self.seen.delivery.version != self.before.replaces
+
+    @property
+    def jobs(self) -> list[Action]:
+        return [each.run.action for each in self.waits if each.run and each.run.action]
+
+    @property
+    def settled(self) -> bool:
+        busy = self.awaits_gate or self.blockers or self.ring.sweep_owed or self.wants_erasure
+        return self.ring.phase is Phase.IDLE and not busy
 
     def numbered(self) -> Keyring:
         """The keyring with the serial of its config. No config is delivered twice: see `for_reload`."""
@@ -94,21 +109,21 @@ class Turn:
         ring = self.numbered()
         return self.revision_before if ring.serial == self.before.serial else self.seen.delivery.render(ring)
 
-    def with_ring(self, ring: Keyring) -> "Turn":
+    def with_ring(self, ring: Keyring) -> "Step":
         return self if ring is self.ring else replace(self, ring=ring)
 
-    def noting(self, **fields: object) -> "Turn":
+    def noting(self, **fields: object) -> "Step":
         """With these fields of the keyring changed."""
         return replace(self, ring=structs.replace(self.ring, **fields))
 
-    def entering(self, phase: Phase) -> "Turn":
+    def entering(self, phase: Phase) -> "Step":
         return self.with_ring(self.ring.entering(phase, self.now))
 
-    def blocked_by(self, *blockers: Blocker | None) -> "Turn":
+    def blocked_by(self, *blockers: Blocker | None) -> "Step":
         new = tuple(filter(None, blockers))
         return replace(self, blockers=self.blockers + new) if new else self
 
-    def unless_refused(self, rule: "Rule") -> "Turn":
+    def unless_refused(self, rule: "Rule") -> "Step":
         """Leaves out a change that no deliverable config can express, so that the rest goes on without it."""
         try:
             after = rule(self)
@@ -129,7 +144,7 @@ class Turn:
             raise Blocked(last.blocker.reason, last.blocker.message)
 
 
-Rule = Callable[[Turn], Turn]
+Rule = Callable[[Step], Step]
 
 
 def _content(ring: Keyring) -> object:
