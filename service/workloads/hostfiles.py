@@ -92,7 +92,8 @@ class HostFiles(Delivery):
         return list(check_files(self._hosts.present, self.config_hash))
 
     def unheard(self) -> list[Blocker]:
-        pods = (host.pod for host in self._hosts.present if not host.pod.ready)
+        """An apiserver that answers and is not ready may be waiting for the very repair that follows."""
+        pods = (host.pod for host in self._hosts.present if host.pod.status.phase != "Running")
         down = [
             Blocker(Reason.POD_NOT_READY, f"{pod.name} is not ready: {pod.status.message}") for pod in pods
         ]

@@ -42,7 +42,7 @@ def project(policy: EncryptionPolicy, outcome: Status, now: datetime) -> PolicyS
         ),
     )
     if not (ring := outcome.ring):
-        return status
+        return replace(status, resources=tuple(each | {"swept": False} for each in old.resources))
     swept = bool(ring.swept_at) and not ring.sweep_owed and ring.phase is not Phase.WRITE_PROMOTE
     swept = swept and verified.reason not in checks.UNSWEPT  # a paused policy's keyring cannot say so
     swept = swept and outcome.ready is not None
