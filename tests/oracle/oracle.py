@@ -58,6 +58,11 @@ class Oracle:
 
     # What it decides.
 
+    @property
+    def keys_seen(self):
+        """By its bytes, the name of every local key that a config has had."""
+        return {secret: name for name, secrets in self._secrets.items() for secret in secrets}
+
     def judge(self, seen, waived=()):
         """`waived` names the claims that are known to be wrong, such as "swept"."""
         readers = [*seen.servers, *seen.upcoming]

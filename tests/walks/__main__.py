@@ -8,7 +8,7 @@ import traceback
 
 import pytest
 
-from tests.walks import undone, walk
+from tests.walks import drawing, undone, walk
 from tests.walks.trace import Trace
 
 
@@ -21,9 +21,10 @@ def report(failed, violation, *, strict=False):
 def search(first_seed, minutes, length, *, strict):
     deadline, seed = time.monotonic() + 60 * minutes, first_seed
     while time.monotonic() < deadline:
-        drawn = walk.draw(seed, length)
+        drawn = drawing.draw(seed, length)
         if violation := walk.take(drawn, strict=strict)[0]:
-            print(f"Seed {seed} breaks the rule '{violation.rule}'. Shrinking it.", flush=True)
+            spent = f"{time.process_time():.1f} s of CPU"
+            print(f"Seed {seed} breaks the rule '{violation.rule}', after {spent}. Shrinking it.", flush=True)
             return report(drawn, violation, strict=strict)
         seed += 1
     print(f"{seed - first_seed:,} walks of {length} steps, from seed {first_seed}: no violation")

@@ -6,7 +6,12 @@ Each is waived as narrowly as it can be, so that the walks get past it to the ne
 
 def waived_claims(plane):
     """The claims that the oracle is not to judge for now."""
-    verified = next((each for each in plane.status.get("conditions", ()) if each["type"] == "Verified"), {})
+    status = plane.status
+    verified = next((each for each in status.get("conditions", ()) if each["type"] == "Verified"), {})
     # While a guest cannot be checked, Verified says so, but these two stay as they last were.
-    unchecked = verified.get("status") == "Unknown" or verified.get("reason") == "NoAPIServer"
-    return ("Ready", "swept") if unchecked else ()
+    if verified.get("status") == "Unknown" or verified.get("reason") == "NoAPIServer":
+        return ("Ready", "swept")
+    # These two stay True beside objects that a census has found under a previous key. `swept` does not.
+    if any("no sweep reaches" in note for note in status.get("datastore", {}).get("notes", ())):
+        return ("Ready", "Verified")
+    return ()

@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.walks import walk
+from tests.walks import drawing, walk
 from tests.walks.__main__ import report
 from tests.walks.steps import KINDS, Step
 from tests.walks.trace import Trace
@@ -20,15 +20,15 @@ def assert_clean(drawn):
 @pytest.mark.parametrize("first", range(0, WALKS, IN_A_BATCH))
 def test_short_walks_break_no_rule_and_come_to_rest(first):
     for seed in SEEDS[first : first + IN_A_BATCH]:
-        assert_clean(walk.draw(seed, STEPS))
+        assert_clean(drawing.draw(seed, STEPS))
 
 
 def test_the_short_walks_take_every_kind_of_step():
-    assert {step.name for seed in SEEDS for step in walk.draw(seed, STEPS).steps} == KINDS.keys()
+    assert {step.name for seed in SEEDS for step in drawing.draw(seed, STEPS).steps} == KINDS.keys()
 
 
 def test_a_walk_is_replayed_from_its_text_to_the_letter(capsys):
-    drawn, traces = walk.draw(0, 30), []
+    drawn, traces = drawing.draw(0, 30), []
     for each in (drawn, walk.Walk.decode(drawn.encode())):
         walk.take(each, Trace())
         traces.append(capsys.readouterr().out)

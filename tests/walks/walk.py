@@ -1,11 +1,10 @@
-"""A walk: drawn from a seed, taken in a world, and shrunk if it ends in a violation."""
+"""A walk: taken in a world, and shrunk if it ends in a violation."""
 
 import dataclasses
 import inspect
 import json
 import pickle
 from contextlib import asynccontextmanager
-from random import Random
 from typing import NamedTuple
 
 import anyio
@@ -13,22 +12,14 @@ import pytest
 
 from tests.oracle.oracle import Violation
 from tests.support.clock import run_virtually
-from tests.walks import steps
 from tests.walks.steps import Step
 from tests.walks.world import wire
-from tests.walks.world.world import Setup, World
+from tests.walks.world.world import KEYS, Setup, World
 
-_RESOURCES = (
-    (),
-    (),
-    ("secrets", "cronjobs.batch"),
-    ("secrets", "configmaps", "widgets.example.com"),
-    ("*.*",),
-)
-# Each setup is brought to rest once, and saved. That costs as much as a short walk, so those share a few.
-_SETUPS_FOR_EACH_STEP = 6
-_STRETCH = (6, 25)
-_WAITS = ("wait", "wait", "wait_for", "wait_for", "lag")
+_FORMER_KEYS = {
+    "generated": {"generated": {"cipher": "aesgcm"}},
+    "kms": {"kms": {"name": "kms-c", "endpoint": "unix:///c.sock"}},
+}
 _at_rest = {}
 
 
@@ -51,48 +42,6 @@ class Walk(NamedTuple):
         body = json.loads(text)
         setup = Setup(**body["setup"] | {"resources": tuple(body["setup"].get("resources", ()))})
         return cls(setup, [Step(*each) for each in body["steps"]])
-
-
-def draw(seed, length):
-    random, drawn = Random(seed), []
-    setup = _draw_setup(Random(random.randrange(_SETUPS_FOR_EACH_STEP * length)))
-    while len(drawn) < length:
-        drawn += _draw_stretch(random, min(length - len(drawn), random.randint(*_STRETCH)))
-    return Walk(setup, drawn)
-
-
-def _draw_stretch(random, length):
-    """It ends at rest. It has only some kinds of step, so that those meet each other often."""
-    share, drawn, sequels = random.choice((0.08, 0.15, 0.3, 1)), [], []
-    kinds = [name for name, kind in steps.KINDS.items() if kind.weight and random.random() < share]
-    while len(drawn) < length - 1:
-        if drawn and random.random() < (0.2 if drawn[-1].name in _WAITS else 0.55):
-            step = steps.draw_a(random, random.choice(_WAITS))
-        elif sequels and random.random() < 0.7:
-            step = steps.draw_a(random, sequels.pop())
-        else:
-            step = steps.draw(random, kinds or ["rotate"])
-        drawn.append(step)
-        sequels += filter(None, [steps.KINDS[step.name].sequel])
-    return [*drawn, steps.draw_a(random, "settle")]
-
-
-def _draw_setup(random):
-    return Setup(
-        reloads=random.random() < 0.5,
-        kind=random.choice(("Deployment", "Deployment", "StatefulSet", "StatefulSet", "StaticPod")),
-        replicas=random.choice((1, 1, 2)),
-        key=random.choice(("generated", "generated", "kms", "kms", "secretRef")),
-        resources=random.choice(_RESOURCES),
-        previous_keys=random.choice((0, 0, 1)),
-        disabled=random.choice(("", "", "", "", "attestation", "attestation", "canary")),
-        datastore=random.random() < 0.15,
-        minor=random.choice((33, 34, 34, 37)),
-        like_vault=random.random() < 0.5,
-        encrypted=random.random() < 0.3,
-        managed=random.random() < 0.85,
-        neighbour=random.random() < 0.1,
-    )
 
 
 def take(walk, log=None, *, strict=False):
@@ -131,13 +80,22 @@ def _as_violation(error):
 def _start(setup):
     async def prepare():
         async with _running(World(setup)) as world:
+            if setup.managed and setup.former_key:
+                await _move_to(world, _FORMER_KEYS[setup.former_key])
             if setup.managed:
-                await Step("settle", {"seed": 0}).take(world)
+                await _move_to(world, KEYS[setup.key])
         return pickle.dumps(world)
 
     if setup not in _at_rest:
         _at_rest[setup] = run_virtually(prepare)
     return _at_rest[setup]
+
+
+async def _move_to(world, key):
+    plane = world.tenants[0]
+    plane.apply_policy(plane.spec | {"key": key})
+    await Step("settle", {"seed": 0}).take(world)
+    Step("retire_unused_plugins", {}).take(world)
 
 
 class _Log:

@@ -54,6 +54,15 @@ def restore(world, plane, ago, ring, configs, workload, applied):
             plane.apply_workload(as_manifest(backup.workload))
 
 
+@step(2, ago=_AGO, number=range(4))
+def restore_a_missing_secret(world, plane, ago, number):
+    """As a tool does that overwrites nothing."""
+    old = plane.backup(ago).secrets
+    if missing := sorted(old.keys() - {*plane.secrets, plane.keyring_name}):
+        with blame.meddling(world, plane):
+            plane.put("secrets", as_manifest(old[missing[number % len(missing)]]))
+
+
 def _applied(old):
     body = as_manifest(old)
     copy = {LAST_APPLIED: msgspec.json.encode({"data": old["data"]}).decode()}
@@ -83,7 +92,7 @@ def lose_namespace(world, plane, ago, restored):
         people.create_policy(world, plane)
 
 
-@step(ago=_AGO, tenant=(0, 0, 1))
+@step(1.5, ago=_AGO, tenant=(0, 1))
 def import_export(world, plane, ago, tenant):
     source = list(world.planes.values())[tenant]
     if export := source.backups and source.backup(ago).keyring:

@@ -26,7 +26,7 @@ def restart_container(world, plane, number):
         pod.stop()
 
 
-@step(2, number=_PODS, node_deleted=(False, True), crowd=(False,) * 4 + (True,), sequel="rotate")
+@step(2, number=_PODS, node_deleted=(False, True), crowd=(False, False, True), sequel="rotate")
 def force_delete_pod(world, plane, number, node_deleted, crowd):
     """Its process runs on. With `crowd`, many other pods of the namespace go after it."""
     if not ((pod := _pod(plane, number)) and plane.policy):

@@ -1,7 +1,7 @@
 """What happens to a KMS behind its name."""
 
 from tests.walks.steps import people
-from tests.walks.steps.registry import step
+from tests.walks.steps.registry import has_a_kms, step
 
 _KEYS = ("a", "a", "b", "c")
 
@@ -11,7 +11,7 @@ def _may_break(world, plane):
     return not people.redirects(world, plane, plane.spec)
 
 
-@step(3, key=_KEYS, fails=(None, None, "Encrypt", "Decrypt"))
+@step(3, key=_KEYS, fails=(None, None, "Encrypt", "Decrypt"), suits=has_a_kms)
 def rotate_kms_key(world, plane, key, fails):
     kms, version = world.kms, world.kms.rotate(key)
     if fails == "Encrypt" and _may_break(world, plane):
@@ -21,7 +21,7 @@ def rotate_kms_key(world, plane, key, fails):
         kms.untried.add(version)
 
 
-@step(key=_KEYS)
+@step(key=_KEYS, suits=has_a_kms)
 def deny_decrypt(world, plane, key):
     kms = world.kms
     if _may_break(world, plane):
@@ -30,13 +30,13 @@ def deny_decrypt(world, plane, key):
         kms.cannot_decrypt |= versions
 
 
-@step(1.5, key=_KEYS, sequel="mend_kms")
+@step(1.5, key=_KEYS, sequel="mend_kms", suits=has_a_kms)
 def kill_plugin(world, plane, key):
     if _may_break(world, plane):
         world.kms.plugins[f"unix:///{key}.sock"].alive = False
 
 
-@step(2, sequel="restore")
+@step(2, sequel="restore", suits=has_a_kms)
 def retire_unused_plugins(world, plane):
     """Those of keys that have been rotated away from, and that no config has any more."""
     if all(each.is_ready for each in world.tenants) and len(world.planes) == len(world.guests):
@@ -47,7 +47,7 @@ def retire_unused_plugins(world, plane):
             world.kms.plugins[socket].alive, world.kms.plugins[socket].retired = False, True
 
 
-@step(0.5, key=_KEYS)
+@step(0.5, key=_KEYS, suits=has_a_kms)
 def point_plugin_at_another_key(world, plane, key):
     if _may_break(world, plane):
         plugin = world.kms.plugins[f"unix:///{key}.sock"]
@@ -55,6 +55,6 @@ def point_plugin_at_another_key(world, plane, key):
         plugin.key += "+"
 
 
-@step(2)
+@step(2, suits=has_a_kms)
 def mend_kms(world, plane):
     world.kms.mend()

@@ -5,7 +5,7 @@ import copy
 from tests.oracle import configs, values
 from tests.walks import schema
 from tests.walks.steps import blame
-from tests.walks.steps.registry import step
+from tests.walks.steps.registry import has_a_workload, step
 from tests.walks.world import manifests
 from tests.walks.world.management import POLICIES, as_manifest, data_of, secret
 from tests.walks.world.manifests import BATCH_OFF, NAME, POLICY, RELOAD_FLAG, RELOADED, WORKLOADS
@@ -85,7 +85,7 @@ def delete_policy(world, plane):
     plane.delete(POLICIES, POLICY)
 
 
-@step(2)
+@step(0.5)
 def create_policy(world, plane):
     plane.apply_policy(plane.spec)
 
@@ -96,7 +96,7 @@ def recreate_policy(world, plane):
     create_policy(world, plane)
 
 
-@step(sequel="revoke")
+@step(2, sequel="revoke", suits=has_a_workload)
 def switch_delivery(world, plane):
     """As the manual says: from Rollout only when it is Ready, and with a copy of the config."""
     spec = plane.spec | {"delivery": manifests.delivery(plane.kind, reloads=not plane.reloads)}
@@ -117,7 +117,7 @@ def switch_delivery(world, plane):
     recreate_policy(world, plane)
 
 
-@step(tenant=("one", "two"), sequel="rotate")
+@step(2, tenant=("one", "two", "two"), sequel="rotate")
 def use_kubeconfig_of(world, plane, tenant):
     plane.put("secrets", manifests.kubeconfig(tenant))
 
@@ -136,20 +136,20 @@ def _with_flag(template, flag, present):
     return template
 
 
-@step(on=(False, False, True), sequel="rotate")
+@step(on=(False, False, True), sequel="rotate", suits=has_a_workload)
 def switch_batch_group(world, plane, on):
     if plane.workload and on != (BATCH_OFF not in manifests.flags(plane.workload["spec"]["template"])):
         _set_template(plane, _with_flag(plane.workload["spec"]["template"], BATCH_OFF, not on))
         blame.note_what_is_switched_off(plane)
 
 
-@step(replicas=(0, 1, 2, 3))
+@step(replicas=(0, 1, 2, 3), suits=has_a_workload)
 def scale(world, plane, replicas):
     if plane.workload:
         plane.apply_workload(merged(plane.workload, {"spec": {"replicas": replicas}}))
 
 
-@step()
+@step(suits=has_a_workload)
 def restart_workload(world, plane):
     if plane.workload:
         annotations = {"kubectl.kubernetes.io/restartedAt": world.clock.timestamp()}
@@ -158,14 +158,14 @@ def restart_workload(world, plane):
         )
 
 
-@step(0.5, sequel="reinstall")
+@step(0.5, sequel="reinstall", suits=has_a_workload)
 def uninstall(world, plane):
     if plane.workload:
         with blame.meddling(world, plane):
             plane.delete(WORKLOADS[plane.kind], NAME)
 
 
-@step()
+@step(suits=has_a_workload)
 def reinstall(world, plane):
     if not plane.manifest:
         return
@@ -177,7 +177,7 @@ def reinstall(world, plane):
             plane.put("secrets", secret(RELOADED, {"config.yaml": world.first_config}))
 
 
-@step(3, ago=(1, 1, 2, 3, 5, 1000), sequel="undo_revert")
+@step(3, ago=(1, 2, 3, 5, 8, 1000), sequel="undo_revert", suits=has_a_workload)
 def revert(world, plane, ago):
     """What the delivery writes to, as GitOps or `kubectl rollout undo` would."""
     backup = plane.backup(ago)
@@ -189,7 +189,7 @@ def revert(world, plane, ago):
         _put_back(world, plane, old)
 
 
-@step(2)
+@step(0.5)
 def undo_revert(world, plane):
     if plane.before_a_revert and plane.workload:
         _put_back(world, plane, plane.before_a_revert)
@@ -204,7 +204,7 @@ def _put_back(world, plane, old):
             plane.put("secrets", (plane.secret(RELOADED) or as_manifest(old)) | {"data": old["data"]})
 
 
-@step(1.5, sequel="edit_clone")
+@step(1.5, sequel="edit_clone", suits=has_a_workload)
 def clone(world, plane):
     """A backup tool restores the namespace under another name, and so onto the same etcd."""
     name = f"{plane.namespace}-copy"

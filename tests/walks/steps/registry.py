@@ -9,6 +9,7 @@ class Kind(NamedTuple):
     weight: float
     draw: Callable
     sequel: str  # the kind of step that often comes soon after, as a mistake's undoing does
+    suits: Callable  # whether it is likely to do anything in a setup
 
 
 class Step(NamedTuple):
@@ -23,17 +24,29 @@ class Step(NamedTuple):
         return KINDS[self.name].take(world, world.tenants[0], **self.arguments)
 
 
-def step(weight=1, drawn=None, sequel="", **choices):
+def step(weight=1, drawn=None, sequel="", suits=lambda setup: True, **choices):
     """Each argument is one of its `choices`, unless `drawn` makes them all."""
 
     def from_choices(random):
         return {name: random.choice(options) for name, options in choices.items()}
 
     def register(function):
-        KINDS[function.__name__] = Kind(function, weight, drawn or from_choices, sequel)
+        KINDS[function.__name__] = Kind(function, weight, drawn or from_choices, sequel, suits)
         return function
 
     return register
+
+
+def has_a_kms(setup):
+    return setup.key == "kms"
+
+
+def is_static(setup):
+    return setup.kind == "StaticPod"
+
+
+def has_a_workload(setup):
+    return not is_static(setup)
 
 
 def draw(random, names):

@@ -35,6 +35,15 @@ async def wait_for(world, plane, phase, seed):
 
 
 @step(0, seed=_SEEDS)
+async def run_on(world, plane, seed):
+    """Until nothing has moved for a while, with every fault left as it is."""
+    random, versions = Random(seed), []
+    while len(versions) < 24 and versions[-5:] != [world.management.version] * 5:
+        versions.append(world.management.version)
+        await world.tick(random, haste=12)
+
+
+@step(0, seed=_SEEDS)
 async def settle(world, plane, seed):
     await settling.settle(world, Random(seed))
 

@@ -7,9 +7,9 @@ from typing import NamedTuple
 
 import anyio
 
-from tests.oracle import claims, configs
+from tests.oracle import claims, configs, tenancy
 from tests.oracle.observation import Observation
-from tests.oracle.oracle import Oracle
+from tests.oracle.oracle import Oracle, Violation
 from tests.walks import open_findings
 from tests.walks.world import guest_api, manifests
 from tests.walks.world.clock import Clock
@@ -39,6 +39,7 @@ class Setup:
     kind: str = "Deployment"
     replicas: int = 1
     key: str = "generated"
+    former_key: str = ""  # the kind of key that it has rotated away from before the walk
     resources: tuple = ()
     previous_keys: int = 1
     disabled: str = ""  # "attestation" or "canary"
@@ -224,6 +225,14 @@ class World:
                 plane.guest.excuse_the_kms()
             waived = () if self.strict else open_findings.waived_claims(plane)
             plane.guest.oracle.judge(self._observed(plane), waived)
+        self._judge_tenancy()
+
+    def _judge_tenancy(self):
+        for guest in self.guests.values():
+            if guest.writes and all(plane.guest is not guest for plane in self.tenants):
+                raise Violation("own guest", f"{guest.name} has no policy, yet {guest.writes[0]} was written")
+        if self.setup.neighbour:
+            tenancy.judge([plane.guest.oracle for plane in self.tenants], shared={manifests.OWN_KEY.secret})
 
     def _observed(self, plane):
         return Observation(
