@@ -4,12 +4,25 @@ It is swarm testing: each stretch of a walk has only a few kinds of step, and of
 often, and no third kind hides what they did by bringing a sweep.
 """
 
+import functools
+import statistics
+from dataclasses import replace
 from random import Random
 
 from tests.walks import steps
+from tests.walks.steps.registry import is_hosted
 from tests.walks.walk import Walk
 from tests.walks.world.world import Setup
 
+_KINDS = (
+    "Deployment",
+    "Deployment",
+    "StatefulSet",
+    "StatefulSet",
+    "StatefulSet",
+    "StaticPod",
+    "HostedControlPlane",
+)
 _RESOURCES = (
     (),
     (),
@@ -37,7 +50,10 @@ def draw(seed, length):
 
 def _stretch(random, setup, length):
     """It ends at rest. Before that, its faults often last for as long as anything moves."""
-    weights = [kind.weight * (1 if kind.suits(setup) else _UNSUITED) for kind in steps.KINDS.values()]
+    weights = [
+        kind.weight * (1 / _share_of(kind.suits) if kind.suits(setup) else _UNSUITED)
+        for kind in steps.KINDS.values()
+    ]
     kinds = random.choices(list(steps.KINDS), weights, k=random.choice(_SWARMS))
     waits = random.sample(_WAITS, random.choice((1, 1, 2, 4)))
     ending, names, sequels = ["run_on", "settle"][random.random() < 0.4 :], [], []
@@ -52,10 +68,16 @@ def _stretch(random, setup, length):
     return [steps.draw_a(random, name) for name in (*names, *ending)]
 
 
+@functools.cache
+def _share_of(suits):
+    """A kind of step that suits few setups is drawn the more often in those."""
+    return statistics.mean(suits(_setup(Random(seed))) for seed in range(200))
+
+
 def _setup(random):
-    return Setup(
+    setup = Setup(
         reloads=random.random() < 0.4,
-        kind=random.choice(("Deployment", "Deployment", "StatefulSet", "StatefulSet", "StaticPod")),
+        kind=random.choice(_KINDS),
         replicas=random.choice((1, 1, 2)),
         key=random.choice(("generated", "generated", "kms", "kms", "secretRef")),
         former_key=random.choice(("", "", "generated", "kms")),
@@ -68,4 +90,10 @@ def _setup(random):
         encrypted=random.random() < 0.3,
         managed=random.random() < 0.85,
         neighbour=random.random() < 0.12,
+    )
+    if not is_hosted(setup):
+        return setup
+    # It has no field for these, and its canary is off by default.
+    return replace(
+        setup, reloads=False, resources=(), datastore=False, disabled=random.choice(("canary", "canary", ""))
     )

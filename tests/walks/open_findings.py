@@ -9,7 +9,8 @@ def waived_claims(plane):
     status = plane.status
     verified = next((each for each in status.get("conditions", ()) if each["type"] == "Verified"), {})
     # While a guest cannot be checked, Verified says so, but these two stay as they last were.
-    if verified.get("status") == "Unknown" or verified.get("reason") == "NoAPIServer":
+    unchecked = verified.get("status") == "Unknown" or verified.get("reason") == "NoAPIServer"
+    if unchecked and plane.guest.oracle.meddled:
         return ("Ready", "swept")
     # These two stay True beside objects that a census has found under a previous key. `swept` does not.
     if any("no sweep reaches" in note for note in status.get("datastore", {}).get("notes", ())):

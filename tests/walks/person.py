@@ -4,11 +4,12 @@ import base64
 import json
 
 from tests.oracle import configs, values
+from tests.oracle.hypershift import is_hosted
 from tests.walks.steps import backups, blame, people
 from tests.walks.world import manifests
 from tests.walks.world.etcd import is_sealed_with, seed_of
 from tests.walks.world.kms import Plugin
-from tests.walks.world.management import JOBS, POLICIES
+from tests.walks.world.management import HOSTED, JOBS, POLICIES
 from tests.walks.world.manifests import POLICY
 
 _APPROVE = "planekeeper.io/approve"
@@ -46,8 +47,9 @@ def _approve(world, plane, blocker):
     if token := blocker.get("approval"):
         given = plane.policy["metadata"].get("annotations", {}).get(_APPROVE, "").split(",")
         tokens = ",".join(dict.fromkeys([*filter(None, given), token]))
+        resource = HOSTED if is_hosted(plane.policy) else POLICIES
         world.management.patch(
-            POLICIES, plane.namespace, POLICY, {"metadata": {"annotations": {_APPROVE: tokens}}}
+            resource, plane.namespace, POLICY, {"metadata": {"annotations": {_APPROVE: tokens}}}
         )
 
 
@@ -181,7 +183,9 @@ def _bring_keys_back(world, plane, blocker):
         if all(server.reads(value) for server in servers):
             continue
         name = values.key_name(value.data)
-        if not _holds(plane.keyring, value):
+        if not _holds(plane.keyring, value) or (
+            seed_of(value.data) and is_hosted(plane.policy)
+        ):  # no keepKeys
             for export in [each.keyring for each in plane.backups if _holds(each.keyring, value)][-1:]:
                 backups.run_import(world, plane, export, with_revoked=True)
         elif seed_of(value.data):

@@ -1,9 +1,10 @@
 """When faults stop, and a person does what status asks, a policy gets Ready and nothing more is written."""
 
 from tests.oracle import claims
+from tests.oracle.hypershift import is_hosted
 from tests.oracle.oracle import Violation
 from tests.walks import person
-from tests.walks.steps import blame, nodes, people
+from tests.walks.steps import blame, hosted, nodes, people
 from tests.walks.world.world import CLAIM_SECONDS, TICK_SECONDS
 
 _PATIENCE_SECONDS = 3600  # a window may be half an hour away
@@ -32,6 +33,7 @@ async def settle(world, random):
 
 def is_done(plane):
     unasked = plane.spec["apiServer"].get("attestation") == "Disabled"
+    unasked = unasked or is_hosted(plane.policy)  # it has no Verified
     runs = all(pod.ready for pod in plane.pods)
     return plane.is_ready and runs and (unasked or claims.is_true(plane.policy, "Verified"))
 
@@ -47,6 +49,7 @@ def _stop_the_faults(world):
         blame.fence(plane)
         nodes.start_agents(plane)
         people.delete_clone(world, plane)
+        hosted.manage_hosted(world, plane)
         people.create_policy(world, plane)
         if plane.guest.out_of_sight:  # no status will ask for it
             people.switch_batch_group(world, plane, on=True)

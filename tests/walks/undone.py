@@ -5,7 +5,7 @@ from service.guest import reading
 from service.keys import plugins, recovery
 from service.rotation import adoption, checks, machine, ownership, trials
 from service.watchers import pods
-from service.workloads import copies, reload
+from service.workloads import copies, reload, template
 
 MENDS = {}
 
@@ -132,3 +132,9 @@ def no_vanished_pod_is_forgotten(patch):
 def a_revoked_key_leaves_every_copy(patch):
     patch.setattr(copies, "leaving", lambda ring: [])
     patch.setattr(reload.Reload, "clean_up", lambda self: [])
+
+
+@undoes
+def sidecars_outlive_their_apiserver(patch):
+    placed = template._placed
+    patch.setattr(template, "_placed", lambda sidecar, native: placed(sidecar, False))

@@ -5,7 +5,19 @@ apply does nothing. So any part of a walk is a walk, which is what shrinking nee
 the same steps by giving each name its own meaning.
 """
 
-from tests.walks.steps import backups, failures, kms, nodes, people, time
+from tests.walks.steps import backups, failures, hosted, kms, nodes, people, time
 from tests.walks.steps.registry import KINDS, Step, draw, draw_a
 
-__all__ = ["KINDS", "Step", "backups", "draw", "draw_a", "failures", "kms", "nodes", "people", "time"]
+__all__ = [
+    "KINDS",
+    "Step",
+    "backups",
+    "draw",
+    "draw_a",
+    "failures",
+    "hosted",
+    "kms",
+    "nodes",
+    "people",
+    "time",
+]

@@ -7,9 +7,9 @@ import msgspec
 from service.api.blockers import Blocked
 from service.keys import keyring, recovery
 from tests.walks.steps import blame, people
-from tests.walks.steps.registry import step
+from tests.walks.steps.registry import has_a_neighbour, has_a_workload, step
 from tests.walks.world.management import as_manifest, secret
-from tests.walks.world.manifests import NAME, ORDER, POLICY, RELOADED, WORKLOADS
+from tests.walks.world.manifests import MIRROR, NAME, ORDER, POLICY, RELOADED, WORKLOADS
 from tests.walks.world.plane import CONFIG_PREFIX, LAST_APPLIED
 
 _AGO = (0, 1, 2, 3, 4, 6, 9, 1000)
@@ -41,7 +41,7 @@ def restore(world, plane, ago, ring, configs, workload, applied):
         if ring != "kept":
             _damage(world, plane)
         for name in sorted({*plane.secrets, *backup.secrets}):
-            is_config = name in (RELOADED, ORDER) or name.startswith(CONFIG_PREFIX)
+            is_config = name in (RELOADED, ORDER, MIRROR) or name.startswith(CONFIG_PREFIX)
             fate = ring if name == plane.keyring_name else configs if is_config else "kept"
             old = backup.secrets.get(name)
             if fate == "lost" or (fate == "old" and not old):
@@ -54,7 +54,7 @@ def restore(world, plane, ago, ring, configs, workload, applied):
             plane.apply_workload(as_manifest(backup.workload))
 
 
-@step(2, ago=_AGO, number=range(4))
+@step(2, ago=_AGO, number=range(4), suits=has_a_workload)
 def restore_a_missing_secret(world, plane, ago, number):
     """As a tool does that overwrites nothing."""
     old = plane.backup(ago).secrets
@@ -92,11 +92,16 @@ def lose_namespace(world, plane, ago, restored):
         people.create_policy(world, plane)
 
 
-@step(1.5, ago=_AGO, tenant=(0, 1))
+@step(ago=_AGO, tenant=(0,))
 def import_export(world, plane, ago, tenant):
     source = list(world.planes.values())[tenant]
     if export := source.backups and source.backup(ago).keyring:
         run_import(world, plane, export)
+
+
+@step(0.5, ago=_AGO, suits=has_a_neighbour)
+def import_a_neighbours_export(world, plane, ago):
+    import_export(world, plane, ago, tenant=1)
 
 
 def run_import(world, plane, export, *, with_revoked=False):

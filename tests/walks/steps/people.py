@@ -3,13 +3,13 @@
 import copy
 
 from tests.oracle import configs, values
+from tests.oracle.hypershift import is_hosted
 from tests.walks import schema
 from tests.walks.steps import blame
-from tests.walks.steps.registry import has_a_workload, step
+from tests.walks.steps.registry import encrypts_cron_jobs, has_a_policy_and_a_workload, has_a_workload, step
 from tests.walks.world import manifests
 from tests.walks.world.management import POLICIES, as_manifest, data_of, secret
 from tests.walks.world.manifests import BATCH_OFF, NAME, POLICY, RELOAD_FLAG, RELOADED, WORKLOADS
-from tests.walks.world.plane import Plane
 from tests.walks.world.rest import merged
 
 
@@ -96,11 +96,11 @@ def recreate_policy(world, plane):
     create_policy(world, plane)
 
 
-@step(2, sequel="revoke", suits=has_a_workload)
+@step(2, sequel="revoke", suits=has_a_policy_and_a_workload)
 def switch_delivery(world, plane):
     """As the manual says: from Rollout only when it is Ready, and with a copy of the config."""
     spec = plane.spec | {"delivery": manifests.delivery(plane.kind, reloads=not plane.reloads)}
-    if not (plane.workload and plane.is_ready and schema.passes_the_rules(spec)):
+    if is_hosted(plane.policy) or not (plane.workload and plane.is_ready and schema.passes_the_rules(spec)):
         return
     if not plane.reloads:
         template = plane.workload["spec"]["template"]
@@ -136,7 +136,7 @@ def _with_flag(template, flag, present):
     return template
 
 
-@step(on=(False, False, True), sequel="rotate", suits=has_a_workload)
+@step(on=(False, False, True), sequel="rotate", suits=encrypts_cron_jobs)
 def switch_batch_group(world, plane, on):
     if plane.workload and on != (BATCH_OFF not in manifests.flags(plane.workload["spec"]["template"])):
         _set_template(plane, _with_flag(plane.workload["spec"]["template"], BATCH_OFF, not on))
@@ -210,12 +210,13 @@ def clone(world, plane):
     name = f"{plane.namespace}-copy"
     if name in world.planes or not (plane.workload and plane.keyring and plane.is_ready):
         return
-    twin = world.planes[name] = Plane(world.management, name, plane.guest, plane.kind)
+    twin = world.planes[name] = type(plane)(world.management, name, plane.guest, plane.kind)
     for each in plane.secrets.values():
         twin.put("secrets", as_manifest(each))
     twin.apply_workload(as_manifest(plane.workload))
     twin.apply_policy(plane.spec)
     files = (data_of(each).get("config.yaml") for each in plane.secrets.values())
+    files = [*files, *plane.upcoming()]
     twin.inherited = {configs.IDENTITY, *(key for file in files for key in configs.every_provider(file))}
 
 

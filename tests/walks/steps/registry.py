@@ -45,8 +45,24 @@ def is_static(setup):
     return setup.kind == "StaticPod"
 
 
+def is_hosted(setup):
+    return setup.kind == "HostedControlPlane"
+
+
 def has_a_workload(setup):
     return not is_static(setup)
+
+
+def has_a_policy_and_a_workload(setup):
+    return not (is_static(setup) or is_hosted(setup))
+
+
+def has_a_neighbour(setup):
+    return setup.neighbour
+
+
+def encrypts_cron_jobs(setup):
+    return has_a_policy_and_a_workload(setup) and bool({"cronjobs.batch", "*.*"} & set(setup.resources))
 
 
 def draw(random, names):

@@ -39,6 +39,7 @@ class Apiserver:
         self.reload_outcomes, self.reported, self.written_with = {}, {}, {}  # when each was last so
         self.reads, self.writes, self.failures = Counter(), Counter(), 0
         self.requested = set(BUILT_IN)
+        self.lost_plugins = ()  # the sockets of sidecars that have ended before it
         self._uncached = set(guest.etcd.values)
         self._load(config)
 
@@ -129,7 +130,9 @@ class Apiserver:
 
     def _opens(self, provider, data):
         envelope = self.envelopes.get(provider.name) if provider.endpoint else None
-        return bool(envelope and seed_of(data) in envelope.cache) or self.guest.opens(provider, data)
+        if envelope and seed_of(data) in envelope.cache:
+            return True
+        return provider.endpoint not in self.lost_plugins and self.guest.opens(provider, data)
 
     def encrypt(self, resource):
         provider, seed = configs.providers(self.config, resource)[0], None

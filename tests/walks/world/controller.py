@@ -6,13 +6,14 @@ from functools import partial
 import anyio
 import msgspec
 
-from service.api.meta import ObjectKey
+from service.api.hypershift import HostedControlPlane
+from service.api.meta import MODE_LABEL, ObjectKey
 from service.api.policy import EncryptionPolicy, approvals
 from service.api.workloads import PodSummary
 from service.guest.sweeper import Sweeper
 from service.kube.client import Client
 from service.kube.errors import Fenced, KubeError
-from service.kube.resources import ENCRYPTION_POLICIES
+from service.kube.resources import ENCRYPTION_POLICIES, HOSTED_CONTROL_PLANES
 from service.kube.transport import Options
 from service.reconcilers.encryption.cluster import ControlledCluster
 from service.reconcilers.encryption.reader import Reader
@@ -20,10 +21,12 @@ from service.reconcilers.encryption.shell import run_once
 from service.reconcilers.encryption.slots import Slots
 from service.reconcilers.encryptionpolicy import status
 from service.reconcilers.encryptionpolicy.subject import subject_of
+from service.reconcilers.hostedcontrolplane import status as hosted_status
+from service.reconcilers.hostedcontrolplane.subject import Images, Translation
 from service.rotation.facts import Intervals, Memory, Now
 from service.watchers.informer import Change
 from service.watchers.pods import PodTracker
-from tests.walks.world.management import POLICIES
+from tests.walks.world.management import HOSTED, POLICIES
 from tests.walks.world.manifests import POLICY
 from tests.walks.world.wire import Transport
 
@@ -76,7 +79,10 @@ class _Policies:
     synced = None
 
     def __init__(self, management):
-        self.in_namespace = partial(management.all, POLICIES)
+        self._management = management
+
+    def in_namespace(self, namespace):
+        return self._management.all(POLICIES, namespace) or self._management.all(HOSTED, namespace)
 
     def subscribe(self, handler):
         pass
@@ -92,6 +98,28 @@ class _Cluster(ControlledCluster):
 
     def entropy(self, size):
         return self._world.entropy(size)
+
+
+class _PolicyKind:
+    resource, model = ENCRYPTION_POLICIES, EncryptionPolicy
+
+    def subject(self, policy):
+        return subject_of(policy)
+
+    def status_patch(self, policy, outcome, now):
+        wanted = status.project(policy, outcome, now)
+        return wanted != policy.status and status.merge_patch(policy.status, wanted)
+
+
+class _HostedKind:
+    resource, model = HOSTED_CONTROL_PLANES, HostedControlPlane
+
+    def subject(self, plane):
+        managed = plane.metadata.labels.get(MODE_LABEL) == "manage"
+        return managed and Translation(plane, Images("azure", "aws", "ibm", "minter")).subject
+
+    def status_patch(self, plane, outcome, now):
+        return hosted_status.merge_patch(plane, outcome, now)
 
 
 class Controller:
@@ -123,6 +151,8 @@ class Controller:
     async def work(self):
         """Reconciles each policy that is due, or in whose namespace something has changed."""
         management = self._world.management
+        for key in [key for key in self._uids if key.namespace not in self._world.planes]:
+            self._forget(key)
         for namespace in list(self._world.planes):
             self.watch.catch_up()
             changed = management.changed_at.get(namespace) != self._seen.get(namespace)
@@ -133,10 +163,13 @@ class Controller:
 
     async def _reconcile(self, key):
         world, tracker, wake = self._world, self.watch.tracker, partial(self._seen.pop, key.namespace, None)
-        policy = await self._client.find(ENCRYPTION_POLICIES, *key, EncryptionPolicy)
-        if self._uids.get(key) not in (None, policy and policy.metadata.uid):
+        plane = world.planes.get(key.namespace)
+        kind = _HostedKind() if plane and plane.is_hosted else _PolicyKind()
+        policy = await self._client.find(kind.resource, *key, kind.model)
+        subject = policy and kind.subject(policy)
+        if self._uids.get(key) not in (None, subject and policy.metadata.uid):
             self._forget(key)
-        if not policy:
+        if not subject:
             self._due[key.namespace] = anyio.current_time() + _RESYNC_SECONDS
             return
         self._uids[key] = policy.metadata.uid
@@ -144,22 +177,21 @@ class Controller:
         reader = Reader(self._client, key.namespace)
         cluster = _Cluster(world, reader, _owner(key), tracker, self._sweeper, self._slots, wake)
         memory, intervals = self._memories.get(key, Memory()), Intervals(CHECK_SECONDS, CHECK_SECONDS)
-        decision = await run_once(subject_of(policy), cluster, memory, intervals)
+        decision = await run_once(subject, cluster, memory, intervals)
         self._memories[key] = decision.memory
         world.tell(key.namespace, decision)
         if decision.stale:
             return
         self._slots.settle(_owner(key), decision.slot, wake)
-        if (wanted := status.project(policy, decision.status, world.clock.now())) != policy.status:
+        if plane.is_hosted:
+            plane.hear(decision.status.blockers)
+        if patch := kind.status_patch(policy, decision.status, world.clock.now()):
             quiet = world.management.changed_at.get(key.namespace) == self._seen.get(key.namespace)
-            patch, version = status.merge_patch(policy.status, wanted), policy.metadata.resource_version
-            await self._client.patch(
-                ENCRYPTION_POLICIES, *key, patch, subresource="status", if_version=version
+            written = await self._client.patch(
+                kind.resource, *key, patch, subresource="status", if_version=policy.metadata.resource_version
             )
             if quiet and key.namespace in self._seen:  # its own status does not wake it
-                self._seen[key.namespace] = int(
-                    world.planes[key.namespace].policy["metadata"]["resourceVersion"]
-                )
+                self._seen[key.namespace] = int(written["metadata"]["resourceVersion"])
         if not decision.requeue.retry:
             self._due[key.namespace] = anyio.current_time() + (decision.requeue.after or _RESYNC_SECONDS)
 

@@ -23,6 +23,7 @@ class Guest:
         self.out_of_sight = set()  # resources that were switched off before the controller could know of them
         self.writes = []  # the controller's, but for its test objects
         self.sockets = {}  # by KMS name, those that it has been written through
+        self.on_disk = {}  # by a config whose sockets the world has renamed, the bytes that a pod hashes
         self._swept_in_vain = set()
 
     def populate(self, provider):

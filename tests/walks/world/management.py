@@ -7,6 +7,7 @@ import msgspec
 from tests.walks.world.rest import Refusal, check_preconditions, listing, merged, route, selects
 
 POLICIES, JOBS = "encryptionpolicies.planekeeper.io", "jobs.batch"
+HOSTED = "hostedcontrolplanes.hypershift.openshift.io"
 OURS = [{"manager": "planekeeper"}]
 _ASSIGNED = ("uid", "resourceVersion", "generation", "creationTimestamp")
 

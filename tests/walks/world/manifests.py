@@ -3,6 +3,7 @@
 import base64
 import json
 
+from tests.oracle import hypershift
 from tests.oracle.configs import Provider
 from tests.walks.world.management import secret
 
@@ -14,10 +15,12 @@ HOST_FOLDER, ORDER = "/etc/kubernetes/encryption", "planekeeper-host-config"
 HOST_PATH = f"{HOST_FOLDER}/config.yaml"
 WORKLOADS = {"Deployment": "deployments.apps", "StatefulSet": "statefulsets.apps"}
 OWN_KEY = Provider("aescbc", "key1", b"the key from before Planekeeper!")
+HOSTED_KEY = OWN_KEY._replace(name=hypershift.aescbc_name(OWN_KEY.secret))
+MIRROR = "kas-secret-encryption-config"
 
 
-def own_config():
-    keys = [{"name": OWN_KEY.name, "secret": base64.b64encode(OWN_KEY.secret).decode()}]
+def own_config(key=OWN_KEY):
+    keys = [{"name": key.name, "secret": base64.b64encode(key.secret).decode()}]
     return _config([{"aescbc": {"keys": keys}}, {"identity": {}}])
 
 

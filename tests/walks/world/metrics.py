@@ -28,7 +28,7 @@ def _series(server):
     if server.config and recent:
         labels = {
             "apiserver_id_hash": _hash(lease_name(server.hostname).encode()),
-            "hash": _hash(server.config),
+            "hash": _hash(server.guest.on_disk.get(server.config, server.config)),
         }
         yield f"{_CONFIG}_last_config_info", labels, 1
     for (name, key_id), time in server.written_with.items():

@@ -8,7 +8,7 @@ import msgspec
 from tests.oracle import claims
 from tests.oracle.observation import Server
 from tests.walks.world import manifests
-from tests.walks.world.management import JOBS, OURS, POLICIES, data_of
+from tests.walks.world.management import HOSTED, JOBS, OURS, POLICIES, data_of
 from tests.walks.world.manifests import NAME, POLICY, WORKLOADS
 from tests.walks.world.pods import MISSING, Pod
 
@@ -18,6 +18,8 @@ LAST_APPLIED = "kubectl.kubernetes.io/last-applied-configuration"
 
 class Plane:
     has_agents = True  # it needs none
+    is_hosted = False
+    pod_class = Pod
 
     def __init__(self, management, namespace, guest, kind):
         self.management, self.namespace, self.guest, self.kind = management, namespace, guest, kind
@@ -117,7 +119,7 @@ class Plane:
             pod.advance()
         for ghost in list(self.pods):
             ghost.stop()
-        for resource in ("secrets", POLICIES, JOBS, WORKLOADS[self.kind]):
+        for resource in ("secrets", POLICIES, HOSTED, JOBS, WORKLOADS[self.kind]):
             for name in self.management.all(resource, self.namespace):
                 self.delete(resource, name)
 
@@ -181,7 +183,7 @@ class Plane:
         self._terminate(leaving)
         counted = [pod for pod in counted if pod not in leaving]
         if name:
-            counted.append(Pod(self, name, template, revision))
+            counted.append(self.pod_class(self, name, template, revision))
             self.pods.append(counted[-1])
         ready, updated = sum(pod.ready for pod in counted), sum(pod.revision == revision for pod in counted)
         status = workload.get("status", {}) | {

@@ -23,6 +23,7 @@ def install(patch, world):
     patch.setattr("service.guest.mark.datetime", world.clock)
     patch.setattr("service.guest.rewriter.time", world.clock)
     patch.setattr("service.reconcilers.encryptionpolicy.intent.datetime", world.clock)
+    patch.setattr("service.reconcilers.hostedcontrolplane.subject.datetime", world.clock)
     patch.setattr("service.guest.hosts.confirmed", partial(_confirmed, world))
     patch.setattr("service.etcd.client.connect", partial(_connect_to_etcd, world))
     patch.setattr("service.etcd.erase.erase", partial(_erase, world))

@@ -15,6 +15,7 @@ from tests.walks.world import guest_api, manifests
 from tests.walks.world.clock import Clock
 from tests.walks.world.controller import CHECK_SECONDS, MANAGEMENT, Controller, Watch
 from tests.walks.world.guest import Guest
+from tests.walks.world.hosted import HostedPlane
 from tests.walks.world.kms import Kms
 from tests.walks.world.management import Management, secret
 from tests.walks.world.manifests import OWN_CONFIG, RELOADED
@@ -36,7 +37,7 @@ KEYS = {
 @dataclass(frozen=True)
 class Setup:
     reloads: bool = False
-    kind: str = "Deployment"
+    kind: str = "Deployment"  # or "StatefulSet", "StaticPod" or "HostedControlPlane"
     replicas: int = 1
     key: str = "generated"
     former_key: str = ""  # the kind of key that it has rotated away from before the walk
@@ -80,9 +81,12 @@ class World:
     def _add_tenant(self, name):
         setup, oracle = self.setup, Oracle(claim_seconds=CLAIM_SECONDS, repair_seconds=REPAIR_SECONDS)
         guest = self.guests[name] = Guest(name, (1, setup.minor), self.clock, self.kms, oracle)
-        guest.populate(manifests.OWN_KEY if setup.encrypted else configs.IDENTITY)
-        kind = "Deployment" if setup.kind == "StaticPod" and self.planes else setup.kind
-        if kind == "StaticPod":
+        kind = "Deployment" if setup.kind not in manifests.WORKLOADS and self.planes else setup.kind
+        own_key = manifests.HOSTED_KEY if kind == "HostedControlPlane" else manifests.OWN_KEY
+        guest.populate(own_key if setup.encrypted else configs.IDENTITY)
+        if kind == "HostedControlPlane":
+            plane = self.planes[name] = HostedPlane(self.management, name, guest, "Deployment")
+        elif kind == "StaticPod":
             plane = self.planes["kube-system"] = StaticPlane(self.management, "kube-system", guest, kind)
         else:
             plane = self.planes[name] = Plane(self.management, name, guest, kind)
@@ -100,6 +104,9 @@ class World:
         if kind == "StaticPod":
             plane.install(setup.replicas, self.first_config)
             return
+        if plane.is_hosted:
+            plane.install(setup.replicas, encrypted=setup.encrypted)
+            return
         config = RELOADED if setup.reloads else OWN_CONFIG if setup.encrypted else None
         plane.manifest = manifests.workload(kind, setup.replicas, config, reloads=setup.reloads)
         if setup.reloads:
@@ -116,6 +123,8 @@ class World:
         plane.put("secrets", secret(OWN_CONFIG, {"config.yaml": manifests.own_config()}))
         plane.put("secrets", manifests.own_key("key-1", plane.guest.name))
         plane.put("cronjobs.batch", manifests.cron_job("backup"))
+        if plane.is_hosted:
+            plane.furnish()
 
     @property
     def tenants(self):
@@ -252,6 +261,7 @@ class World:
         return bool(
             not (plane.policy and plane.is_installed and plane.guest.reachable and plane.has_access)
             or plane.spec.get("paused")
+            or plane.policy["spec"].get("pausedUntil", "") > self.clock.timestamp()
             or plane.spec["apiServer"].get("attestation") == "Disabled"
             or f"{plane.namespace}-copy" in self.planes
             or any(pod.ghost for pod in plane.pods)
