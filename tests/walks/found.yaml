@@ -50,6 +50,25 @@ open:
     - [restore_etcd, {ago: 1}]
     - [restore, {ago: 9, ring: old, configs: kept, workload: lost, applied: true}]
     - [wait, {ticks: 16, haste: 3, seed: 574}]
+  Ready stands beside objects that a census has found under a previous key:
+    breaks: true Ready
+    strict: true
+    setup: {resources: [secrets, cronjobs.batch], datastore: true}
+    steps:
+    - [switch_batch_group, {'on': false}]
+    - [rotate, {trigger: 1}]
+    - [settle, {seed: 2}]
+  with no pod running, a restored keyring gives up a KMS target that has written:
+    breaks: readable
+    strict: true
+    setup: {replicas: 2, former_key: kms, like_vault: true}
+    steps:
+    - [move_to_a_kms, {name: b}]
+    - [run_on, {seed: 372}]
+    - [move_to_a_kms, {name: c}]
+    - [wait_for, {phase: Migrating, seed: 965}]
+    - [restore, {ago: 9, ring: old, configs: old, workload: kept, applied: true}]
+    - [settle, {seed: 970}]
 
 undone:
   unready_pods_are_asked_in_any_phase:

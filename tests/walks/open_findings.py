@@ -3,6 +3,10 @@
 Each is waived as narrowly as it can be, so that the walks get past it to the next. `--strict` waives nothing.
 """
 
+import json
+
+from tests.oracle import values
+
 
 def waived_claims(plane):
     """The claims that the oracle is not to judge for now."""
@@ -16,3 +20,13 @@ def waived_claims(plane):
     if any("no sweep reaches" in note for note in status.get("datastore", {}).get("notes", ())):
         return ("Ready", "Verified")
     return ()
+
+
+def excuse_known_harm(world, plane):
+    # With no pod to say that it has written, a restored keyring gives up its KMS target.
+    if plane.damaged and not any(pod.process for pod in plane.pods):
+        ring = json.loads(plane.keyring or "{}")
+        target = ring.get("keys", {}).get(ring.get("target"), {})
+        if target.get("provider") == "kms":
+            under = [each.data for each in plane.guest.data() if values.key_name(each.data) == target["name"]]
+            plane.guest.oracle.excuse(world.time, values=under, disturbs=False)

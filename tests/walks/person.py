@@ -183,22 +183,23 @@ def _bring_keys_back(world, plane, blocker):
         if all(server.reads(value) for server in servers):
             continue
         name = values.key_name(value.data)
-        if not _holds(plane.keyring, value) or (
-            seed_of(value.data) and is_hosted(plane.policy)
-        ):  # no keepKeys
-            for export in [each.keyring for each in plane.backups if _holds(each.keyring, value)][-1:]:
+        no_keep_keys = bool(seed_of(value.data)) and is_hosted(plane.policy)
+        if no_keep_keys or not _holds(plane.keyring, value):
+            exports = (each.keyring for each in plane.backups)
+            for export in [each for each in exports if _holds(each, value, writing=no_keep_keys)][-1:]:
                 backups.run_import(world, plane, export, with_revoked=True)
         elif seed_of(value.data):
             revoked = [each for each in plane.spec.get("revokedKeys", ()) if each != name]
             _set(plane, keepKeys=sorted({*plane.spec.get("keepKeys", ()), name}), revokedKeys=revoked or None)
 
 
-def _holds(keyring, value):
+def _holds(keyring, value, *, writing=False):
     """Whether it has the value's key, for the value's resource."""
     ring = json.loads(keyring or b'{"keys": {}, "resources": {}}')
     covering = [pattern for pattern in ring["resources"] if configs.covers(pattern, value.resource)]
     entry = ring["resources"].get(min(covering, key=lambda pattern: pattern.count("*"), default=""), {})
-    for id_ in (entry.get("write", "identity"), entry.get("target"), *entry.get("earlier", ())):
+    earlier = () if writing else entry.get("earlier", ())
+    for id_ in (entry.get("write", "identity"), entry.get("target"), *earlier):
         key = ring["keys"].get(id_)
         named = key and values.is_under(value.data, key["provider"], key.get("name", ""))
         if named and ("secret" not in key or is_sealed_with(value.data, base64.b64decode(key["secret"]))):

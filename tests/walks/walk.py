@@ -137,22 +137,33 @@ def shrink(walk, rule, *, strict=False):
             else None
         )
 
-    walk, smaller = attempt(walk) or walk, True
-    while smaller:
-        smaller = next(filter(None, map(attempt, _simpler(walk))), None)
-        walk = smaller or walk
+    walk, before = attempt(walk) or walk, None
+    rests = [number for number, step in enumerate(walk.steps[:-1], 1) if step.name == "settle"]
+    tails = (walk._replace(steps=walk.steps[number:]) for number in reversed(rests))
+    walk = next(filter(None, map(attempt, tails)), walk)
+    while walk != before:
+        before = walk
+        walk = _with_fewer_steps(walk, attempt)
+        while simpler := next(filter(None, map(attempt, _simpler(walk))), None):
+            walk = simpler
+    return walk
+
+
+def _with_fewer_steps(walk, attempt):
+    size = len(walk.steps) // 2
+    while size:
+        start = 0
+        while start < len(walk.steps):
+            if fewer := attempt(walk._replace(steps=walk.steps[:start] + walk.steps[start + size :])):
+                walk = fewer
+            else:
+                start += size
+        size //= 2
     return walk
 
 
 def _simpler(walk):
     all_steps = walk.steps
-    rests = [number for number, step in enumerate(all_steps[:-1], 1) if step.name == "settle"]
-    yield from (walk._replace(steps=all_steps[number:]) for number in reversed(rests))
-    size = len(all_steps) // 2
-    while size:
-        for start in range(0, len(all_steps), size):
-            yield walk._replace(steps=all_steps[:start] + all_steps[start + size :])
-        size //= 2
     for number, step in enumerate(all_steps):
         if step.name == "interrupt":
             yield walk._replace(

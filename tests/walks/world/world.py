@@ -232,6 +232,8 @@ class World:
         for plane in self.tenants:
             if not self.kms.is_well:
                 plane.guest.excuse_the_kms()
+            if not self.strict:
+                open_findings.excuse_known_harm(self, plane)
             waived = () if self.strict else open_findings.waived_claims(plane)
             plane.guest.oracle.judge(self._observed(plane), waived)
         self._judge_tenancy()
