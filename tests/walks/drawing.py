@@ -1,7 +1,7 @@
 """Draws a walk from a seed, with no look at the world.
 
-It is swarm testing: each stretch of a walk has only a few kinds of step, and of wait. So those meet each other
-often, and no third kind hides what they did by bringing a sweep.
+It is swarm testing: each stretch of a walk has only a few kinds of step, and of wait. So those meet each
+other often, and no third kind hides what they did by bringing a sweep.
 """
 
 import functools
@@ -58,7 +58,8 @@ def _stretch(random, setup, length):
     waits = random.sample(_WAITS, random.choice((1, 1, 2, 4)))
     ending, names, sequels = ["run_on", "settle"][random.random() < 0.4 :], [], []
     while len(names) < length - len(ending):
-        if names and random.random() < (0.1 if names[-1] in _WAITS else 0.55):
+        last_chance = len(names) + len(sequels) >= length - len(ending)
+        if names and not last_chance and random.random() < (0.1 if names[-1] in _WAITS else 0.55):
             names.append(random.choice(waits))
         elif sequels and random.random() < 0.7:
             names.append(sequels.pop())

@@ -99,7 +99,7 @@ def import_export(world, plane, ago, tenant):
         run_import(world, plane, export)
 
 
-@step(0.5, ago=_AGO, suits=has_a_neighbour)
+@step(ago=_AGO, suits=has_a_neighbour)
 def import_a_neighbours_export(world, plane, ago):
     import_export(world, plane, ago, tenant=1)
 

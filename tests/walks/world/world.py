@@ -216,6 +216,8 @@ class World:
                         moved = True
                         if random.random() < 0.4:
                             self.use(pod, random)
+                        if pod.process and pod.process.lost_plugins:  # its clients turn to another
+                            self.use(random.choice(plane.pods), random)
             if not moved:
                 return
             self.judge()
