@@ -128,3 +128,47 @@ undone:
     - [revoke, {key: $active}]
     - [switch_batch_group, {'on': false}]
     - [settle, {seed: 674}]
+  a_foreign_export_is_refused:
+    breaks: own keys
+    setup: {previous_keys: 0, neighbour: true}
+    steps:
+    - [import_a_neighbours_export, {ago: 4}]
+    - [settle, {seed: 603}]
+  sidecars_outlive_their_apiserver:
+    breaks: readable
+    setup: {kind: HostedControlPlane, former_key: kms}
+    steps: []
+  a_retired_kms_key_stays_retired:
+    breaks: converges
+    setup: {former_key: kms, previous_keys: 0}
+    steps:
+    - [restore_a_missing_secret, {ago: 4, number: 2}]
+    - [settle, {seed: 721}]
+  a_revoked_key_leaves_every_copy:
+    breaks: true revokedKeys
+    setup: {}
+    steps:
+    - [switch_delivery, {}]
+    - [run_on, {seed: 799}]
+    - [edit, {path: revokedKeys, value: [no-such-key, $active]}]
+    - [run_on, {seed: 136}]
+    - [run_on, {seed: 808}]
+  the_counts_are_read:
+    breaks: true Ready
+    setup: {disabled: canary}
+    steps:
+    - [restore_etcd, {ago: 2}]
+    - [settle, {seed: 668}]
+  no_vanished_pod_is_forgotten:
+    breaks: readable
+    setup: {kind: StatefulSet, managed: false}
+    steps:
+    - [force_delete_pod, {number: 0, node_deleted: true, crowd: true}]
+    - [wait, {ticks: 5, haste: 8, seed: 180}]
+  a_guest_has_one_owner:
+    breaks: readable
+    setup: {kind: StatefulSet}
+    steps:
+    - [clone, {}]
+    - [edit_clone, {}]
+    - [run_on, {seed: 406}]

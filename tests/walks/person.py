@@ -185,8 +185,9 @@ def _bring_keys_back(world, plane, blocker):
         name = values.key_name(value.data)
         no_keep_keys = bool(seed_of(value.data)) and is_hosted(plane.policy)
         if no_keep_keys or not _holds(plane.keyring, value):
-            exports = (each.keyring for each in plane.backups)
-            for export in [each for each in exports if _holds(each, value, writing=no_keep_keys)][-1:]:
+            exports = [each.keyring for each in plane.backups if _holds(each.keyring, value)]
+            of_its_time = [each for each in exports if _holds(each, value, writing=True)]
+            for export in (of_its_time or exports)[-1:]:
                 backups.run_import(world, plane, export, with_revoked=True)
         elif seed_of(value.data):
             revoked = [each for each in plane.spec.get("revokedKeys", ()) if each != name]

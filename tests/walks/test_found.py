@@ -31,4 +31,5 @@ def test_a_walk_tells_whether_a_past_mend_is_in_place(mend, monkeypatch):
     found = FOUND["undone"][mend]
     assert rule_broken_by(found) is None
     undone.MENDS[mend](monkeypatch)
+    monkeypatch.setattr(walk, "_at_rest", {})  # so that its start is reached without the mend too
     assert rule_broken_by(found) == found["breaks"]

@@ -99,7 +99,14 @@ def _without_a_claim(standing):
 
 @undoes
 def a_keyring_knows_its_guest(patch):
-    patch.setattr(ownership, "judge", lambda *_, **__: ownership.Standing())
+    judge = ownership.judge
+
+    def trusting(*given, **options):
+        standing = judge(*given, **options)
+        wrong = any(each.reason.value == "WrongCluster" for each in standing.doubts)
+        return ownership.Standing(standing.guest, standing.home) if wrong else standing
+
+    patch.setattr(ownership, "judge", trusting)
 
 
 @undoes

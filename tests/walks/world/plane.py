@@ -5,7 +5,7 @@ import zlib
 
 import msgspec
 
-from tests.oracle import claims
+from tests.oracle import claims, values
 from tests.oracle.observation import Server
 from tests.walks.world import manifests
 from tests.walks.world.management import HOSTED, JOBS, OURS, POLICIES, data_of
@@ -147,6 +147,15 @@ class Plane:
 
     def next_servers(self):
         return [Server("the next pod", config, self.guest.opens) for config in self.upcoming()]
+
+    def excuse_what_its_keyring_missed(self):
+        """While no config tells of them either, nothing shows the keys that wrote after it was saved."""
+        ring = msgspec.json.decode(self.keyring or b"{}")
+        entries = ring.get("resources", {}).values()
+        ids = (id_ for each in entries for id_ in (each.get("write"), each.get("target")))
+        known = {ring["keys"].get(id_, {}).get("name") for id_ in ids}
+        missed = [each.data for each in self.guest.data() if values.key_name(each.data) not in known]
+        self.guest.oracle.excuse(self.guest.clock.monotonic(), values=missed, disturbs=False)
 
     def copies(self):
         def content(secret):

@@ -20,6 +20,7 @@ from tests.walks.world.kms import Kms
 from tests.walks.world.management import Management, secret
 from tests.walks.world.manifests import OWN_CONFIG, RELOADED
 from tests.walks.world.plane import Plane
+from tests.walks.world.pods import MISSING
 from tests.walks.world.static_pods import StaticPlane
 
 TICK_SECONDS = 20
@@ -234,6 +235,8 @@ class World:
         for plane in self.tenants:
             if not self.kms.is_well:
                 plane.guest.excuse_the_kms()
+            if plane.damaged and plane.delivered == MISSING:
+                plane.excuse_what_its_keyring_missed()
             if not self.strict:
                 open_findings.excuse_known_harm(self, plane)
             waived = () if self.strict else open_findings.waived_claims(plane)
