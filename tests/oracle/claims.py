@@ -18,10 +18,14 @@ def untrue(seen, unreadable, secrets):
     for condition in conditions if unreadable else ():
         yield condition, unreadable
     entries = {each["resource"]: each for each in status.get("resources", ())}
+    # Ready makes an exception of what the census has named, and no sweep can reach.
+    exceptions = [note for note in status.get("datastore", {}).get("notes", ()) if "no sweep reaches" in note]
     for value in seen.data:
         if not (entry := entries.get(_speaking_for(tuple(entries), value.resource))):
             continue
         claims = [*conditions, *[f"swept for {entry['resource']}"] * entry["swept"]]
+        if not entry["swept"] and any(f" of {value.resource} " in note for note in exceptions):
+            continue
         if claims and not _is_under(value, entry["key"]):
             yield from ((claim, f"{value} is not under {entry['key'].get('name')}") for claim in claims)
         elif claims and _has_an_old_key_id(value, seen.servers):

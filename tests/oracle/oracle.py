@@ -28,8 +28,6 @@ class Oracle:
         self._disturbed_at = 0
         self._untrue_since = {}
         self._secrets = {}
-        self._waiving = False
-        self.meddled = False  # the test has done something that could make a true claim false
 
     # What the test tells it.
 
@@ -43,7 +41,6 @@ class Oracle:
 
     def excuse(self, time, *, values=(), configs=(), disturbs=True):
         """`values` are bytes in etcd. What an apiserver on one of `configs` reads or writes is excused."""
-        self.meddled = True
         self._values |= dict.fromkeys(values, time)
         self._configs |= dict.fromkeys(configs, time)
         if disturbs:
@@ -53,7 +50,7 @@ class Oracle:
         return config in self._configs
 
     def excuse_nothing(self):
-        self._values, self._configs, self.meddled = {}, {}, self._waiving
+        self._values, self._configs = {}, {}
 
     def disturbed(self, time):
         """The time for a repair starts again."""
@@ -102,8 +99,7 @@ class Oracle:
                 raise Violation("durable", f"the write of {resource} {name} at revision {revision} is lost")
 
     def _check_claims(self, seen, unreadable, waived):
-        found = list(claims.untrue(seen, unreadable, self._secrets)) if seen.attended else ()
-        self._waiving = any(claim.split()[0] in waived for claim, _ in found)
+        found = claims.untrue(seen, unreadable, self._secrets) if seen.attended else ()
         untrue = {claim: why for claim, why in found if claim.split()[0] not in waived}
         self._untrue_since = {claim: self._untrue_since.get(claim, seen.time) for claim in untrue}
         for claim, since in self._untrue_since.items():

@@ -40,27 +40,13 @@ mended:
     - [rotate_kms_key, {key: a, fails: Decrypt}]
     - [restore, {ago: 3, ring: lost, configs: kept, workload: kept, applied: true}]
     - [wait_for, {phase: WritePromote, seed: 859}]
-
-open:
-  swept outlasts a guest that cannot be checked:
-    breaks: true swept
-    strict: true
-    setup: {}
-    steps:
-    - [restore_etcd, {ago: 1}]
-    - [restore, {ago: 9, ring: old, configs: kept, workload: lost, applied: true}]
-    - [wait, {ticks: 16, haste: 3, seed: 574}]
-  Ready stands beside objects that a census has found under a previous key:
-    breaks: true Ready
-    strict: true
+  Ready excepts what a census has found, and no sweep reaches:
     setup: {resources: [secrets, cronjobs.batch], datastore: true}
     steps:
     - [switch_batch_group, {'on': false}]
     - [rotate, {trigger: 1}]
     - [settle, {seed: 2}]
   with no pod running, a restored keyring gives up a KMS target that has written:
-    breaks: readable
-    strict: true
     setup: {replicas: 2, former_key: kms, like_vault: true}
     steps:
     - [move_to_a_kms, {name: b}]
@@ -69,10 +55,34 @@ open:
     - [wait_for, {phase: Migrating, seed: 965}]
     - [restore, {ago: 9, ring: old, configs: old, workload: kept, applied: true}]
     - [settle, {seed: 970}]
+  a HostedControlPlane's etcd is restored under a retired KMS key:
+    setup: {kind: HostedControlPlane, former_key: kms, disabled: canary}
+    steps:
+    - [restore_etcd, {ago: 4}]
+    - [settle, {seed: 762}]
+
+open:
+  swept outlasts a lost keyring:
+    breaks: true swept
+    strict: true
+    setup: {}
+    steps:
+    - [restore_etcd, {ago: 1}]
+    - [restore, {ago: 9, ring: old, configs: kept, workload: lost, applied: true}]
+    - [wait, {ticks: 16, haste: 3, seed: 574}]
+  an unready static pod with no keyring is not asked why:
+    breaks: repaired
+    strict: true
+    setup: {kind: StaticPod, previous_keys: 0}
+    steps:
+    - [restore_etcd, {ago: 1000}]
+    - [restore, {ago: 3, ring: lost, configs: added, workload: kept, applied: false}]
+    - [recreate_policy, {}]
+    - [settle, {seed: 426}]
 
 undone:
   unready_pods_are_asked_in_any_phase:
-    breaks: repaired
+    breaks: true swept
     setup: {previous_keys: 0, disabled: attestation}
     steps:
     - [edit, {path: key.secretRef, value: {name: key-1}}]

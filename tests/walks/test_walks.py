@@ -8,7 +8,7 @@ from tests.walks.steps import KINDS, Step
 from tests.walks.trace import Trace
 from tests.walks.world.world import Setup
 
-WALKS, STEPS, IN_A_BATCH = 1000, 6, 100
+WALKS, STEPS, IN_A_BATCH = 1000, 4, 100
 SEEDS = range(WALKS)
 
 

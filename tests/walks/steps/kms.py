@@ -14,8 +14,6 @@ def _may_break(world, plane):
 @step(3, key=_KEYS, fails=(None, None, "Encrypt", "Decrypt"), suits=has_a_kms)
 def rotate_kms_key(world, plane, key, fails):
     kms, version = world.kms, world.kms.rotate(key)
-    for each in world.tenants:
-        each.guest.oracle.meddled = True
     if fails == "Encrypt" and _may_break(world, plane):
         kms.cannot_encrypt.add(version)
     elif fails == "Decrypt" and _may_break(world, plane):

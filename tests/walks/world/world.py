@@ -237,8 +237,6 @@ class World:
                 plane.guest.excuse_the_kms()
             if plane.damaged and plane.delivered == MISSING:
                 plane.excuse_what_its_keyring_missed()
-            if not self.strict:
-                open_findings.excuse_known_harm(self, plane)
             waived = () if self.strict else open_findings.waived_claims(plane)
             plane.guest.oracle.judge(self._observed(plane), waived)
         self._judge_tenancy()
@@ -274,5 +272,6 @@ class World:
             or any(pod.ghost for pod in plane.pods)
             or not (plane.replicas and plane.has_agents and self.kms.is_well)
             or claims.is_true(plane.policy, "Stalled")
+            or (not self.strict and open_findings.needs_an_unasked_import(plane))
             or any("approval" in each for each in plane.status.get("blockers", ()))
         )
