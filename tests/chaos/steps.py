@@ -25,12 +25,12 @@ def _instead(function):
     return function
 
 
-def _new(weight, **choices):
+def _new(weight, sequel="", **choices):
     def draw(random):
         return {name: random.choice(options) for name, options in choices.items()}
 
     def register(function):
-        KINDS[function.__name__] = Kind(function, weight, draw, "")
+        KINDS[function.__name__] = Kind(function, weight, draw, sequel)
         return function
 
     return register
@@ -109,7 +109,7 @@ def _ghosts_have_leases(world, plane):
     return plane.kind == "Deployment" and world.sandbox.isolated
 
 
-@_new(3, number=range(3), seconds=(15, 40, 90))
+@_new(3, number=range(3), seconds=(15, 40, 90), sequel="rotate")
 def terminate_slowly(world, plane, number, seconds):
     if pod := _serving_pod(plane, number):
         pod.delete(lasting=seconds)
