@@ -12,7 +12,7 @@ _AS_IN_THE_WALKS = (
     *("rotate", "revoke", "pause", "change_own_key", "use_kubeconfig_of", "fail_jobs"),
     *("delete_policy", "create_policy", "recreate_policy"),
     *("scale", "restart_workload", "uninstall", "reinstall", "switch_batch_group"),
-    *("revert", "undo_revert", "back_up", "restore"),
+    *("revert", "undo_revert", "back_up", "restore", "restore_a_missing_secret"),
     *("delete_pod", "restart_container", "fence_ghosts", "restart_controller", "stop_controller"),
     *("rotate_kms_key", "deny_decrypt", "retire_unused_plugins", "mend_kms"),
 )
@@ -30,7 +30,7 @@ def _new(weight, sequel="", **choices):
         return {name: random.choice(options) for name, options in choices.items()}
 
     def register(function):
-        KINDS[function.__name__] = Kind(function, weight, draw, sequel)
+        KINDS[function.__name__] = Kind(function, weight, draw, sequel, suits=lambda setup: True)
         return function
 
     return register

@@ -1,3 +1,5 @@
+import inspect
+import itertools
 import os
 import re
 import subprocess
@@ -5,7 +7,18 @@ import sys
 
 import pytest
 
+from tests.chaos import script
+from tests.chaos.steps import KINDS
 from tests.support.controller import ROOT
+
+
+def test_a_seed_fixes_its_steps_and_each_fits_the_function_that_takes_it():
+    """The walks draw the arguments, so a change of theirs shows here and not in the middle of a run."""
+    steps, again = (list(itertools.islice(script.draw_steps(1), 5000)) for _ in range(2))
+    assert steps == again
+    drawn = {step.name: step.arguments for step in steps}
+    for name, kind in KINDS.items():
+        assert list(inspect.signature(kind.take).parameters) == ["world", "plane", *drawn[name]], name
 
 
 @pytest.mark.long

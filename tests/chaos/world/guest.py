@@ -10,8 +10,8 @@ class Guest:
     name = "one"
     reachable = True
 
-    def __init__(self, real, kms, oracle):
-        self.real, self.kms, self.oracle = real, kms, oracle
+    def __init__(self, real, clock, kms, oracle):
+        self.real, self.clock, self.kms, self.oracle = real, clock, kms, oracle
         self.etcd, self.clients = Etcd(real), Clients(real)
         self.out_of_sight = set()  # resources that were switched off before the controller could know of them
         self.sockets = {}  # by KMS name, those that it may have been written through

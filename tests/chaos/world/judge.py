@@ -5,6 +5,7 @@ from tests.oracle import claims, configs, values
 from tests.oracle.observation import Observation, Server, is_a_test
 from tests.oracle.oracle import Violation
 from tests.walks import open_findings
+from tests.walks.world.pods import MISSING
 
 _KEY_ID_SECONDS = 20  # for how long a write shows which key_id its apiserver uses
 
@@ -100,6 +101,8 @@ class Judge:
         oracle.excuse(time, values=theirs, disturbs=False)
         self._foreign, self._stored = foreign, {value.data for value in stored}
         self._excused_since_rest |= bool(foreign) or self._plane.damaged
+        if self._plane.damaged and self._plane.delivered == MISSING:
+            self._plane.excuse_what_its_keyring_missed()
         if not kms.is_well:
             versions = ((value.data, kms.version_of(value.data)) for value in stored)
             oracle.excuse(time, values=[data for data, each in versions if each and kms.is_broken(each)])

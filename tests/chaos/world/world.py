@@ -43,6 +43,12 @@ class Backup(NamedTuple):
 
 
 class Clock:
+    def __init__(self):
+        self._started = time.monotonic()
+
+    def monotonic(self):
+        return time.monotonic() - self._started
+
     def timestamp(self):
         return datetime.now(UTC).isoformat()
 
@@ -53,7 +59,6 @@ class World:
         self.management, self.controller = Management(sandbox.client), Controller(launcher)
         self.kms = kms.Kms(sandbox, like_vault=setup.like_vault)
         self.cli = Cli(sandbox.kubeconfig, NAMESPACE)
-        self._started = time.monotonic()
         self.kms.apply()
         call(sandbox.install_crds, [crd_manifest()])
         self.plane = plane = self._create_plane()
@@ -87,7 +92,8 @@ class World:
             edit=keep,
             etcd_flags=[],
         )
-        guest = Guest(real, self.kms, Oracle(claim_seconds=CLAIM_SECONDS, repair_seconds=REPAIR_SECONDS))
+        oracle = Oracle(claim_seconds=CLAIM_SECONDS, repair_seconds=REPAIR_SECONDS)
+        guest = Guest(real, self.clock, self.kms, oracle)
         kubeconfigs = {"one": real.kubeconfig.read_bytes(), "two": self.sandbox.kubeconfig.read_bytes()}
         return Plane(self.management, guest, kubeconfigs)
 
@@ -145,7 +151,7 @@ class World:
 
     @property
     def time(self):
-        return time.monotonic() - self._started
+        return self.clock.monotonic()
 
     def refresh(self):
         self.management.refresh()
