@@ -60,25 +60,26 @@ mended:
     steps:
     - [restore_etcd, {ago: 4}]
     - [settle, {seed: 762}]
-
-open:
   swept outlasts a lost keyring:
-    breaks: true swept
-    strict: true
     setup: {}
     steps:
     - [restore_etcd, {ago: 1}]
     - [restore, {ago: 9, ring: old, configs: kept, workload: lost, applied: true}]
     - [wait, {ticks: 16, haste: 3, seed: 574}]
   an unready static pod with no keyring is not asked why:
-    breaks: repaired
-    strict: true
     setup: {kind: StaticPod, previous_keys: 0}
     steps:
     - [restore_etcd, {ago: 1000}]
     - [restore, {ago: 3, ring: lost, configs: added, workload: kept, applied: false}]
     - [recreate_policy, {}]
     - [settle, {seed: 426}]
+  a HostedControlPlane says why its guest cannot be checked:
+    setup: {kind: HostedControlPlane}
+    steps:
+    - [use_kubeconfig_of, {tenant: two}]
+    - [settle, {seed: 329}]
+
+open: {}
 
 undone:
   unready_pods_are_asked_in_any_phase:

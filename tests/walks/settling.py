@@ -3,7 +3,7 @@
 from tests.oracle import claims
 from tests.oracle.hypershift import is_hosted
 from tests.oracle.oracle import Violation
-from tests.walks import open_findings, person
+from tests.walks import person
 from tests.walks.steps import blame, hosted, nodes, people
 from tests.walks.world.world import CLAIM_SECONDS, TICK_SECONDS
 
@@ -20,8 +20,6 @@ async def settle(world, random):
             raise Violation(*_why_not(world))
         _clear_writes(world)
         await world.tick(random, haste=_HASTE)
-        for plane in () if world.strict else filter(open_findings.needs_an_unasked_import, world.tenants):
-            person.REMEDIES["KeyringLost"](world, plane, {})
         attended = [person.attend(world, plane) for plane in world.tenants]
         if _writes(world) or any(attended) or not all(map(is_done, world.tenants)):
             quiet_since = world.time

@@ -184,7 +184,7 @@ class Controller:
             return
         self._slots.settle(_owner(key), decision.slot, wake)
         if plane.is_hosted:
-            plane.hear(decision.status.blockers)
+            plane.hear(decision.status)
         if patch := kind.status_patch(policy, decision.status, world.clock.now()):
             quiet = world.management.changed_at.get(key.namespace) == self._seen.get(key.namespace)
             written = await self._client.patch(

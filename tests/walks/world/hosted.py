@@ -59,6 +59,7 @@ class HostedPlane(Plane):
     def __init__(self, *arguments):
         self.extras = {}  # what no policy has a field for: a "backupKey", a "mode" and "pausedUntil"
         self.events = []  # the blockers of the latest reconcile
+        self._warning = []
         self._secrets = {}
         self._shown = (None, None)
         super().__init__(*arguments)
@@ -135,12 +136,16 @@ class HostedPlane(Plane):
             "vanishedPods": json.loads(self.keyring or "{}").get("vanished", ()),
         }
 
-    def hear(self, blockers):
+    def hear(self, outcome):
+        """Where no blocker says why the condition is Unknown, the last Warning does."""
+        self._warning = [each for each in outcome.notices if each.warning][-1:] or self._warning
         self.events = [
             {"reason": each.reason.value, "message": each.message}
             | ({"approval": each.approval} if each.approval and each.reason.value in _APPROVABLE else {})
-            for each in blockers
+            for each in outcome.blockers
         ]
+        if outcome.ready is None and not self.events:
+            self.events = [{"reason": str(each.reason), "message": each.message} for each in self._warning]
 
     # Its pods.
 

@@ -272,6 +272,5 @@ class World:
             or any(pod.ghost for pod in plane.pods)
             or not (plane.replicas and plane.has_agents and self.kms.is_well)
             or claims.is_true(plane.policy, "Stalled")
-            or (not self.strict and open_findings.needs_an_unasked_import(plane))
             or any("approval" in each for each in plane.status.get("blockers", ()))
         )
