@@ -104,6 +104,16 @@ def _correct_spec(world, plane, blocker):
             correct()
 
 
+def _put_resources_back(world, plane, blocker):
+    """And leaves the KMS key, which is what keeps a wildcard from being narrowed."""
+    entries = plane.status.get("resources", ())
+    former = [each["resource"] for each in entries if each["key"]["provider"] != "identity"]
+    if "wildcard" in blocker["message"] and former:
+        _set(plane, resources=former, key={"generated": {}}, previousKeysLimit=0, keepKeys=None)
+    else:
+        _correct_spec(world, plane, blocker)
+
+
 def _turn_safeguards_on(world, plane, blocker):
     _set(plane, apiServer=manifests.api_server(plane.kind))
 
@@ -243,7 +253,7 @@ REMEDIES = {
     "SecretNotFound": _correct_spec,
     "InvalidSpec": _correct_spec,
     "InvalidKey": _correct_spec,
-    "ConfigNotExpressible": _correct_spec,
+    "ConfigNotExpressible": _put_resources_back,
     "KeyRevoked": _leave_a_revoked_key,
     "KeyNameCollision": _choose_another_key,
     "SidecarConflict": _choose_another_key,
