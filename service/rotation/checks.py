@@ -21,7 +21,6 @@ RESTORED = "EtcdRestored"
 RESTORED_MESSAGE = "The guest's etcd is not as the last sweep left it, as after a restore; it is swept again"
 STALE = "StaleObjects"
 STALE_MESSAGE = "A pod has read objects under a key that does not write; they are swept again"
-UNSWEPT = (RESTORED, STALE, Reason.UNREADABLE_DATA)
 _UNASKED = "AttestationDisabled"
 _NO_DOUBT = (NOT_CHECKED, _UNASKED, Reason.PAUSED)
 _FAILURES = (Reason.KMS_UNHEALTHY, Reason.KEY_ID_MISMATCH, Reason.CONFIG_NOT_LOADED)
@@ -42,7 +41,7 @@ def scheduled(facts: Facts) -> Memory:
     share = 0 if faulted else (int.from_bytes(facts.entropy(2)) + 1) / 65536
     checked = (last and last.state) or (_state(facts, ring) if ring and ring.phase is Phase.IDLE else "")
     memory = replace(facts.memory, next_check=facts.now.clock + share * interval(facts), checked=checked)
-    return replace(memory, verification=last, unconfirmed=_unconfirmed(last))
+    return replace(memory, verification=last, unconfirmed=unconfirmed(last))
 
 
 def interval(facts: Facts) -> float:
@@ -163,7 +162,7 @@ def after_answers(seen: Judgement) -> Memory:
     well = seen.verdict.open and result.passed is not False and not readings.unread
     wait = interval(facts) if well else min(interval(facts), max(_RECHECK_SECONDS, memory.back_off(clock)))
     memory = replace(memory, next_check=clock + wait, checked=result.state if seen.at_rest else "")
-    return replace(memory, verification=result, unconfirmed=_unconfirmed(result))
+    return replace(memory, verification=result, unconfirmed=unconfirmed(result))
 
 
 def was_checked(seen: Judgement) -> bool:
@@ -189,7 +188,8 @@ def withdrawn(seen: Judgement, memory: Memory, ring: Keyring | None) -> Memory:
     return replace(memory, verification=Verification(None, NOT_CHECKED, message, seen.facts.now.wall))
 
 
-def _unconfirmed(result: Verification | None) -> Verification | None:
+def unconfirmed(result: Verification | None) -> Verification | None:
+    """The check, if it failed or could not tell. One that was not made leaves no doubt."""
     return result if result and not result.passed and result.reason not in _NO_DOUBT else None
 
 

@@ -96,7 +96,12 @@ async def test_a_set_writes_in_waves_halts_and_is_put_back(fleet, start_controll
     await eventually(told)
     await fleet.set(key={"generated": {}})
     await fleet.until("WaveInProgress", updated=3, ready=2)
-    assert {name: each["spec"] for name, each in (await fleet.policies()).items()} == before
+
+    async def is_put_back():  # the status is stored before the writes that it tells of
+        assert {name: each["spec"] for name, each in (await fleet.policies()).items()} == before
+        return True
+
+    await eventually(is_put_back)
 
     await fleet.set(revokedKeys=["leaked"])
     await fleet.until("WaveInProgress", updated=1)

@@ -1,5 +1,16 @@
 # Shrunk walks. When an open fault is mended, its test fails: move it up.
 mended:
+  swept outlasts a stall in mid-rotation:
+    setup: {previous_keys: 0}
+    steps:
+    - [edit, {path: keepKeys, value: [$active]}]
+    - [move_to_a_kms, {name: a}]
+    - [wait_for, {phase: Migrating, seed: 142}]
+    - [move_to_a_kms, {name: c}]
+    - [wait_for, {phase: Idle, seed: 533}]
+    - [restore, {ago: 4, ring: old, configs: old, workload: kept, applied: false}]
+    - [wait_for, {phase: Idle, seed: 656}]
+    - [settle, {seed: 546}]
   a missing kubeconfig crashes the check of a KMS guest:
     setup: {key: kms}
     steps:
@@ -79,20 +90,7 @@ mended:
     - [use_kubeconfig_of, {tenant: two}]
     - [settle, {seed: 329}]
 
-open:
-  swept outlasts a stall in mid-rotation:
-    breaks: true swept
-    strict: true
-    setup: {previous_keys: 0}
-    steps:
-    - [edit, {path: keepKeys, value: [$active]}]
-    - [move_to_a_kms, {name: a}]
-    - [wait_for, {phase: Migrating, seed: 142}]
-    - [move_to_a_kms, {name: c}]
-    - [wait_for, {phase: Idle, seed: 533}]
-    - [restore, {ago: 4, ring: old, configs: old, workload: kept, applied: false}]
-    - [wait_for, {phase: Idle, seed: 656}]
-    - [settle, {seed: 546}]
+open: {}
 
 undone:
   unready_pods_are_asked_in_any_phase:

@@ -44,8 +44,7 @@ def project(policy: EncryptionPolicy, outcome: Status, now: datetime) -> PolicyS
     if not (ring := outcome.ring):
         return replace(status, resources=tuple(each | {"swept": False} for each in old.resources))
     swept = bool(ring.swept_at) and not ring.sweep_owed and ring.phase is not Phase.WRITE_PROMOTE
-    swept = swept and verified.reason not in checks.UNSWEPT  # a paused policy's keyring cannot say so
-    swept = swept and outcome.ready is not None
+    swept = swept and outcome.ready is not None and not checks.unconfirmed(check)
     created = ring.keys[ring.active].created  # one that was adopted has never been rotated to
     rotated = ring.history and ring.swept_at and (created is None or created < ring.key_since)
     etcd, held = ring.etcd, {key.material for key in revocation.held(ring)}
