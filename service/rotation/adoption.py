@@ -13,8 +13,8 @@ from datetime import datetime
 from msgspec.structs import replace
 
 from service.api.blockers import Blocked, Blocker, Reason
-from service.keys import collisions, recovery
-from service.keys.key import PLAINTEXT
+from service.keys import collisions, recovery, targets
+from service.keys.key import PLAINTEXT, Key, Plugin
 from service.keys.keyring import Entry, Keyring, Phase
 from service.keys.revision import NO_CONFIG, SOME_SERIAL, FoundConfig, Renderer, short
 
@@ -36,6 +36,7 @@ class Findings:
 
     configs: Sequence[FoundConfig]
     servers: Sequence[Server]
+    newer_keys: Sequence[Key] = ()  # as they stand in our latest config, if that is newer than the keyring
 
     @classmethod
     def of(
@@ -79,7 +80,10 @@ class Findings:
             ours = found.serial > 0 or found.hash in ring.issued
             return dataclasses.replace(found, providers=kms_keys.identify(found.providers, ours=ours))
 
-        return cls([identified(found) for found in configs], servers)
+        later = (found for found in configs if found.serial > ring.serial)
+        latest = max(later, key=lambda found: (found.in_use, found.serial), default=NO_CONFIG)
+        newer_keys = [key for keys in latest.providers.values() for key in keys]
+        return cls([identified(found) for found in configs], servers, newer_keys)
 
     def run_by(self, servers: Sequence[Server]) -> list[FoundConfig]:
         hashes = {server.config for server in servers}
@@ -124,7 +128,7 @@ def adopt(ring: Keyring, found: Findings, now: datetime) -> Keyring:
     if restored and recovery.was_about_to_promote(ring) and not found.working:
         # The export was made just before the promotion, which has very likely happened since.
         ring = ring.promoted().entering(Phase.WRITE_PROMOTE, now)
-    ring = replace(ring, imported=None)
+    ring = _with_newer_settings(replace(ring, imported=None), found)
     ring = _reading_what_is_written(ring, found, now)
     foreign = [each for each in found.configs if each.hash not in ring.issued]
     named = dict.fromkeys([*ring.resources, *(pattern for each in foreign for pattern in each.providers)])
@@ -161,6 +165,18 @@ def adopt(ring: Keyring, found: Findings, now: datetime) -> Keyring:
     writers = (ring.entry(pattern).write for pattern in ("secrets", *resources))
     active = ring.keys[next((key for key in writers if key != PLAINTEXT.id), PLAINTEXT.id)].base
     return replace(ring.interrupted(now).with_keys([active], now), active=active.id)
+
+
+def _with_newer_settings(ring: Keyring, found: Findings) -> Keyring:
+    """Since the keyring was stored, a KMS name may have been led to another socket, or to another key."""
+    for key in (key.base for key in found.newer_keys):
+        held = ring.keys.get(key.id)
+        if held and held.kms and key.kms and key.kms.api_version == "v2" and not held.fingerprint:
+            plugin = held.kms.plugin if key.kms.plugin == Plugin() else key.kms.plugin  # Reload notes none
+            ring = targets.mended(
+                ring, replace(held, kms=replace(key.kms, plugin=plugin)), first_contact=False
+            )
+    return ring
 
 
 def _dormant(ring: Keyring, found: Findings) -> set[str]:

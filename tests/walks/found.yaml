@@ -1,5 +1,17 @@
 # Shrunk walks. When an open fault is mended, its test fails: move it up.
 mended:
+  a restored keyring leads a KMS name back to the key that it once stood for:
+    setup: {replicas: 2, previous_keys: 0}
+    steps:
+    - [edit, {path: key.kms, value: {name: kms-c, endpoint: 'unix:///a.sock', volumes: [{name: one}, {name: two}]}}]
+    - [run_on, {seed: 824}]
+    - [edit, {path: key.plaintext, value: {}}]
+    - [run_on, {seed: 644}]
+    - [move_to_a_kms, {name: c}]
+    - [wait_for, {phase: Migrating, seed: 282}]
+    - [restore, {ago: 4, ring: old, configs: kept, workload: old, applied: false}]
+    - [run_on, {seed: 184}]
+    - [settle, {seed: 328}]
   swept outlasts a stall in mid-rotation:
     setup: {previous_keys: 0}
     steps:
