@@ -40,7 +40,19 @@ def undo_unconfirmed_progress(step: Step) -> Step:
 
 
 def adopt_configs(step: Step) -> Step:
-    return step.with_ring(adoption.adopt(step.ring, step.found, step.now))
+    ring = adoption.adopt(step.ring, step.found, step.now)
+    try:
+        if ring.resources != step.ring.resources:
+            step.seen.delivery.render(ring)
+    except Blocked as refusal:
+        if refusal.blocker.reason is not Reason.CONFIG_NOT_EXPRESSIBLE or step.is_first_contact:
+            raise
+        message = (
+            "A config that someone has put in use cannot be joined with the keyring's, as one KMS name would "
+            "stand twice. If its pods have stored nothing, take that config out of the workload"
+        )
+        raise Blocked(Reason.CONFIG_NOT_EXPRESSIBLE, message) from None
+    return step.with_ring(ring)
 
 
 def note_revocations(step: Step) -> Step:

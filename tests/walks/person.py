@@ -108,7 +108,11 @@ def _put_resources_back(world, plane, blocker):
     """And leaves the KMS key, which is what keeps a wildcard from being narrowed."""
     entries = plane.status.get("resources", ())
     former = [each["resource"] for each in entries if each["key"]["provider"] != "identity"]
-    if "wildcard" in blocker["message"] and former:
+    if "take that config out" in blocker["message"]:
+        with blame.meddling(world, plane):
+            plane.delete("secrets", manifests.RELOADED)
+        people.reinstall(world, plane)
+    elif "wildcard" in blocker["message"] and former:
         _set(plane, resources=former, key={"generated": {}}, previousKeysLimit=0, keepKeys=None)
     else:
         _correct_spec(world, plane, blocker)

@@ -42,13 +42,16 @@ def project(policy: EncryptionPolicy, outcome: Status, now: datetime) -> PolicyS
         ),
     )
     if not (ring := outcome.ring):
-        return replace(status, resources=tuple(each | {"swept": False} for each in old.resources))
+        unswept = tuple(each | {"swept": False} for each in old.resources)
+        return replace(status, resources=unswept, revoked_keys=())
     swept = bool(ring.swept_at) and not ring.sweep_owed and ring.phase is not Phase.WRITE_PROMOTE
     swept = swept and outcome.ready is not None and not checks.unconfirmed(check)
     created = ring.keys[ring.active].created  # one that was adopted has never been rotated to
     rotated = ring.history and ring.swept_at and (created is None or created < ring.key_since)
+    # A config that could not be read or adopted may have brought a revoked key back.
+    revoked = () if outcome.stall and checks.unconfirmed(check) else ring.revoked
     etcd, held = ring.etcd, {key.material for key in revocation.held(ring)}
-    forgotten = dict.fromkeys(each.ref for each in ring.revoked if each.material not in held)
+    forgotten = dict.fromkeys(each.ref for each in revoked if each.material not in held)
     return replace(
         status,
         revoked_keys=tuple(map(_json, forgotten)),
