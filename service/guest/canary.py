@@ -41,7 +41,7 @@ class Right(NamedTuple):
     namespace: str = ""
 
     def __str__(self) -> str:
-        return f"{self.verb} {self.on}" + f" in {self.namespace}" * bool(self.namespace)
+        return f"{self.verb} {self.on} in {self.namespace}" if self.namespace else f"{self.verb} {self.on}"
 
     @property
     def spec(self) -> Json:

@@ -17,10 +17,6 @@ from service.rotation.judge import Judgement
 from service.rotation.status import NOT_CHECKED, Notice, Verification
 from service.workloads.delivery import Mode
 
-RESTORED = "EtcdRestored"
-RESTORED_MESSAGE = "The guest's etcd is not as the last sweep left it, as after a restore; it is swept again"
-STALE = "StaleObjects"
-STALE_MESSAGE = "A pod has read objects under a key that does not write; they are swept again"
 _UNASKED = "AttestationDisabled"
 _NO_DOUBT = (NOT_CHECKED, _UNASKED, Reason.PAUSED)
 _FAILURES = (Reason.KMS_UNHEALTHY, Reason.KEY_ID_MISMATCH, Reason.CONFIG_NOT_LOADED)
@@ -204,9 +200,11 @@ def _verdict(seen: Judgement, ring: Keyring) -> tuple[bool | None, str, str]:
         if doubt.reason is not Reason.KEYRING_MOVED:
             return None, doubt.reason, doubt.message
     if canary.is_restored(ring, seen.answers.mark):
-        return False, RESTORED, RESTORED_MESSAGE
+        message = "The guest's etcd is not as the last sweep left it, as after a restore; it is swept again"
+        return False, "EtcdRestored", message
     if verdict.open and verdict.key_ids == ring.key_ids and seen.stale_reads(ring):
-        return False, STALE, STALE_MESSAGE
+        message = "A pod has read objects under a key that does not write; they are swept again"
+        return False, "StaleObjects", message
     if seen.facts.request.paused and seen.needs_serial:
         return None, Reason.PAUSED, "Before Kubernetes 1.34, a pod's config cannot be told without a write"
     for blocker in verdict.blockers:

@@ -4,7 +4,7 @@
 """
 
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from service.api.blockers import Blocker, Reason
 from service.api.workloads import Pod, Workload
@@ -88,8 +88,7 @@ def judge(evidence: Evidence) -> Verdict:
     ]
     answers = evidence.answers
     if any(blocker.reason is Reason.POD_NOT_READY for blocker in blockers):
-        blockers += check_kms(evidence)  # these may be why
-        blockers += (each for each in evidence.undelivered if each.reason.stalls)
+        blockers += _why_unready(evidence)
     return Verdict(
         open=not blockers,
         blockers=tuple(blockers),
@@ -233,6 +232,25 @@ def check_same_pods(evidence: Evidence) -> Iterator[Blocker]:
 
     if evidence.pods_after is None or state(evidence.pods_after) != state(evidence.pods):
         yield Blocker(Reason.PODS_CHANGED, "The pods changed while they were being checked")
+
+
+def _why_unready(evidence: Evidence) -> Iterator[Blocker]:
+    """What may be the cause. A pod that runs with no config has no KMS plugin to blame."""
+    answers, expected = evidence.answers, evidence.expected
+    elsewhere = {
+        pod.name: it.config_hash
+        for pod in evidence.active
+        if not pod.ready
+        and (it := answers.get(pod.name))
+        and not it.too_old
+        and it.config_hash != expected.config_hash
+    }
+    for name, config_hash in elsewhere.items() if expected.mode is Mode.RELOAD else ():
+        yield _not_loaded(name, answers[name], short(config_hash))
+    yield from check_kms(
+        replace(evidence, attestations={p: it for p, it in answers.items() if elsewhere.get(p) != ""})
+    )
+    yield from (each for each in evidence.undelivered if each.reason.stalls)
 
 
 def _not_loaded(pod: str, answer: Attestation, config: str) -> Blocker:

@@ -9,6 +9,7 @@ import pytest
 from service.api import policy
 from service.api.meta import timestamp
 from service.api.policy import KmsKey, PolicySpec
+from service.api.window import Window
 from service.api.workloads import PodSpec, Workload
 from service.documents import DocumentError
 from service.keys.key import Key, Kms, Plugin
@@ -16,7 +17,7 @@ from service.keys.keyring import Owner
 from service.operations.policy_file import policies_in
 from service.operations.preflight import outlook, plugins
 from service.operations.preflight.plan import Plan
-from service.rotation.intent import Intent, Window
+from service.rotation.intent import Intent
 from tests.cli.running import manifest
 from tests.support import forecasts
 from tests.support.rotation import policy_body

@@ -63,15 +63,14 @@ class Oracle:
         """By its bytes, the name of every local key that a config has had."""
         return {secret: name for name, secrets in self._secrets.items() for secret in secrets}
 
-    def judge(self, seen, waived=()):
-        """`waived` names the claims that are known to be wrong, such as "swept"."""
+    def judge(self, seen):
         readers = [*seen.servers, *seen.upcoming]
         self._learn(readers)
         harm = [(server, value) for server in readers for value in seen.data if not server.reads(value)]
         self._check_harm(seen, harm)
         self._check_writes(seen)
         running = (_cannot_read(server, value) for server, value in harm if server in seen.servers)
-        self._check_claims(seen, next(running, None), waived)
+        self._check_claims(seen, next(running, None))
         self._end_excuses(seen.time, readers, harm)
 
     def _learn(self, readers):
@@ -98,9 +97,9 @@ class Oracle:
             if stored.get((resource, name), -1) < revision:
                 raise Violation("durable", f"the write of {resource} {name} at revision {revision} is lost")
 
-    def _check_claims(self, seen, unreadable, waived):
+    def _check_claims(self, seen, unreadable):
         found = claims.untrue(seen, unreadable, self._secrets) if seen.attended else ()
-        untrue = {claim: why for claim, why in found if claim.split()[0] not in waived}
+        untrue = dict(found)
         self._untrue_since = {claim: self._untrue_since.get(claim, seen.time) for claim in untrue}
         for claim, since in self._untrue_since.items():
             if seen.time - since > self._claim_seconds:

@@ -4,6 +4,7 @@ import pytest
 
 from tests.oracle import configs
 from tests.walks.scenario import kms
+from tests.walks.world import manifests
 from tests.walks.world.world import Setup
 
 SIDECAR = {"name": "kms", "image": "1", "args": ["--key=a"]}
@@ -48,3 +49,13 @@ def test_a_failure_of_the_settings_on_trial_is_none_of_the_plugin_in_force(start
         "unix:///a.sock"
     }
     assert any(b"nothing.sock" in config for config in it.deliveries)
+
+
+def test_an_unready_pod_with_no_config_is_not_said_to_have_an_unhealthy_plugin(start):
+    it = start(kms("a"), setup=Setup(reloads=True, kind="StatefulSet"))
+    with it.meddling():
+        it.plane.apply_workload(manifests.workload("StatefulSet", 1, None, reloads=False))
+    it.tick(2).revert().edit(kms("b")).settle()
+    assert ("ConfigNotLoaded" in it.reasons, "KMSUnhealthy" in it.reasons) == (True, False)
+    it.plane.pods[0].delete()
+    assert it.finish().stored() == {"b"}

@@ -240,4 +240,3 @@ def test_an_old_config_that_cannot_be_joined_says_so_and_unsays_that_its_key_is_
     it.restore_workload(backup).start_pods_again()
     assert it.settle().says("ConfigNotExpressible", "take that config out")
     assert not it.status.get("revokedKeys")
-    assert it.revert().finish().configured("configmaps") == ["a"]

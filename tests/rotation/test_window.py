@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from service.api import policy
 from service.api.blockers import Blocked
-from service.rotation.intent import Window
+from service.api.window import Window
 
 START = datetime(2026, 1, 1, tzinfo=UTC)
 

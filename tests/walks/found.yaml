@@ -1,4 +1,4 @@
-# Shrunk walks. When an open fault is mended, its test fails: move it up.
+# Shrunk walks: of the faults that they found, and of past faults that they find with the mend undone.
 mended:
   a restored keyring leads a KMS name back to the key that it once stood for:
     setup: {replicas: 2, previous_keys: 0}
@@ -101,8 +101,6 @@ mended:
     steps:
     - [use_kubeconfig_of, {tenant: two}]
     - [settle, {seed: 329}]
-
-open: {}
 
 undone:
   unready_pods_are_asked_in_any_phase:

@@ -135,12 +135,23 @@ def _look_at_the_pod(world, plane, blocker):
     """Status cannot say why a pod is unready unless it can ask the pod, so that is seen to unasked."""
     if "approval" in blocker:
         _mend_the_kms(world, plane, blocker)
+    elif stuck := _stuck_on_an_old_template(plane):
+        stuck.delete()
     elif dead := _sockets_with_no_plugin(world, plane) - {plane.spec["key"].get("kms", {}).get("endpoint")}:
         world.kms.plugins |= {socket: Plugin("stand-in") for socket in dead}  # until its key is dropped
     elif plane.has_access:
         _turn_safeguards_on(world, plane, blocker)
     else:
         _correct_access(world, plane, {})
+
+
+def _stuck_on_an_old_template(plane):
+    """A StatefulSet never replaces an unready pod. In Reload the template is the user's, and so is that."""
+    if plane.kind != "StatefulSet" or not (plane.reloads and plane.workload):
+        return None
+    template = plane.workload["spec"]["template"]
+    old = (pod for pod in plane.listed if getattr(pod, "template", template) != template)
+    return next((pod for pod in old if not (pod.ready or pod.terminating)), None)
 
 
 def _sockets_with_no_plugin(world, plane):

@@ -12,18 +12,13 @@ FOUND = yaml.safe_load(Path(__file__).with_name("found.yaml").read_text())
 
 
 def rule_broken_by(found):
-    violation, _ = walk.take(walk.Walk.decode(json.dumps(found)), strict=found.get("strict", False))
+    violation, _ = walk.take(walk.Walk.decode(json.dumps(found)))
     return violation and violation.rule
 
 
 @pytest.mark.parametrize("name", FOUND["mended"])
 def test_a_fault_that_a_walk_found_stays_mended(name):
     assert rule_broken_by(FOUND["mended"][name]) is None
-
-
-@pytest.mark.parametrize("name", FOUND["open"])
-def test_a_fault_that_is_listed_as_open_still_is(name):
-    assert rule_broken_by(FOUND["open"][name]) == FOUND["open"][name]["breaks"]
 
 
 @pytest.mark.parametrize("mend", FOUND["undone"])

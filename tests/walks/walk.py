@@ -44,14 +44,14 @@ class Walk(NamedTuple):
         return cls(setup, [Step(*each) for each in body["steps"]])
 
 
-def take(walk, log=None, *, strict=False):
+def take(walk, log=None):
     """Returns the violation that it ends in, if any, and how many steps it took."""
     taken = 0
 
     async def main(saved):
         nonlocal taken
         async with _running(pickle.loads(saved)) as world:
-            world.log, world.strict = log, strict
+            world.log = log
             for step in walk.steps:
                 taken += 1
                 if log:
@@ -126,11 +126,11 @@ async def _running(world):
             world.controller.kill()
 
 
-def shrink(walk, rule, *, strict=False):
+def shrink(walk, rule):
     """A walk that breaks the same rule, and from which no step and no oddity of its setup can be left out."""
 
     def attempt(candidate):
-        violation, taken = take(candidate, strict=strict)
+        violation, taken = take(candidate)
         return (
             candidate._replace(steps=candidate.steps[:taken])
             if violation and violation.rule == rule

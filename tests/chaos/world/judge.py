@@ -4,7 +4,6 @@ from tests.chaos.world.loop import call
 from tests.oracle import claims, configs, values
 from tests.oracle.observation import Observation, Server, is_a_test
 from tests.oracle.oracle import Violation
-from tests.walks import open_findings
 from tests.walks.world.pods import MISSING
 
 _KEY_ID_SECONDS = 20  # for how long a write shows which key_id its apiserver uses
@@ -48,7 +47,7 @@ class Judge:
             attended=self._world.controller.alive,
             hindered=self._is_hindered(),
         )
-        guest.oracle.judge(seen, open_findings.waived_claims(plane))
+        guest.oracle.judge(seen)
         self._check_reads(keyless)
         self.looks, self.servers_seen = self.looks + 1, self.servers_seen + len(seen.servers)
 

@@ -10,7 +10,6 @@ import anyio
 from tests.oracle import claims, configs, tenancy
 from tests.oracle.observation import Observation
 from tests.oracle.oracle import Oracle, Violation
-from tests.walks import open_findings
 from tests.walks.world import guest_api, manifests
 from tests.walks.world.clock import Clock
 from tests.walks.world.controller import CHECK_SECONDS, MANAGEMENT, Controller, Watch
@@ -67,7 +66,7 @@ class World:
         self.guests, self.planes = {}, {}
         self.ambush = None  # how many requests from now, and what happens then
         self.controller = self.tasks = None
-        self.log, self.strict = None, False
+        self.log = None
         self._drawn = 0
         for name in ("one", "two"):
             self._add_tenant(name)
@@ -237,8 +236,7 @@ class World:
                 plane.guest.excuse_the_kms()
             if plane.damaged and plane.delivered == MISSING:
                 plane.excuse_what_its_keyring_missed()
-            waived = () if self.strict else open_findings.waived_claims(plane)
-            plane.guest.oracle.judge(self._observed(plane), waived)
+            plane.guest.oracle.judge(self._observed(plane))
         self._judge_tenancy()
 
     def _judge_tenancy(self):
