@@ -49,7 +49,7 @@ def adopt_configs(step: Step) -> Step:
             raise
         message = (
             "A config that someone has put in use cannot be joined with the keyring's, as one KMS name would "
-            "stand twice. If its pods have stored nothing, take that config out of the workload, and delete them"
+            "stand twice. If its pods stored nothing, take that config out of the workload and delete them"
         )
         raise Blocked(Reason.CONFIG_NOT_EXPRESSIBLE, message) from None
     return step.with_ring(ring)

@@ -1,9 +1,10 @@
 """Reload delivery: one Secret that the user mounts is edited, and no pod is restarted."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 
-from service.api.blockers import Blocker, Reason
+from service.api.blockers import Blocked, Blocker, Reason
 from service.api.meta import MANAGED_BY, Json, ManagedMetadata, Secret
 from service.api.workloads import Pod, Workload
 from service.keys import config
@@ -25,7 +26,7 @@ SYNC_ANNOTATION = "planekeeper.io/delivered"  # no evidence: nothing reads it
 class Leftovers:
     """What earlier deliveries have left behind."""
 
-    ahead: Sequence[FoundConfig] = ()  # written after the keyring, which may lack their keys
+    ahead: Sequence[FoundConfig] = ()  # to adopt: the keyring may lack their keys
     unused: Sequence[Secret] = ()
     clearing: copies.Clearing = copies.NOTHING
 
@@ -39,7 +40,18 @@ class Leftovers:
         ours = [each for each in labelled if each.name.startswith(prefix) and each.data.get(CONFIG_KEY)]
         ahead = [each for each in ours if ring is None or rollout.serial_of(each) > ring.serial]
         unused = [each for each in ours if each not in ahead and each.name not in mounted]
-        return cls([rollout.our_config(each, in_use=False) for each in ahead], unused, clearing)
+        found = [rollout.our_config(each, in_use=False) for each in ahead]
+        return cls([*found, *(_with_forgotten_keys(ring, unused) if ring else ())], unused, clearing)
+
+
+def _with_forgotten_keys(ring: Keyring, secrets: Sequence[Secret]) -> Iterator[FoundConfig]:
+    """A restore may bring back a Secret with a revoked key, which then has to be removed again."""
+    for secret in secrets if ring.revoked else ():
+        with suppress(Blocked):  # it is deleted unread
+            found = rollout.our_config(secret, in_use=False)
+            keys = (key for keys in found.providers.values() for key in keys)
+            if any(key.secret and ring.is_revoked(key) and key.id not in ring.keys for key in keys):
+                yield found
 
 
 class Reload(Delivery):
@@ -84,8 +96,11 @@ class Reload(Delivery):
             return Refusal(Blocker(Reason.SUB_PATH_MOUNT, message))
         ignored = bool(loaded_by(answers)) and not any(loaded_by(answers).values())
         reloads = self._config_path() is None or podspec.reloads(self._container)
-        if not (in_use and reloads) or (ignored and ring is None):
+        if not (in_use and reloads):
             return Refusal(self._not_mounted())
+        if ignored and ring is None:
+            blocker = self._not_mounted()
+            return Refusal(Blocker(blocker.reason, f"{blocker.message}, or replace the pods that lack them"))
         return None
 
     def deliver(self, revision: Revision, serial: int, *, cleaned: bool) -> list[Write]:

@@ -5,7 +5,8 @@ import base64
 import pytest
 
 from tests.walks.scenario import GENERATED, IDLE, PHASES, READ_ONLY, RETIRING, bytes_of, kms, own
-from tests.walks.world.management import secret
+from tests.walks.steps import people
+from tests.walks.world.management import as_manifest, secret
 
 A, B, C = own("a"), own("b"), own("c")
 LEAKED = bytes_of("a")
@@ -150,3 +151,14 @@ def test_a_kms_key_goes_with_its_aliases_and_its_key_id_is_refused_under_a_new_n
     it.edit(kms("b", "a2"), revokedKeys=["a"]).settle()
     assert (it.phase, it.reasons) == (READ_ONLY, ["KeyRevoked"])
     assert {label.partition("~")[0] for label in it.edit(kms("b")).finish().held} == {"plaintext", "b"}
+
+
+def test_in_reload_a_restored_secret_of_rollouts_does_not_keep_a_revoked_key(start):
+    it = start(own("old"))
+    backup = it.back_up()
+    people.switch_delivery(it.world, it.plane)
+    it.tick().finish().edit(own("new"), revokedKeys=[it.name_of("old")]).finish()
+    name = next(name for name in backup.secrets if name.startswith("planekeeper-config-"))
+    it.plane.put("secrets", as_manifest(backup.secrets[name]))
+    assert "RevokedKeyReturned" in it.tick(2).finish().events
+    assert (it.plane.secret(name), it.holds(bytes_of("old"))) == (None, False)

@@ -108,6 +108,7 @@ def _put_resources_back(world, plane, blocker):
     """And leaves the KMS key, which is what keeps a wildcard from being narrowed."""
     entries = plane.status.get("resources", ())
     former = [each["resource"] for each in entries if each["key"]["provider"] != "identity"]
+    former = former or [each["resource"] for each in entries]
     if "take that config out" in blocker["message"]:
         with blame.meddling(world, plane):
             plane.delete("secrets", manifests.RELOADED)
@@ -173,7 +174,10 @@ def _mend_the_hooks(world, plane, blocker):
 
 
 def _install(world, plane, blocker):
-    people.reinstall(world, plane)
+    if stuck := _stuck_on_an_old_template(plane):
+        stuck.delete()
+    else:
+        people.reinstall(world, plane)
 
 
 def _import_exports(world, plane, blocker):
