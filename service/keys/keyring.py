@@ -234,6 +234,25 @@ class Keyring(Model, frozen=True, kw_only=True):
         new = {key.id: replace(key, created=key.created or now) for key in reversed(keys)}
         return replace(self, keys=self.keys | {id_: key for id_, key in new.items() if id_ not in self.keys})
 
+    def with_resources(self, resources: dict[str, Entry]) -> "Keyring":
+        """A KMS name may stand only once, so a new resource stays part of a wildcard that has one."""
+        resources = dict(resources)
+        for pattern in [each for each in resources if each not in self.resources]:
+            wider = next((each for each in patterns.coverers(pattern) if each in self.resources), pattern)
+            new, old = resources[pattern], resources[wider]
+            if (
+                wider != pattern
+                and new.write == old.write
+                and any(self.keys[id_].kms for id_ in old.configured)
+            ):
+                old = old.reading(*resources.pop(pattern).read)
+                earlier = (*old.earlier, *(id_ for id_ in new.earlier if id_ not in old.earlier))
+                leaving = tuple(
+                    id_ for id_ in dict.fromkeys((*old.leaving, *new.leaving)) if id_ not in old.read
+                )
+                resources[wider] = replace(old, earlier=earlier, leaving=leaving)
+        return replace(self, resources=resources)
+
     def entering(self, phase: Phase, now: datetime) -> "Keyring":
         if phase is self.phase:
             return self

@@ -164,5 +164,5 @@ def _reading(ring: Keyring, source: Keyring, now: datetime, left_out: Collection
         entry = entry.reading(*(keys[id_].id for id_ in ids if is_needed(keys[id_], theirs, id_)))
         archived = (keys[id_].id for id_ in ids if keys[id_].id not in (entry.write, *entry.earlier))
         resources[pattern] = replace(entry, earlier=(*entry.earlier, *archived))
-    merged = replace(ring.with_keys(list(keys.values()), now), resources=resources)
-    return merged if resources == ring.resources else merged.unretired(now)
+    merged = ring.with_keys(list(keys.values()), now).with_resources(resources)
+    return merged if merged.resources == ring.resources else merged.unretired(now)

@@ -158,7 +158,7 @@ def adopt(ring: Keyring, found: Findings, now: datetime) -> Keyring:
         leaving = tuple(dict.fromkeys((*entry.leaving, *writers)))
         resources[pattern] = replace(entry, earlier=(*entry.earlier, *retired), leaving=leaving)
     issued = tuple(dict.fromkeys([*ring.issued, *(each.hash for each in foreign)]))
-    ring = replace(ring, resources=resources, sweep_owed=True, issued=issued, adding=())
+    ring = replace(ring.with_resources(resources), sweep_owed=True, issued=issued, adding=())
     collisions.refuse_new_aescbc_namesakes(before, ring)
     if not moved:
         return ring

@@ -1,5 +1,6 @@
 """Imports, kept keys, restores, and keys that share a name."""
 
+import json
 from datetime import timedelta
 
 import pytest
@@ -240,3 +241,19 @@ def test_an_old_config_that_cannot_be_joined_says_so_and_unsays_that_its_key_is_
     it.restore_workload(backup).start_pods_again()
     assert it.settle().says("ConfigNotExpressible", "take that config out")
     assert not it.status.get("revokedKeys")
+
+
+@pytest.mark.parametrize("keys", [["plaintext"], ["x", "plaintext"]])
+def test_a_config_for_secrets_alone_is_repaired_under_a_wildcard_with_a_kms_key(start, keys):
+    it = start(kms("a"), resources=["*.*"], previousKeysLimit=0)
+    it.revert(by_hand(*keys)).finish()
+    assert (it.configured(), it.configured("configmaps"), it.stored()) == (["a"], ["a"], {"a"})
+
+
+def test_an_export_from_before_a_wildcard_with_a_kms_key_can_be_imported(start):
+    it = start(kms("a"), resources=["*.*"], previousKeysLimit=0)
+    other = start(own("x"))
+    export = json.loads(other.keyring) | {"guest": json.loads(it.keyring)["guest"], "serial": 1}
+    it.import_keyring(json.dumps(export).encode()).tick()
+    assert "x" in it.configured()
+    assert it.finish().configured() == ["a"]
