@@ -37,6 +37,7 @@ class Reason(StrEnum):
     DRAINING_WRITES = "DrainingWrites", _PASSES
     SWEEP_FAILED = "SweepFailed", _PASSES
     CANARY_FAILED = "CanaryFailed", _PASSES
+    AWAITING_ESCROW = "AwaitingEscrow", _PASSES
     KEYRING_MOVED = "KeyringMoved", _PASSES
     PAUSED = "Paused", _PASSES
     API_ERROR = "APIError", _PASSES
@@ -70,6 +71,7 @@ class Reason(StrEnum):
     DECRYPT_FAILED = "DecryptFailed"
     KMS_UNHEALTHY = "KMSUnhealthy"
     CANARY_UNAVAILABLE = "CanaryUnavailable"
+    ESCROW_UNAVAILABLE = "EscrowUnavailable"
     UNREADABLE_DATA = "UnreadableData"
     RESOURCE_NOT_SERVED = "ResourceNotServed"
     SWEEP_BLOCKED = "SweepBlocked"

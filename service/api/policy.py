@@ -86,6 +86,11 @@ class Datastore(Model, frozen=True):
     erase: bool = False
 
 
+class EscrowSpec(Model, frozen=True):
+    recipients: tuple[str, ...] = ()
+    mode: Literal["Auto", "Required", "Disabled"] = "Auto"
+
+
 class RotationRules(Model, frozen=True):
     trigger: str = ""
     every: str | None = None
@@ -104,6 +109,7 @@ class PolicySpec(Model, frozen=True):
     keep_keys: tuple[str, ...] = ()
     revoked_keys: tuple[str, ...] = ()
     datastore: Datastore | None = None
+    escrow: EscrowSpec = EscrowSpec()
     paused: bool = False
 
 

@@ -14,7 +14,7 @@ from service.cli.common.cluster import ClusterFlags, cluster_flags, target_argum
 from service.cli.common.exits import CommandError, Exit, finish
 from service.cli.common.selection import selection_flags
 from service.cli.common.terminal import Terminal, warn
-from service.keys import config, exports, keyring, recovery
+from service.keys import age, config, exports, keyring, recovery
 from service.keys.key import Key
 from service.keys.keyring import Keyring
 from service.kube.resources import DEPLOYMENTS, HOSTED_CONTROL_PLANES, STATEFUL_SETS
@@ -54,7 +54,7 @@ def _export_flags(command: Callable[..., None]) -> Callable[..., None]:
 def _read_export(filename: str, identity_files: Sequence[str], source: str | None) -> Export:
     if [filename, *identity_files].count("-") > 1:
         raise CommandError(Exit.BAD_INPUT, "only one of the files can be standard input")
-    identities = _keys_from(identity_files, exports.identities_in, "an identity")
+    identities = _keys_from(identity_files, age.identities_in, "an identity")
     return Export.decode(filename, files.read(filename, exports.MAX_BYTES), identities, source)
 
 
@@ -63,15 +63,15 @@ def _keys_from(names: Sequence[str], parse: Callable[[bytes], list[T]], what: st
     for name in names:
         try:
             found += parse(files.read(name))
-        except exports.ExportError as error:
+        except age.BadKey as error:
             raise CommandError(Exit.BAD_INPUT, f"{name} is not {what}: {error}") from None
     return found
 
 
-def _recipient(text: str) -> exports.Recipient:
+def _recipient(text: str) -> age.Recipient:
     try:
-        return exports.recipient(text)
-    except exports.ExportError as error:
+        return age.recipient(text)
+    except age.BadKey as error:
         raise ValueError(error) from None
 
 
@@ -119,7 +119,7 @@ def export(
     target: Target | None,
     selection: Selection,
     filename: str,
-    recipient: tuple[exports.Recipient, ...],
+    recipient: tuple[age.Recipient, ...],
     recipients_file: tuple[str, ...],
     armor: bool,
     force: bool,
@@ -127,7 +127,7 @@ def export(
     """Write a keyring, or a fleet's, to a private file. With no recipient, its keys are in the clear."""
     if not (target or selection):
         raise click.UsageError("Give NAME, or choose keyrings with -l or -A.")
-    recipients = [*recipient, *_keys_from(recipients_file, exports.recipients_in, "a list of recipients")]
+    recipients = [*recipient, *_keys_from(recipients_file, age.recipients_in, "a list of recipients")]
     if filename == "-" and not recipients:
         raise click.UsageError("An export is never printed in the clear; name a file, or pass --recipient.")
     if armor and not recipients:
@@ -135,7 +135,7 @@ def export(
 
     def write(content: bytes, what: str) -> None:
         if recipients:
-            content = exports.seal(content, recipients, armor=armor or filename == "-")
+            content = age.seal(content, recipients, armor=armor or filename == "-")
         if len(content) > exports.MAX_BYTES:
             message = (
                 f"an import takes at most {exports.MAX_BYTES >> 20} MiB; export the fleet in parts, with -l"

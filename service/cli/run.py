@@ -15,6 +15,7 @@ import structlog
 from service.api.meta import ObjectKey
 from service.cli.common import flags
 from service.cli.common.flags import flag
+from service.keys import age
 from service.kube.client import connect
 from service.kube.credentials import load_credentials
 from service.kube.errors import CredentialsError
@@ -45,6 +46,12 @@ def _controllers(text: str) -> list[str]:
     for name in set(names) - set(_KNOWN):
         raise ValueError(f"{name!r} is not one of {', '.join(_KNOWN)}")
     return names
+
+
+def _recipient(text: str) -> str:
+    if why := age.why_no_recipient(text):
+        raise ValueError(why)
+    return text.strip()
 
 
 def _duration(name: str, default: str, text: str) -> flags.Decorator:
@@ -87,6 +94,13 @@ def _address(name: str, default: str, text: str) -> flags.Decorator:
 @_count("--sweep-total-concurrency", 128, "Sweep requests at once, over all guests.")
 @_duration("--verify-interval", "10m", "How often a guest is checked.")
 @_duration("--key-id-poll-interval", "5m", "How often an idle KMS guest is asked for its key_id.")
+@flag(
+    "--escrow-recipient",
+    type=_recipient,
+    multiple=True,
+    metavar="KEY",
+    help="An age or SSH public key to seal a guest's keys to, unless its policy names some. Repeatable.",
+)
 @flag("--azure-kms-image", default="", metavar="IMAGE", help="Azure KMS plugin for hosted control planes.")
 @flag("--aws-kms-image", default="", metavar="IMAGE", help="AWS KMS plugin for hosted control planes.")
 @flag(
@@ -172,7 +186,7 @@ def _register(manager: Manager, options: SimpleNamespace) -> None:
         sweep_total_concurrency=options.sweep_total_concurrency,
         intervals=Intervals(options.verify_interval, options.key_id_poll_interval),
     )
-    shared = Shared(manager, limits)
+    shared = Shared(manager, limits, options.escrow_recipient)
     if "encryptionpolicy" in options.controllers:
         encryptionpolicy.register(manager, shared)
     if encryptionpolicyset.NAME in options.controllers:

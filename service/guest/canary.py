@@ -33,6 +33,7 @@ _REVIEWS = Resource(
 )
 _TRIAL_SECONDS = 30.0
 _NAMES_TRIED = 20
+_SCHEMA = {"description": "Planekeeper tests encryption with it."}
 
 
 class Right(NamedTuple):
@@ -51,14 +52,14 @@ class Right(NamedTuple):
         return {"resourceAttributes": {"verb": self.verb, **names}}
 
 
-def _resource(plural: str) -> Resource:
+def resource_of(plural: str) -> Resource:
     return Resource(CANARY_GROUP, "v1", plural, f"Canary{plural.replace('-', '').title()}", namespaced=False)
 
 
 _EVERYTHING = Right("*", Resource("*", "", "*", ""))
 RIGHTS = (
     *(Right(verb, CRDS) for verb in ("create", "delete", "get", "list", "patch")),
-    *(Right(verb, _resource("*")) for verb in ("create", "delete", "get")),
+    *(Right(verb, resource_of("*")) for verb in ("create", "delete", "get")),
     *(Right(verb, LEASES, "kube-system") for verb in ("create", "get", "patch")),
     *(Right(verb, SECRETS, "kube-system") for verb in ("create", "delete")),
 )
@@ -236,7 +237,7 @@ class _Definition(Named, frozen=True):
 
 @asynccontextmanager
 async def _served(pods: Sequence[Client], plural: str) -> AsyncIterator[_Canary]:
-    canary, server = _Canary(_resource(plural)), pods[0]
+    canary, server = _Canary(resource_of(plural)), pods[0]
     name = str(canary.resource)
 
     async def serve(served: bool) -> None:
@@ -247,12 +248,13 @@ async def _served(pods: Sequence[Client], plural: str) -> AsyncIterator[_Canary]
     try:
         if found is None:
             with suppress(Conflict):
-                await server.create(CRDS, None, _definition(canary.resource))
+                role = "serial" if plural == SERIALS else "trial"
+                await server.create(CRDS, None, definition(canary.resource, role, _SCHEMA))
         elif not any(version.served for version in found.spec.versions):
             canary.left = True
             await serve(True)
         for pod in pods:
-            while not await _serves(pod, canary.resource):  # noqa: ASYNC110
+            while not await serves(pod, canary.resource):  # noqa: ASYNC110
                 await anyio.sleep(0.1)
         yield canary
     finally:
@@ -261,7 +263,7 @@ async def _served(pods: Sequence[Client], plural: str) -> AsyncIterator[_Canary]
                 await serve(False)
 
 
-async def _serves(pod: Client, resource: Resource) -> bool:
+async def serves(pod: Client, resource: Resource) -> bool:
     """A missing object is named in the answer, and a missing resource is not."""
     try:
         await pod.get(resource, None, "absent", Named)
@@ -270,15 +272,14 @@ async def _serves(pod: Client, resource: Resource) -> bool:
     return True
 
 
-def _definition(resource: Resource) -> Json:
-    role = "serial" if resource.plural == SERIALS else "trial"
-    schema = {"openAPIV3Schema": {"type": "object", "description": "Planekeeper tests encryption with it."}}
+def definition(resource: Resource, role: str, schema: Json) -> Json:
+    version = {"name": resource.version, "served": True, "storage": True}
     return {
         "metadata": {"name": str(resource), "labels": MANAGED_BY | {_LABEL: role}},
         "spec": {
             "group": resource.group,
             "scope": "Cluster",
             "names": {"plural": resource.plural, "kind": resource.kind},
-            "versions": [{"name": resource.version, "served": True, "storage": True, "schema": schema}],
+            "versions": [version | {"schema": {"openAPIV3Schema": {"type": "object", **schema}}}],
         },
     }

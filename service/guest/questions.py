@@ -8,7 +8,7 @@ import anyio
 
 from service.api.meta import Model, Object
 from service.census import coverage
-from service.guest import canary, identity, mark, reading
+from service.guest import canary, escrow, identity, mark, reading
 from service.guest.access import TIMEOUT, Guest, invalid_kubeconfig
 from service.guest.coverage import covered
 from service.keys import patterns
@@ -98,6 +98,8 @@ async def _ask(server: Client, pods: dict[str, Client], asked: AskPods) -> Answe
             if asked.whereabouts:
                 found = replace(found, guest=await identity.guest_uid(server) or "")
         answers = replace(answers, whereabouts=found)
+        if asked.escrow:
+            answers = replace(answers, escrow=await escrow.read(server))
         server_is_free.set()
         with suppress(KubeError), anyio.move_on_after(TIMEOUT):
             if asked.version:

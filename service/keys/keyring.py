@@ -175,6 +175,7 @@ class Keyring(Model, frozen=True, kw_only=True):
     mark: str = ""  # the id of the mark that the last sweep left in the guest
     trial: Trial | None = None
     names_serial: bool = False  # in Reload, each config names itself for pods that cannot report its hash
+    spares_escrow: bool = False  # its config leaves the sealed copy out of `*.*`, as every new one does
     imported: Imported | None = None  # until the controller has held it against what is running
     revoked: tuple[Revoked, ...] = ()
     hooks_done: tuple[str, ...] = ()  # in this rotation

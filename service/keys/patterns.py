@@ -7,6 +7,7 @@ T = TypeVar("T")
 
 EVERYTHING = "*.*"
 CANARY_GROUP = "canary.planekeeper.io"  # ours: never adopted, swept or audited
+ESCROW = f"escrows.{CANARY_GROUP}"
 
 
 def normalise(pattern: str) -> str:

@@ -91,6 +91,8 @@ def neighbours(
     origins = [ring, *(each for serial, providers in found for each in _as_deployed(ring, serial, providers))]
     if ring.imported:
         origins.insert(0, replace(ring, resources=ring.imported.resources, serial=ring.imported.serial))
+    if any(patterns.EVERYTHING in o.resources for o in origins):
+        origins += [replace(each, spares_escrow=not each.spares_escrow) for each in origins]
     # A pod may be a step behind or ahead in the trial too.
     for origin in [*origins, *(canary.with_samples(ring, count) for count in canary.samples_near(ring))]:
         promoting = [pattern for pattern, entry in origin.resources.items() if entry.promoting]

@@ -115,7 +115,9 @@ def for_reload(ring: Keyring) -> Revision:
 
 
 def written(ring: Keyring, providers: Providers, *, reloads: bool = False) -> bytes:
-    """The config of these providers, with the trial's section if there is one."""
+    """The config of these providers, with the sections for a trial and for the sealed copy."""
+    if ring.spares_escrow:  # which changes no byte unless a wildcard covers it
+        providers = providers | {patterns.ESCROW: (PLAINTEXT,)}
     samples = f"# Canary sample {ring.trial.samples}.\n" if ring.trial and ring.trial.samples else ""
     return samples.encode() + config.write(providers | canary.trial_section(ring, providers), reloads=reloads)
 

@@ -8,7 +8,7 @@ from datetime import UTC, datetime
 import msgspec
 
 from service.api.meta import ObjectKey, Secret
-from service.keys import exports, keyring, recovery
+from service.keys import age, exports, keyring, recovery
 from service.keys.exports import ExportError, Member
 from service.keys.key import PLAINTEXT, Key, Plugin
 from service.keys.keyring import Home, Keyring, Owner
@@ -73,11 +73,11 @@ class Export:
 
     @classmethod
     def decode(
-        cls, filename: str, data: bytes, identities: Sequence[exports.Identity], source: str | None
+        cls, filename: str, data: bytes, identities: Sequence[age.Identity], source: str | None
     ) -> "Export":
         try:
             content = exports.decode(data, identities)
-        except exports.Sealed as error:
+        except age.Sealed as error:
             raise BadInput(f"cannot decrypt {filename}: {error}") from None
         except ExportError as error:
             raise BadInput(f"{filename} is not an exported keyring: {error}") from None

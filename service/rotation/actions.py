@@ -12,6 +12,7 @@ from service.api.meta import Json
 from service.api.workloads import Pod
 from service.census.datastore import Check
 from service.keys.canary import Marking
+from service.keys.escrow import Copy
 from service.keys.keyring import Keyring
 from service.rotation.ownership import Claim
 from service.workloads.writes import Write
@@ -32,6 +33,7 @@ class AskPods:
     mark: bool = False  # read the last sweep's, and the owner that it names
     serial: bool = False  # find the config of each pod that cannot report its hash
     write: bool = False  # write a Secret through each pod, to see with which key_id
+    escrow: bool = False  # also read the sealed copy
     version: bool = False  # also get the version of the kubeconfig's server
 
 
@@ -54,6 +56,15 @@ class TryKey:
     leave: str = ""
     leave_on_failure: bool = False  # the plugin has been changed since, perhaps to another key
     compares: bool = False  # every pod reads the sample, and none is left in place of a missing one
+
+
+@dataclass(frozen=True, slots=True)
+class Seal:
+    """Stores the sealed copy in the guest, and reads it back. Like `AskPods`, it comes alone."""
+
+    through: Pod | None  # None: the kubeconfig's server
+    copy: Copy
+    if_version: str | None  # None: create it
 
 
 @dataclass(frozen=True, slots=True)
@@ -123,7 +134,7 @@ class CancelSweep:
     why: str = ""  # empty if it is simply not needed any more
 
 
-Question = AskPods | ReadAll | TryKey
+Question = AskPods | ReadAll | TryKey | Seal
 InGuest = ClaimGuest | RemoveTrials | StartSweep | StartErasure | CancelSweep
 Action = TakeSlot | StoreKeyring | Write | CreateJob | DeleteJob | InGuest
 

@@ -7,11 +7,12 @@ from dataclasses import replace
 
 from service.api.blockers import Reason
 from service.census import coverage, witness
-from service.keys import canary, plugins
+from service.keys import canary, plugins, revocation, sealing
 from service.keys.key import Key
 from service.keys.keyring import Keyring, Phase
+from service.keys.revision import short
 from service.rotation import gate
-from service.rotation.actions import AskPods, ReadAll
+from service.rotation.actions import AskPods, ReadAll, Seal
 from service.rotation.facts import Facts, Memory
 from service.rotation.judge import Judgement
 from service.rotation.status import NOT_CHECKED, Notice, Verification
@@ -58,7 +59,8 @@ def _state(facts: Facts, ring: Keyring | None) -> str:
     assert facts.replicas and facts.delivery  # noqa: PT018
     pods = sorted((witness.process(p), p.ready) for p in facts.replicas.pods if not p.status.finished)
     keys = ring and (ring.serial, ring.phase, ring.swept_at, ring.settled)
-    return canary.digest(facts.request.generation, pods, facts.delivery.config_hash, keys)
+    spec = (facts.request.generation, facts.request.escrow)
+    return canary.digest(spec, pods, facts.delivery.config_hash, keys)
 
 
 # What is asked.
@@ -86,6 +88,7 @@ def question(seen: Judgement, *, thorough: bool, decrypts: bool = False) -> AskP
         whereabouts=asks,
         canary=uses_canary,
         mark=uses_canary,
+        escrow=asks and _escrow_matters(seen),
         serial=writes and bool(ring and ring.names_serial) and seen.delivery.mode is Mode.RELOAD,
         write=writes and counts_matter(seen) and bool(seen.evidence.expected.secrets_kms),
     )
@@ -118,6 +121,29 @@ def suspects(seen: Judgement) -> ReadAll | None:
     return ReadAll(pods, patterns) if pods else None
 
 
+def repair_of_escrow(seen: Judgement) -> Seal | None:
+    """The sealed copy is written only into a guest that is known, through a pod on the keyring's config."""
+    ring, request, found = seen.ring, seen.facts.request, seen.answers.escrow
+    if not (ring and found and found.copy is not None) or request.paused or request.previewing:
+        return None
+    current = {each.name for each in seen.servers if each.config == short(seen.delivery.config_hash)}
+    pods = [pod for pod in seen.evidence.active if pod.ready and (seen.verdict.open or pod.name in current)]
+    known = seen.verdict.open or (ring.guest and ring.guest == seen.answers.whereabouts.guest)
+    if not (pods and known and seen.is_delivered and sealing.is_stored_in_the_clear(ring)):
+        return None
+    if seen.standing.doubts or sealing.refusal(request.escrow, None):
+        return None
+    restored = canary.is_restored(ring, seen.answers.mark) or seen.stale_reads(ring)
+    swept = seen.at_rest and seen.verdict.open and not (ring.sweep_owed or ring.imported or restored)
+    copy = sealing.wanted(ring, request.escrow, found.copy, prunes=swept and seen.reads_all)
+    return None if copy is found.copy else Seal(pods[0] if request.attest else None, copy, found.version)
+
+
+def _escrow_matters(seen: Judgement) -> bool:
+    """A revoked key has to leave the copy even if escrow has been turned off since."""
+    return sealing.is_on(seen.facts.request.escrow) or bool(seen.ring and revocation.held(seen.ring))
+
+
 def _may_open(seen: Judgement) -> bool:
     return not gate.judge_objects(seen.evidence)
 
@@ -142,6 +168,11 @@ def after_answers(seen: Judgement) -> Memory:
     silent = seen.verdict.unanswered or any(each.reason in _SILENT for each in seen.verdict.blockers)
     since = clock if memory.silent_since is None else memory.silent_since
     memory = replace(memory, silent_since=since if silent else None)
+    if ring and (seen.answers.escrow or seen.answers.thorough):
+        found, spec = seen.answers.escrow, facts.request.escrow
+        memory = replace(
+            memory, escrowed=sealing.verdict(ring, spec, found) if found else sealing.NOT_CHECKED
+        )
     if not seen.answers.thorough:
         return memory
 
@@ -156,6 +187,8 @@ def after_answers(seen: Judgement) -> Memory:
 
     result = Verification(*_verdict(seen, ring), facts.now.wall, _state(facts, ring))
     well = seen.verdict.open and result.passed is not False and not readings.unread
+    if (found := seen.answers.escrow) and found.failure and not found.forbidden:
+        well = False
     wait = interval(facts) if well else min(interval(facts), max(_RECHECK_SECONDS, memory.back_off(clock)))
     memory = replace(memory, next_check=clock + wait, checked=result.state if seen.at_rest else "")
     return replace(memory, verification=result, unconfirmed=unconfirmed(result))

@@ -6,6 +6,7 @@ from datetime import timedelta
 from enum import Enum, auto
 
 from service.api.blockers import Blocker, Reason
+from service.keys import sealing
 from service.keys.keyring import Phase
 from service.keys.revision import Revision
 from service.rotation import work
@@ -70,6 +71,9 @@ def conclude(
         _with_schedule(facts, status),
         verification=_verification(facts, memory),
         unconfirmed=memory.unconfirmed,
+        escrowed=sealing.condition(
+            status.ring, facts.request.escrow, memory.escrowed or facts.request.escrowed
+        ),
         restarted=memory.voided,
         vanished=facts.departures(memory.leaseless).untraceable,
         terminating=tuple(pod.metadata.uid for pod in pods if pod.terminating),
@@ -98,7 +102,7 @@ def blocked(
 def unable_to_verify(memory: Memory, why: Blocker, now: Now) -> Memory:
     """A check that passed before says nothing of a guest that we have lost hold of."""
     verification = Verification(None, why.reason, why.message, now.wall)
-    return replace(memory, verification=verification, next_check=now.clock)
+    return replace(memory, verification=verification, escrowed=sealing.NOT_CHECKED, next_check=now.clock)
 
 
 def cut_short(facts: Facts, decision: Decision, done: int, failure: Failure) -> Decision:

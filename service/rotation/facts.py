@@ -7,12 +7,14 @@ from datetime import datetime
 from typing import NamedTuple
 
 from service.api.blockers import Blocker
-from service.api.policy import CanaryUse, Vanished
+from service.api.meta import Condition
+from service.api.policy import CanaryUse, EscrowSpec, Vanished
 from service.api.workloads import Pod
 from service.census.witness import Reading
 from service.keys.canary import Mark, Proof
 from service.keys.key import Entropy, KeyRef
 from service.keys.keyring import Keyring
+from service.keys.sealing import Found
 from service.rotation.ghosts import Departures, IdentityLease, Orphan
 from service.rotation.intent import Intent
 from service.rotation.ownership import Whereabouts
@@ -47,12 +49,16 @@ class OwnerRequest:
     paused: bool = False
     attest: bool = True
     canary: CanaryUse = "Disabled"
+    escrow: EscrowSpec = field(
+        default_factory=EscrowSpec
+    )  # with the controller's recipients, if it names none
     previewing: bool = False  # for `plan`, which wants all that the pods can say, and may not reach them
     approvals: frozenset[str] = frozenset()
     # From its status, which outlives a restart and a lost keyring, and is written while it is paused.
     vanished: tuple[Vanished, ...] = ()
     active_key: KeyRef | None = None
     verification: Verification | None = None
+    escrowed: Condition | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -70,6 +76,7 @@ class Answers:
     whereabouts: Whereabouts = field(default_factory=Whereabouts)
     rights_missing: Sequence[str] = ()  # of the canary's
     mark: Mark | None = None  # None if it was not read; an empty one if there is none
+    escrow: Found | None = None  # None if it was not read
     refusal: Blocker | None = None  # the kubeconfig turned out to be unusable
 
 
@@ -132,6 +139,7 @@ class Memory:
     # These decide only what is said, and how soon we look again.
     verification: Verification | None = field(default=None, compare=False)
     unconfirmed: Verification | None = field(default=None, compare=False)  # until a check passes
+    escrowed: Condition | None = field(default=None, compare=False)
     unready: tuple[tuple[str, float], ...] = field(default=(), compare=False)  # pods' uids, and since when
     silent_since: float | None = field(default=None, compare=False)  # the guest has not answered since
     announced: Announced | None = field(default=None, compare=False)
@@ -163,6 +171,7 @@ class Facts:
     answers: Answers | None = None
     readings: Mapping[str, Reading] | None = None  # by pod, the answer to `ReadAll`
     proof: Proof | None = None  # the answer to `TryKey`
+    sealed: Found | None = None  # the answer to `Seal`
     problem: Blocker | None = None
 
     def departures(self, leaseless: str) -> Departures:

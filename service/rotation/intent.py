@@ -66,6 +66,10 @@ class Intent(Wish):
         """Differs for each thing that a rotation can be asked to bring about."""
         return repr((self.key.id if isinstance(self.key, Key) else self.key, self.resources, self.trigger))
 
+    def triggers(self, ring: Keyring) -> bool:
+        """A policy that is applied from Git lacks the trigger that `rotate` wrote, and asks for nothing."""
+        return self.trigger not in ("", ring.trigger)
+
     def census(self, ring: Keyring) -> Check | None:
         """What etcd has to show at the end of a sweep. None without a datastore."""
         return Check.of(ring, self, self.datastore)

@@ -8,7 +8,7 @@ from service.api.meta import FIELD_MANAGER
 from service.api.workloads import Pod
 from service.census import witness
 from service.census.witness import Reading, Readings, Witnessed
-from service.keys import canary
+from service.keys import canary, sealing
 from service.keys.canary import Proof
 from service.keys.key import Key
 from service.keys.keyring import Keyring, Phase
@@ -78,6 +78,13 @@ class Judgement:
     def lacks_key(self) -> bool:
         """Whether the delivered config cannot read something that is stored."""
         return self.readings.lacks_key or bool(self.background.report and self.background.report.lacks_key)
+
+    @property
+    def reads_all(self) -> bool:
+        """Whether this look has shown that the config reads all that is stored."""
+        asked = self.readings.reads_all if self.facts.request.attest else self.answers.thorough
+        unmarked = self.can_try and self.ring and self.ring.mark and self.answers.mark is None
+        return asked and not (unmarked or self.lacks_key)
 
     def stale_reads(self, ring: Keyring) -> set[str]:
         """The keys that do not write, and that a pod has read with since the last sweep."""
@@ -221,7 +228,9 @@ def _whose_guest(facts: Facts, evidence: Evidence) -> tuple[Answers, Verdict, St
     )
     if standing.unread and verdict.open:
         verdict = replace(verdict, open=False, blockers=tuple(standing.doubts), key_ids={})
-    return replace(answers, mark=None, served=()) if standing.stalls else answers, verdict, standing
+    answers = replace(answers, escrow=facts.sealed or answers.escrow)
+    ours = replace(answers, mark=None, served=(), escrow=None) if standing.stalls else answers
+    return ours, verdict, standing
 
 
 # Who is on which config, and what they can read.
@@ -308,6 +317,8 @@ def _beyond_the_guest(seen: Judgement) -> Blocker | None:
     if seen.facts.request.canary == "Required" and not seen.can_try:
         why = seen.no_canary or "attestation is Disabled"
         return Blocker(Reason.CANARY_UNAVAILABLE, f"The canary is Required, but {why}")
+    if refusal := sealing.refusal(seen.facts.request.escrow, seen.answers.escrow):
+        return refusal
     if seen.needs_serial and seen.no_canary:
         message = f"{seen.verdict.too_old[0]} is older than Kubernetes 1.34, so Reload needs the canary"
         return Blocker(Reason.ATTESTATION_UNSUPPORTED, f"{message}, but {seen.no_canary}")

@@ -14,7 +14,7 @@ from msgspec import structs
 
 from service.api.blockers import Blocked, Blocker, Reason
 from service.census import datastore
-from service.keys import canary, plugins, retention, revocation, targets
+from service.keys import canary, plugins, retention, revocation, sealing, targets
 from service.keys.key import PLAINTEXT, Generated, Key
 from service.keys.keyring import HISTORY_LIMIT, Keyring, Phase, Rotation
 from service.keys.revision import Revision
@@ -136,7 +136,7 @@ def _start(step: Step) -> Step:
 def _start_rotation(step: Step, wish: Key | Generated) -> Step:
     ring, intent, seen = step.ring, step.intent, step.seen
     scheduled = intent.schedule and step.now >= intent.schedule.next_start(ring)
-    due = intent.trigger != ring.trigger or bool(scheduled and seen.replicas.workload.spec.replicas)
+    due = intent.triggers(ring) or bool(scheduled and seen.replicas.workload.spec.replicas)
     key = targets.wanted_key(ring, wish, seen.facts.entropy, renew=due)
     changes = targets.changes(ring, intent, key)
     if changes and _needs_room_for(step, key):
@@ -209,6 +209,13 @@ def _migrate(step: Step) -> Step:
 
 
 def _promote(step: Step) -> Step:
+    escrow = step.seen.facts.request.escrow
+    if sealing.is_on(escrow) and not sealing.is_stored_in_the_clear(step.ring):
+        return step.noting(spares_escrow=True)  # the rotation began in a release that had no escrow
+    if not step.seen.facts.request.previewing and (
+        blocker := sealing.before_promotion(step.ring, escrow, step.seen.answers.escrow)
+    ):
+        return step.blocked_by(blocker)
     step, passed = trials.of_target(step)
     if not passed:
         return step
@@ -268,10 +275,12 @@ def _rest(step: Step) -> Step:
 def _tidy(step: Step) -> Step:
     """Forgets the revoked keys that a sweep has shown nothing to need, unless a restore has undone that."""
     step, seen = trials.of_settings(step), step.seen
-    reads_all = seen.readings.reads_all if seen.facts.request.attest else seen.answers.thorough
-    unchecked = not reads_all or (seen.can_try and step.ring.mark and seen.answers.mark is None)
-    if step.ring.sweep_owed or seen.lacks_key or unchecked:
+    if step.ring.sweep_owed or not seen.reads_all:
         return step
+    if blocker := sealing.before_forgetting(
+        step.ring, revocation.forgettable(step.ring), seen.answers.escrow
+    ):
+        return step.blocked_by(blocker)
     return step.with_ring(revocation.forgotten(step.ring))
 
 

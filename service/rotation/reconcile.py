@@ -50,6 +50,8 @@ def reconcile(facts: Facts) -> Decision | Question:
     if facts.answers:
         if facts.readings is None and (suspects := checks.suspects(seen)):
             return suspects
+        if facts.sealed is None and (seal := checks.repair_of_escrow(seen)):
+            return seal
         seen = replace(seen, memory=checks.after_answers(seen))
     if facts.answers and not facts.request.paused:
         refused = seen.intent.refusal != intent.refusal

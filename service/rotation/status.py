@@ -7,6 +7,7 @@ from datetime import datetime
 from service.api.blockers import Blocker, Reason
 from service.api.meta import Condition
 from service.api.policy import Progress, Vanished
+from service.keys import sealing
 from service.keys.key import PLAINTEXT
 from service.keys.keyring import COMPLETED, EtcdRecord, Keyring, Phase, Rotation
 
@@ -56,6 +57,7 @@ class Status:
     next_start: datetime | None = None
     verification: Verification | None = None  # None: there is no news of it
     unconfirmed: Verification | None = None  # a check since it settled, which failed or could not tell
+    escrowed: Condition = sealing.NOT_CHECKED
     restarted: str = ""  # why the sweep began again
     vanished: tuple[Vanished, ...] = ()
     terminating: tuple[str, ...] = ()  # pods' uids

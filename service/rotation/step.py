@@ -103,7 +103,8 @@ class Step:
         """The keyring with the serial of its config. No config is delivered twice: see `for_reload`."""
         behind = self.last_serial > self.before.serial
         changed = behind or self.was_overwritten or _content(self.ring) != _content(self.before)
-        return structs.replace(self.ring, serial=self.last_serial + changed)
+        spares_escrow = self.ring.spares_escrow or changed
+        return structs.replace(self.ring, serial=self.last_serial + changed, spares_escrow=spares_escrow)
 
     def revision(self) -> Revision:
         ring = self.numbered()
@@ -149,4 +150,4 @@ Rule = Callable[[Step], Step]
 
 def _content(ring: Keyring) -> object:
     """All that a config is made of, but its serial."""
-    return ring.providers(), ring.trial, ring.names_serial
+    return ring.providers(), ring.trial, ring.names_serial, ring.spares_escrow

@@ -140,7 +140,7 @@ def _hold(step: Step, work: Work, phase: Phase, occasion: str) -> Iterator[Waiti
 
 def _window(step: Step, work: Work) -> Iterator[Waiting]:
     intent = step.intent
-    triggered = step.takes_over or (work is Work.ROTATION and intent.trigger != step.ring.trigger)
+    triggered = step.takes_over or (work is Work.ROTATION and intent.triggers(step.ring))
     if (triggered and intent.passes_window) or not waits_for(work, WINDOW):
         return
     if isinstance(intent.window, Blocker):

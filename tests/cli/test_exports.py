@@ -161,28 +161,28 @@ def test_each_recipient_opens_an_export_however_the_files_were_saved():
         ssh_pair(ed25519.Ed25519PrivateKey.generate()),
         ssh_pair(rsa.generate_private_key(65537, 2048)),
     ]
-    recipients = exports.recipients_in("\r\n".join(["# ops", "", *(p for _, p in pairs)]).encode("utf-8-sig"))
-    binary, armored = (exports.seal(plain, recipients, armor=armor) for armor in (False, True))
+    recipients = age.recipients_in("\r\n".join(["# ops", "", *(p for _, p in pairs)]).encode("utf-8-sig"))
+    binary, armored = (age.seal(plain, recipients, armor=armor) for armor in (False, True))
     assert b"active" not in binary
     mailed = f"\r\n{textwrap.indent(armored.decode(), '  ')}".replace("\n", "\r\n").encode("utf-16")
     for private, _ in pairs:
         for identity in (private, codecs.BOM_UTF8 + private.replace(b"\n", b"\r\n")):
             for sealed in (binary, armored, mailed):
-                assert exports.decode(sealed, exports.identities_in(identity)) == keyring.decode(plain)
+                assert exports.decode(sealed, age.identities_in(identity)) == keyring.decode(plain)
 
 
 def test_a_mistake_with_keys_is_named_and_no_key_is_quoted():
     age, other = pyrage.x25519.Identity.generate(), pyrage.x25519.Identity.generate()
-    sealed = exports.seal(export_of(ACTIVE).encode(), [age.to_public()], armor=False)
+    sealed = age.seal(export_of(ACTIVE).encode(), [age.to_public()], armor=False)
     for attempt, words in (
-        (lambda: exports.recipient(str(age)), "it is a private key"),
-        (lambda: exports.recipient(""), "not an age1"),
-        (lambda: exports.recipient(ssh_pair(ec.generate_private_key(ec.SECP256R1()))[1]), "not an age1"),
-        (lambda: exports.recipients_in(b"# nobody\n"), "it holds no key"),
-        (lambda: exports.recipients_in(f"{age.to_public()}\n{age}".encode()), "line 2: it is a private key"),
-        (lambda: exports.identities_in(str(age)[:-1].encode()), "line 1 is not"),
+        (lambda: age.recipient(str(age)), "it is a private key"),
+        (lambda: age.recipient(""), "not an age1"),
+        (lambda: age.recipient(ssh_pair(ec.generate_private_key(ec.SECP256R1()))[1]), "not an age1"),
+        (lambda: age.recipients_in(b"# nobody\n"), "it holds no key"),
+        (lambda: age.recipients_in(f"{age.to_public()}\n{age}".encode()), "line 2: it is a private key"),
+        (lambda: age.identities_in(str(age)[:-1].encode()), "line 1 is not"),
         (
-            lambda: exports.identities_in(ssh_pair(ec.generate_private_key(ec.SECP256R1()))[0]),
+            lambda: age.identities_in(ssh_pair(ec.generate_private_key(ec.SECP256R1()))[0]),
             "Ed25519 or RSA",
         ),
         (lambda: exports.decode(sealed), "pass --identity"),
@@ -197,7 +197,7 @@ def test_a_mistake_with_keys_is_named_and_no_key_is_quoted():
 def test_a_damaged_export_gives_a_keyring_or_our_own_error():
     rng, age, plain = random.Random(1), pyrage.x25519.Identity.generate(), export_of(ACTIVE).encode()
     fleet = exports.encode_fleet([exports.Member("n", "s", "main", msgspec.Raw(plain))])
-    samples = [fleet, *(exports.seal(fleet, [age.to_public()], armor=armor) for armor in (False, True))]
+    samples = [fleet, *(age.seal(fleet, [age.to_public()], armor=armor) for armor in (False, True))]
     refused = 0
     for _ in range(1000):
         data = bytearray(rng.choice(samples))

@@ -5,6 +5,7 @@ from random import Random
 
 import pytest
 
+from service.keys.patterns import ESCROW
 from tests.oracle import configs
 from tests.walks.scenario import (
     GENERATED,
@@ -207,7 +208,7 @@ def test_narrowing_a_wildcard_under_kms_is_refused_and_the_way_round_works(start
     assert (it.phases, it.deliveries) == ([], [])
     it.edit(GENERATED, resources=["*.*"], previousKeysLimit=0).finish()
     it.edit(resources=["secrets"]).finish().edit(A).finish()
-    assert [patterns for patterns, _ in configs.sections(it.config)] == [("secrets",)]
+    assert [patterns for patterns, _ in configs.sections(it.config)] == [("secrets",), (ESCROW,)]
 
 
 def test_omitted_resources_keep_what_is_encrypted_and_what_is_exempt(start):

@@ -35,6 +35,7 @@ WORDS = {
     "keepKeys": _KEYS,
     "revokedKeys": _KEYS,
     "datastore.endpoints": ["http://etcd.one:2379"] * 4 + ["http://etcd.two:2379"],
+    "escrow.recipients": ["age1unusable"],
     "datastore.prefix": ["/registry", "/registry", "/other"],
 }
 # How much more often than its neighbours a field is edited.

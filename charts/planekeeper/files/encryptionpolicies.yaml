@@ -24,6 +24,7 @@ spec:
     - {name: Key, type: string, jsonPath: .status.activeKey.name}
     - {name: Waiting, type: string, jsonPath: '.status.blockers[0].reason'}
     - {name: Verified, type: string, jsonPath: '.status.conditions[?(@.type=="Verified")].status', priority: 1}
+    - {name: Escrowed, type: string, jsonPath: '.status.conditions[?(@.type=="Escrowed")].status', priority: 1}
     - {name: Workload, type: string, jsonPath: .spec.apiServer.name, priority: 1}
     - {name: Message, type: string, jsonPath: '.status.conditions[?(@.type=="Ready")].message', priority: 1}
     - {name: Age, type: date, jsonPath: .metadata.creationTimestamp}
@@ -311,7 +312,7 @@ spec:
                 type: object
                 properties:
                   trigger:
-                    description: Any change of this string starts a rotation.
+                    description: Any new value starts a rotation. Removing it does not.
                     type: string
                     maxLength: 253
                   every:
@@ -383,6 +384,29 @@ spec:
                 maxItems: 64
                 x-kubernetes-list-type: set
                 items: {type: string, minLength: 1, maxLength: 253}
+              escrow:
+                description: >-
+                  Keeps the keys in the guest's etcd, sealed with age, so that each backup of it carries them.
+                  A new key writes only once it is there.
+                type: object
+                properties:
+                  recipients:
+                    description: >-
+                      Public keys: age1..., ssh-ed25519 or ssh-rsa. Defaults to the controller's
+                      --escrow-recipient.
+                    type: array
+                    maxItems: 20
+                    items:
+                      type: string
+                      maxLength: 1000
+                      pattern: '^\s*(age1|ssh-)'
+                  mode:
+                    description: >-
+                      Auto seals wherever there is a recipient and the guest's kubeconfig may. Required stalls
+                      where that is not so.
+                    type: string
+                    enum: [Auto, Required, Disabled]
+                    default: Auto
               datastore:
                 description: The guest's etcd. With it, no key leaves the config until etcd holds nothing under it.
                 type: object
@@ -562,7 +586,7 @@ spec:
                     startedTime: {type: string, format: date-time}
                     completionTime: {type: string, format: date-time}
               conditions:
-                description: Ready, Reconciling, Stalled, Verified and EtcdDataEncryptionUpToDate.
+                description: Ready, Reconciling, Stalled, Verified, Escrowed and EtcdDataEncryptionUpToDate.
                 type: array
                 x-kubernetes-list-type: map
                 x-kubernetes-list-map-keys: [type]

@@ -438,7 +438,7 @@ spec:
                         type: object
                         properties:
                           trigger:
-                            description: Any change of this string starts a rotation.
+                            description: Any new value starts a rotation. Removing it does not.
                             type: string
                             maxLength: 253
                           every:
@@ -530,6 +530,28 @@ spec:
                           type: string
                           minLength: 1
                           maxLength: 253
+                      escrow:
+                        description: Keeps the keys in the guest's etcd, sealed with age, so that each backup of it carries
+                          them. A new key writes only once it is there.
+                        type: object
+                        properties:
+                          recipients:
+                            description: 'Public keys: age1..., ssh-ed25519 or ssh-rsa. Defaults to the controller''s --escrow-recipient.'
+                            type: array
+                            maxItems: 20
+                            items:
+                              type: string
+                              maxLength: 1000
+                              pattern: ^\s*(age1|ssh-)|\$\((NAME|NAMESPACE)\)
+                          mode:
+                            description: Auto seals wherever there is a recipient and the guest's kubeconfig may. Required
+                              stalls where that is not so.
+                            type: string
+                            enum:
+                            - Auto
+                            - Required
+                            - Disabled
+                            default: Auto
                       datastore:
                         description: The guest's etcd. With it, no key leaves the config until etcd holds nothing under it.
                         type: object

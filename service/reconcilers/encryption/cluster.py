@@ -14,12 +14,13 @@ from service.api.meta import Json, Named, ObjectKey
 from service.api.policy import ApiServer
 from service.api.workloads import Pod, Workload
 from service.census.witness import Reading
-from service.guest import canary, mark, questions, reading
+from service.guest import canary, escrow, mark, questions, reading
 from service.guest.access import TIMEOUT, Guest
 from service.guest.etcd import Erasure
 from service.guest.sweep import SweepPlan
 from service.guest.sweeper import Sweeper
 from service.keys.canary import Proof
+from service.keys.sealing import Found
 from service.kube.client import connect
 from service.kube.errors import ApiError, Conflict, Details, KubeError, NotFound
 from service.kube.resources import JOBS, PODS, SECRETS, WORKLOADS
@@ -29,7 +30,7 @@ from service.reconcilers.encryption.slots import Slots
 from service.reconcilers.encryption.sources import guest_of
 from service.reconcilers.encryption.store import KeyringStore, keyring_name
 from service.rotation import actions
-from service.rotation.actions import Action, AskPods, Cause, Failure, ReadAll, TryKey
+from service.rotation.actions import Action, AskPods, Cause, Failure, ReadAll, Seal, TryKey
 from service.rotation.facts import Answers, Now
 from service.rotation.ownership import Whereabouts
 from service.rotation.sweep import ErasureReport, SweepReport
@@ -88,6 +89,10 @@ class Cluster:
     async def try_key(self, trial: TryKey) -> Proof:
         assert self.guest  # the gate is open
         return await canary.try_key(self.guest, trial)
+
+    async def seal(self, asked: Seal) -> Found:
+        assert self.guest  # it has answered
+        return await escrow.seal(self.guest, asked)
 
     async def perform(self, action: Action, spec: ApiServer) -> Failure | None:
         return Failure(Cause.ERROR, "nothing may be written")

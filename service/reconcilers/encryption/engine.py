@@ -48,8 +48,8 @@ class Limits:
 class Shared:
     """What all the engines of a process have in common."""
 
-    def __init__(self, manager: Manager, limits: Limits) -> None:
-        self.limits = limits
+    def __init__(self, manager: Manager, limits: Limits, recipients: tuple[str, ...] = ()) -> None:
+        self.limits, self.recipients = limits, recipients  # the default ones for escrow
         self.slots = Slots(limits.rotations)
         swept = Counter(
             "planekeeper_swept_objects_total", "Objects that sweeps went through.", registry=manager.registry

@@ -9,6 +9,7 @@ from prometheus_client import Histogram
 from service.api.blockers import Reason
 from service.api.meta import ObjectKey
 from service.fleet import standing
+from service.keys import sealing
 from service.keys.keyring import Phase
 from service.kube.resources import Resource
 from service.reconcilers.encryption.shell import Subject
@@ -32,6 +33,7 @@ SWEEP_DONE = Family("planekeeper_sweep_objects_done", "Objects of the resource b
 SWEEP_REMAINING = Family("planekeeper_sweep_objects_remaining", "Objects of that resource still to do.")
 VERIFIED = Family("planekeeper_verified", "1 if the last check of the idle guest passed, 0 if it failed.")
 VERIFIED_AT = Family("planekeeper_last_verified_timestamp_seconds", "When a check last passed.")
+ESCROWED = Family("planekeeper_escrowed", "1 if the guest's etcd is known to hold every key, sealed.")
 UNVERIFIABLE = Family("planekeeper_unverifiable", "1 while the guest should be checked, and cannot be.")
 FAILURES = Family("planekeeper_rotation_failures_total", "Times that a rotation stalled or its sweep failed.")
 
@@ -90,6 +92,8 @@ class Reporter:
         yield Sample(STALLED, status.stall is not None, kind)
         yield Sample(PAUSED, subject.request.paused, kind)
         yield Sample(UNVERIFIABLE, tally.unverifiable, kind)
+        if status.escrowed.reason != sealing.DISABLED:
+            yield Sample(ESCROWED, status.escrowed.status == "True", kind)
         yield Sample(FAILURES, tally.failures, kind)
         yield Sample(TERMINATING, len(tally.terminating_since), kind)
         if tally.terminating_since:

@@ -15,7 +15,7 @@ from service.reconcilers.encryption.hosts import with_hosts
 from service.reconcilers.encryption.reader import Reader
 from service.reconcilers.encryption.sources import apiserver_container
 from service.reconcilers.encryption.store import KeyringStore, still_claims
-from service.rotation.actions import ReadAll, TryKey
+from service.rotation.actions import ReadAll, Seal, TryKey
 from service.rotation.decision import Decision, cut_short
 from service.rotation.facts import Facts, Intervals, Memory, OwnerRequest
 from service.rotation.intent import Intent
@@ -48,7 +48,7 @@ async def run_once(subject: Subject, cluster: Cluster, memory: Memory, intervals
 async def decide(
     subject: Subject, cluster: Cluster, memory: Memory, intervals: Intervals
 ) -> tuple[Facts, Decision]:
-    """Writes nothing but the canary."""
+    """Writes nothing but the canary and the sealed copy."""
     facts = Facts(subject.request, intervals, memory, cluster.now(), cluster.entropy)
     facts = await _observe(subject, cluster, replace(facts, background=await cluster.sweep()))
     while True:
@@ -59,6 +59,9 @@ async def decide(
             return facts, result
         if isinstance(result, TryKey):
             facts = replace(facts, proof=await cluster.try_key(result))
+            continue
+        if isinstance(result, Seal):
+            facts = replace(facts, sealed=await cluster.seal(result))
             continue
         if isinstance(result, ReadAll):
             facts = replace(facts, readings=await cluster.read_all(result))

@@ -24,7 +24,7 @@ def register(manager: Manager, shared: Shared) -> None:
         if not policy or policy.metadata.deletion_timestamp:
             engine.forget(key)
             return Result()
-        outcome, result = await engine.run(subject_of(policy))
+        outcome, result = await engine.run(subject_of(policy, shared.recipients))
         if outcome and (wanted := status.project(policy, outcome, datetime.now(UTC))) != policy.status:
             await engine.write_status(policy, status.merge_patch(policy.status, wanted))
         return result

@@ -38,7 +38,7 @@ def project(policy: EncryptionPolicy, outcome: Status, now: datetime) -> PolicyS
         ),
         conditions=tuple(
             replace(condition, observed_generation=generation).following(old.conditions, now)
-            for condition in (*_conditions(outcome), verified)
+            for condition in (*_conditions(outcome), verified, outcome.escrowed)
         ),
     )
     if not (ring := outcome.ring):

@@ -2,9 +2,9 @@
 
 from service.api.blockers import Blocker, Reason
 from service.api.meta import Secret
-from service.api.policy import EncryptionPolicy, approvals
+from service.api.policy import EncryptionPolicy, EscrowSpec, approvals
 from service.api.workloads import Pod
-from service.keys import patterns
+from service.keys import patterns, sealing
 from service.keys.key import Generated, KeyRef
 from service.keys.keyring import Keyring, Phase
 from service.kube.resources import ENCRYPTION_POLICIES, PODS
@@ -25,7 +25,8 @@ from service.workloads.replicas import Replicas
 from service.workloads.rollout import Rollout
 
 
-def subject_of(policy: EncryptionPolicy) -> Subject:
+def subject_of(policy: EncryptionPolicy, recipients: tuple[str, ...] = ()) -> Subject:
+    """`recipients` are the controller's own, for escrow."""
     spec, status, reload = policy.spec, policy.status, policy.spec.delivery.reload
 
     async def read(
@@ -55,10 +56,12 @@ def subject_of(policy: EncryptionPolicy) -> Subject:
         paused=spec.paused,
         attest=spec.api_server.attestation == "Auto",
         canary=spec.api_server.canary,
+        escrow=EscrowSpec(spec.escrow.recipients or recipients, spec.escrow.mode),
         approvals=approvals(policy),
         vanished=status.vanished_pods,
         active_key=active or None,
         verification=last_check(status),
+        escrowed=status.condition(sealing.CONDITION),
     )
     edited, host_path = (reload.secret_name or ORDER_SECRET, reload.host_path) if reload else (None, "")
     return Subject(ENCRYPTION_POLICIES, policy, spec.api_server, request, edited, read, host_path)

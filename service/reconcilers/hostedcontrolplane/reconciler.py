@@ -29,7 +29,7 @@ def register(manager: Manager, shared: Shared, images: Images) -> None:
 
 class _Reconciler:
     def __init__(self, manager: Manager, shared: Shared, images: Images) -> None:
-        self._manager, self._images = manager, images
+        self._manager, self._images, self._recipients = manager, images, shared.recipients
         self._planes = manager.shard_informer(HOSTED_CONTROL_PLANES, Object, opt_in=True, metadata_only=True)
         shared.slots.follow(self._planes)
         self._engine = Engine(manager, shared, NAME, self._planes, [DEPLOYMENTS], self._reconcile)
@@ -69,7 +69,7 @@ class _Reconciler:
         self._manager.object_metrics.forget(NAME, key)
 
     async def _manage(self, plane: HostedControlPlane) -> Result:
-        translation = Translation(plane, self._images)
+        translation = Translation(plane, self._images, self._recipients)
         outcome, result = await self._engine.run(translation.subject)
         if outcome is None:
             return result

@@ -44,20 +44,24 @@ def samples(outcome: Status, failures: int) -> Iterator[Sample]:
             break
 
 
+def condition(plane: HostedControlPlane, kind: str) -> Condition | None:
+    for each in plane.status.conditions:
+        if each.get("type") == kind and each.get("lastTransitionTime"):
+            texts = (each.get(name, "") for name in ("status", "reason", "message", "lastTransitionTime"))
+            return Condition(kind, *texts)
+    return None
+
+
 def _conditions(plane: HostedControlPlane, outcome: Status, now: datetime) -> tuple[Json, ...]:
-    ours, old = outcome.up_to_date, plane.status.conditions
+    up_to_date, conditions = outcome.up_to_date, {each.get("type"): each for each in plane.status.conditions}
     if plane.spec.secret_encryption is None and not outcome.settled and not outcome.stall:
-        ours = replace(ours, message="spec.secretEncryption is not set, so the rotation stands still")
-    earlier = tuple(
-        Condition(ours.type, each.get("status", ""), "", "", each["lastTransitionTime"])
-        for each in old
-        if each.get("type") == ours.type and each.get("lastTransitionTime")
-    )
-    dated = replace(ours, observed_generation=plane.metadata.generation).following(earlier, now)
-    written: Json = msgspec.to_builtins(dated)
-    if any(each.get("type") == ours.type for each in old):
-        return tuple(written if each.get("type") == ours.type else each for each in old)
-    return (*old, written)
+        message = "spec.secretEncryption is not set, so the rotation stands still"
+        up_to_date = replace(up_to_date, message=message)
+    for ours in (up_to_date, outcome.escrowed):
+        earlier = tuple(filter(None, [condition(plane, ours.type)]))
+        dated = replace(ours, observed_generation=plane.metadata.generation).following(earlier, now)
+        conditions[ours.type] = msgspec.to_builtins(dated)
+    return tuple(conditions.values())
 
 
 def _replacing(wanted: EncryptionStatus) -> Json | None:

@@ -9,19 +9,21 @@ from msgspec.structs import replace
 from service.api.blockers import Blocked, Reason
 from service.api.hypershift import IBM, Aescbc, HostedControlPlane, Kms, Reference
 from service.api.meta import Secret
-from service.api.policy import ApiServer, CanaryUse, KubeconfigRef, approvals
+from service.api.policy import ApiServer, CanaryUse, EscrowSpec, KubeconfigRef, approvals
 from service.hypershift import ibm, wishes
 from service.hypershift.delivery import AESCBC_DATA_KEY, HostedRollout
 from service.hypershift.rendering import CONFIG_SECRET
 from service.hypershift.sidecars import KUBECONFIG_VOLUME
 from service.hypershift.sources import Source, aescbc_key, kms_key
 from service.hypershift.wishes import Images
+from service.keys import sealing
 from service.keys.key import Key, checked_secret
 from service.keys.keyring import Keyring, Owner
 from service.kube.resources import HOSTED_CONTROL_PLANES, SECRETS
 from service.reconcilers.encryption.reader import Reader
 from service.reconcilers.encryption.shell import Subject
 from service.reconcilers.encryption.sources import clearing_of_copies, config_secrets
+from service.reconcilers.hostedcontrolplane import status
 from service.reconcilers.secretproviderclass import identities
 from service.rotation.facts import OwnerRequest
 from service.rotation.intent import Intent
@@ -31,13 +33,15 @@ API_SERVER = ApiServer("kube-apiserver", KubeconfigRef("service-network-admin-ku
 # Off unless asked for, so that the config stays exactly HyperShift's.
 CANARY_ANNOTATION = "planekeeper.io/canary"
 _CANARY_USES: dict[str, CanaryUse] = {"auto": "Auto", "true": "Auto", "required": "Required"}
+ESCROW_ANNOTATION, RECIPIENTS_ANNOTATION = "planekeeper.io/escrow", "planekeeper.io/escrow-recipients"
+_ESCROW_MODES: dict[str, CanaryUse] = {"required": "Required", "disabled": "Disabled", "false": "Disabled"}
 
 
 class Translation:
     """An instance lasts for one reconcile."""
 
-    def __init__(self, plane: HostedControlPlane, images: Images) -> None:
-        self._plane, self._images = plane, images
+    def __init__(self, plane: HostedControlPlane, images: Images, recipients: tuple[str, ...] = ()) -> None:
+        self._plane, self._images, self._recipients = plane, images, recipients
         self._owner = Owner(HOSTED_CONTROL_PLANES.kind, plane.name)
         self._invalid: Blocked | None = None
         try:
@@ -50,8 +54,18 @@ class Translation:
     def subject(self) -> Subject:
         plane = self._plane
         canary = _CANARY_USES.get(plane.metadata.annotations.get(CANARY_ANNOTATION, "").lower(), "Disabled")
+        annotations = plane.metadata.annotations
+        recipients = tuple(
+            filter(None, map(str.strip, annotations.get(RECIPIENTS_ANNOTATION, "").split(",")))
+        )
+        mode = _ESCROW_MODES.get(annotations.get(ESCROW_ANNOTATION, "").lower(), "Auto")
         request = OwnerRequest(
-            plane.metadata.generation, self.seconds_paused > 0, canary=canary, approvals=approvals(plane)
+            plane.metadata.generation,
+            self.seconds_paused > 0,
+            canary=canary,
+            escrow=EscrowSpec(recipients or self._recipients, mode),
+            approvals=approvals(plane),
+            escrowed=status.condition(plane, sealing.CONDITION),
         )
         return Subject(HOSTED_CONTROL_PLANES, plane, API_SERVER, request, CONFIG_SECRET, self._read)
 
