@@ -30,6 +30,12 @@ def seal(content: bytes, recipients: Sequence[Recipient], *, armor: bool = False
     return bytes(pyrage.encrypt(content, list(recipients), armored=armor))
 
 
+def new_identity() -> tuple[str, str]:
+    """The private key, and its recipient."""
+    identity = pyrage.x25519.Identity.generate()
+    return str(identity), str(identity.to_public())
+
+
 def recipient(text: str) -> Recipient:
     text = text.strip()
     with suppress(pyrage.RecipientError, UnicodeError):

@@ -46,6 +46,8 @@ class Copy(Model, frozen=True):
     guest: _Text = ""
     namespace: _Text = ""  # the keyring's
     trigger: str = ""  # so that a recovery starts no rotation
+    targets: dict[_Pattern, _Id] = {}  # about to be promoted, so they may be writing by now
+    pending_trigger: str = ""  # the one that they answer
 
 
 class Content(Model, frozen=True):

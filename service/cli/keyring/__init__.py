@@ -14,6 +14,7 @@ from service.cli.common.cluster import ClusterFlags, cluster_flags, target_argum
 from service.cli.common.exits import CommandError, Exit, finish
 from service.cli.common.selection import selection_flags
 from service.cli.common.terminal import Terminal, warn
+from service.cli.keyring import keygen
 from service.keys import age, config, exports, keyring, recovery
 from service.keys.key import Key
 from service.keys.keyring import Keyring
@@ -256,3 +257,6 @@ def render(backups: Export, kept: tuple[str, ...], force: bool) -> None:
 
 def _names(keys: list[Key]) -> str:
     return ", ".join(str(key.ref) for key in keys)
+
+
+command.add_command(keygen.command)
