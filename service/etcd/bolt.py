@@ -26,6 +26,10 @@ _MAGIC, _VERSION = 0xED0CDAED, 2
 _PAGE_SIZES = [1 << power for power in range(10, 17)]
 _CHECKSUM_SIZE = 32
 _MAX_NODE_BYTES = 48 << 20  # a leaf is not split below five values, and each may have 10 MiB
+_MAX_SPARE_BYTES = 1 << 30  # bbolt grows a member's file ahead of its pages, by no more than this
+
+MAX_BYTES = 128 << 30  # etcd advises against more than 8 GiB
+MAGIC_END = _HEADER.size + 4
 
 # etcd files a KeyValue under its revision: two big-endian numbers around "_", then "t" for a deletion.
 _REVISION = re.compile(rb"\0.{7}_.{8}t?", re.DOTALL)
@@ -49,6 +53,10 @@ class _Meta(NamedTuple):
     page_size: int
     root: int
     pages: int
+
+    @property
+    def greatest_size(self) -> int:
+        return self.pages * self.page_size + _MAX_SPARE_BYTES
 
 
 class _Damaged(Exception):
@@ -76,6 +84,8 @@ class Parser:
             if len(self._buffer) < 2 * _PAGE_SIZES[-1]:
                 return
             self._meta = _newest_meta(self._buffer)
+        if self._first * self._meta.page_size > self._meta.greatest_size:
+            raise BadSnapshot("something was added to its end")
         yield from self._split(self._meta.page_size)
 
     def finish(self) -> Iterator[Record]:
@@ -201,18 +211,32 @@ def _number(varint: bytes) -> int:
     return sum((byte & 0x7F) << 7 * index for index, byte in enumerate(varint))
 
 
+def is_database(start: bytes | bytearray) -> bool:
+    return start[_HEADER.size : MAGIC_END] == _MAGIC.to_bytes(4, "little")
+
+
+def greatest_size(start: bytes) -> int:
+    """Of a file whose first 128 KiB or more are these. Raises `BadSnapshot`."""
+    return _newest_meta(bytearray(start)).greatest_size
+
+
 def _newest_meta(start: bytearray) -> _Meta:
     """The first two pages each describe the tree. A crash may tear one, and then the other holds."""
     first = _meta_at(start, 0)
     places = [first.page_size] if first else _PAGE_SIZES
     if found := [meta for meta in (first, *(_meta_at(start, place) for place in places)) if meta]:
-        return max(found)
+        newest = max(found)
+        if newest.pages * newest.page_size > MAX_BYTES:
+            raise BadSnapshot(f"it is larger than the limit of {MAX_BYTES >> 30} GiB")
+        return newest
     if not start:
         raise BadSnapshot("it is empty")
-    if start[_HEADER.size :].startswith(_MAGIC.to_bytes(4, "little")):
+    if is_database(start):
         raise BadSnapshot("it is cut off, or its first pages are damaged")
     if start.startswith((b"\x1f\x8b", b"PK\3\4", b"\x28\xb5\x2f\xfd", b"\xfd7zXZ", b"BZh")):
-        raise BadSnapshot("it is compressed; unpack it first")
+        raise BadSnapshot("it is packed twice, or not with gzip or zip; unpack it into a pipe")
+    if start[257:262] == b"ustar":
+        raise BadSnapshot("it is a tar archive; pipe the snapshot from `tar -xOf ARCHIVE MEMBER`")
     if start.startswith(b"SQLite format 3"):
         raise BadSnapshot("it is an SQLite database; serve it with kine and audit that")
     raise BadSnapshot("it is not a file that `etcdctl snapshot save` writes")

@@ -3,7 +3,7 @@
 from array import array
 from collections import Counter
 from collections.abc import AsyncIterable, Callable, Container, Iterator
-from typing import BinaryIO
+from typing import IO
 
 import anyio
 
@@ -51,13 +51,13 @@ def _row(record: Record) -> tuple[int, int, int]:
 class SnapshotFile:
     """Reads the file twice: first to check all of it, and then for its values. Raises `BadSnapshot`."""
 
-    def __init__(self, file: BinaryIO, prefix: str) -> None:
-        self._file, self._prefix = file, prefix.encode()
+    def __init__(self, file: IO[bytes], prefix: str, wanted: Callable[[bytes], bool] = bool) -> None:
+        self._file, self._prefix, self._wanted = file, prefix.encode(), wanted
         parser, index, newest = Parser(), _Index(), array("q")
         for record in self._records(parser):
             newest.extend([0] * (record.page + 1 - len(newest)))
             newest[record.page] = max(newest[record.page], record.revision)
-            if record.path.startswith(self._prefix):
+            if self._is_wanted(record.path):
                 index.add(record)
         self._used = parser.used_pages()
         self._place = index.placer(self._used)
@@ -70,14 +70,13 @@ class SnapshotFile:
     def __iter__(self) -> Iterator[tuple[Place, StoredValue]]:
         parser = Parser()
         for record in self._records(parser):
-            if (
-                record.page < len(self._used)
-                and record.value is not None
-                and record.path.startswith(self._prefix)
-            ):
+            if record.page < len(self._used) and record.value is not None and self._is_wanted(record.path):
                 yield self._place(*_row(record)), StoredValue(record.path, record.value, record.revision)
         if parser.sha256 != self.sha256:
             raise BadSnapshot("it changed while it was being read")
+
+    def _is_wanted(self, path: bytes) -> bool:
+        return path.startswith(self._prefix) and self._wanted(path)
 
     def _records(self, parser: Parser) -> Iterator[Record]:
         self._file.seek(0)

@@ -59,7 +59,7 @@ class Cli:
 
 async def finished(process, stdin=""):
     async with asyncio.timeout(300):
-        out, err = await process.communicate(stdin.encode())
+        out, err = await process.communicate(stdin if isinstance(stdin, bytes) else stdin.encode())
     assert b"Traceback" not in err, err.decode()
     return Done(process.returncode, (out or b"").decode(), err.decode())
 

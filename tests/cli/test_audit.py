@@ -237,7 +237,7 @@ async def test_a_snapshot_says_which_keys_it_needs_and_what_lingers(sandbox, cli
     for name, words in (
         ("cut", "it is cut off after 20,000 of"),
         ("none", "No such file"),
-        (".", "not a regular"),
+        (".", "Is a directory"),
     ):
         done = await audit("--snapshot", tmp_path / name)
         assert (done.code, done.out, words in done.err) == (2, "", True)

@@ -86,7 +86,7 @@ def test_a_file_that_is_not_a_whole_snapshot_says_what_it_is(made):
     for data, words in (
         (b"", "it is empty"),
         (b"apiVersion: v1\n" * 20_000, "not a file that `etcdctl snapshot save` writes"),
-        (b"\x1f\x8b\x08" + content, "compressed"),
+        (b"\x1f\x8b\x08" + content, "packed twice"),
         (b"SQLite format 3\0", "SQLite"),
         (content + b"\n", "added to its end"),
         (bytes(flipped), "checksum does not match"),

@@ -23,6 +23,7 @@ from service.keys import patterns
 from service.keys.key import KEY_LENGTHS
 from service.keys.keyring import Phase
 from service.kube.resources import DEPLOYMENTS, HOSTED_CONTROL_PLANES, STATEFUL_SETS
+from service.operations import snapshots
 from service.operations.auditing import sources, verdict
 from service.operations.auditing.fleet import audit_fleet
 from service.operations.auditing.sources import AuditEvidence, AuditSubject
@@ -194,7 +195,8 @@ def command(
             claim = AuditClaim.ERASED if erased else AuditClaim.READABLE if target else AuditClaim.EXPECTED
             # The event loop's handler would keep Ctrl-C waiting until the end of the file.
             signal.signal(signal.SIGINT, signal.default_int_handler)
-            return _show(sources.read_snapshot(snapshot, subject, max_offenders, claim), output, everything)
+            with snapshots.opened(snapshot) as file:
+                return _show(sources.read_snapshot(file, subject, max_offenders, claim), output, everything)
         if not access.endpoints:
             raise CommandError(
                 Exit.BAD_INPUT, f"{target} has no spec.datastore; pass --endpoints or --snapshot"

@@ -3,18 +3,17 @@
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from datetime import UTC, datetime
-from pathlib import Path
 
 from service.api.blockers import Blocked
 from service.api.meta import Json
 from service.api.policy import Datastore, EncryptionPolicy
 from service.census.audit import Audit, AuditClaim, AuditFindings, Expected
 from service.etcd.client import connect
-from service.etcd.snapshot import SnapshotFile
-from service.etcd.values import Access, BadSnapshot, Compacted, EtcdError, InvalidAccess, Refused
+from service.etcd.values import Access, Compacted, EtcdError, InvalidAccess, Refused
 from service.kube.resources import ENCRYPTION_POLICIES, HOSTED_CONTROL_PLANES
 from service.operations.errors import BadInput, Unanswered
 from service.operations.keyrings import required, workload_of
+from service.operations.snapshots import Snapshot
 from service.operations.targets import Target
 from service.reconcilers.encryption import etcd_access, sources
 from service.reconcilers.encryption.etcd_access import DEFAULT_PREFIX, HYPERSHIFT_PREFIX, folder
@@ -140,27 +139,19 @@ async def _read_member(access: Access, subject: AuditSubject, max_offenders: int
         return first
 
 
-def read_snapshot(name: str, subject: AuditSubject, max_offenders: int, claim: AuditClaim) -> AuditEvidence:
+def read_snapshot(
+    snapshot: Snapshot, subject: AuditSubject, max_offenders: int, claim: AuditClaim
+) -> AuditEvidence:
     def under(prefix: str) -> AuditEvidence:
-        with Path(name).open("rb") as file:
-            audit, snapshot = (
-                Audit(prefix, subject.expected, max_offenders, claim),
-                SnapshotFile(file, prefix),
-            )
-            for place, stored in snapshot:
+        audit = Audit(prefix, subject.expected, max_offenders, claim)
+        with snapshot.reading(prefix) as file:
+            for place, stored in file:
                 audit.add(stored.key.decode(errors="replace"), stored.value, place)
-        about = {"path": name, "sha256": snapshot.sha256, "checksumVerified": snapshot.checksummed}
-        warning = f"{name} has no checksum at its end, so damage to a value would not show"
-        warnings = () if snapshot.checksummed else (warning,)
-        return AuditEvidence(subject, audit.findings(), snapshot.revision, snapshot=about, warnings=warnings)
+        about = {"path": snapshot.name, "sha256": file.sha256, "checksumVerified": file.checksummed}
+        warning = f"{snapshot.name} has no checksum at its end, so damage to a value would not show"
+        warnings = () if file.checksummed else (warning,)
+        return AuditEvidence(subject, audit.findings(), file.revision, snapshot=about, warnings=warnings)
 
-    try:
-        if name == "-" or (Path(name).exists() and not Path(name).is_file()):
-            raise BadInput(f"{name} is not a regular file, and a snapshot has to be read twice")
-        first = under(subject.prefixes[0])
-        others = () if first.findings.live else map(under, subject.prefixes[1:])
-        return next((other for other in others if other.findings.live), first)
-    except BadSnapshot as error:
-        raise BadInput(f"{name} is not a usable etcd snapshot: {error}") from None
-    except OSError as error:
-        raise BadInput(f"cannot read {name}: {error.strerror}") from None
+    first = under(subject.prefixes[0])
+    others = () if first.findings.live else map(under, subject.prefixes[1:])
+    return next((other for other in others if other.findings.live), first)

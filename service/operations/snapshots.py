@@ -1,0 +1,147 @@
+"""Opens an etcd snapshot as people keep it, and finds the sealed copies of the keys in it."""
+
+import gzip
+import lzma
+import sys
+import tempfile
+import zipfile
+import zlib
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import IO, cast
+
+from service.etcd import bolt
+from service.etcd.snapshot import SnapshotFile
+from service.etcd.values import BadSnapshot, Place
+from service.keys import escrow, patterns
+from service.operations.errors import BadInput, Impossible
+from service.operations.wording import first_few
+from service.reconcilers.encryption.etcd_access import folder
+
+_GZIP, _ZIP = b"\x1f\x8b", b"PK"
+_PIECE_BYTES = 1 << 20
+_SHOWN = 10
+_COPY = f"{patterns.CANARY_GROUP}/{patterns.ESCROW.partition('.')[0]}/{escrow.NAME}"
+
+
+@dataclass(frozen=True, slots=True)
+class Snapshot:
+    """An archive is unpacked anew for each pass, so its contents never lie on a disk."""
+
+    name: str
+    file: IO[bytes]
+
+    @contextmanager
+    def reading(self, prefix: str, wanted: Callable[[bytes], bool] = bool) -> Iterator[SnapshotFile]:
+        """The values under the prefix whose paths are wanted. Raises `BadInput`."""
+        with _explained(self.name):
+            yield SnapshotFile(self.file, prefix, wanted)
+
+    def live(self, wanted: Callable[[bytes], bool]) -> dict[str, bytes]:
+        """By path, what a restore would bring back. It is all held in memory."""
+        with self.reading("/", wanted) as values:
+            return {
+                stored.key.decode(errors="replace"): stored.value
+                for place, stored in values
+                if place is Place.LIVE
+            }
+
+
+@contextmanager
+def opened(name: str) -> Iterator[Snapshot]:
+    """A file or a pipe, plain or packed with gzip or zip. `-` is standard input. Raises `BadInput`."""
+    shown = "standard input" if name == "-" else name
+    with ExitStack() as stack:
+        with _explained(shown):
+            file: IO[bytes] = sys.stdin.buffer if name == "-" else stack.enter_context(Path(name).open("rb"))
+            if not file.seekable():
+                # It has mode 0600 and no name, so not even a kill leaves it behind.
+                file = _spool(file, stack.enter_context(tempfile.TemporaryFile()))
+            start = file.read(2)
+            if start == _GZIP:
+                file.seek(0)
+                file = cast(IO[bytes], stack.enter_context(gzip.GzipFile(fileobj=file, mode="rb")))
+            elif start == _ZIP:
+                file = stack.enter_context(_database_in(stack.enter_context(zipfile.ZipFile(file))))
+        yield Snapshot(shown, file)
+
+
+def sealed_copies(snapshot: Snapshot, prefix: str | None = None) -> dict[str, escrow.Copy]:
+    """By etcd prefix, with a slash at each end. One that is encrypted or makes no sense has no keys."""
+    path = ((folder(prefix) if prefix else "/") + _COPY).encode()
+    found = snapshot.live(lambda each: each == path if prefix else each.endswith(path))
+    return {each.removesuffix(_COPY): escrow.parse(found[each]) for each in sorted(found)}
+
+
+def sealed_copy(snapshot: Snapshot, prefix: str | None = None) -> tuple[str, escrow.Copy]:
+    """The only one, and its prefix."""
+    copies = sealed_copies(snapshot, prefix)
+    if len(copies) > 1:
+        raise BadInput(
+            f"{snapshot.name} holds {len(copies)} guests; "
+            f"pick one with --prefix: {first_few(list(copies), _SHOWN)}"
+        )
+    for found, copy in copies.items():
+        if copy.keys:
+            return found, copy
+        raise Impossible(
+            f"the copy of the keys at {found}{_COPY} in {snapshot.name} is empty, damaged or itself "
+            "encrypted; take the keys from another snapshot, or from an export"
+        )
+    raise Impossible(
+        f"{snapshot.name} holds no sealed copy of the keys{f' under {folder(prefix)}' if prefix else ''}; "
+        "take them from a snapshot with escrow, or from an export"
+    )
+
+
+def _spool(pipe: IO[bytes], file: IO[bytes]) -> IO[bytes]:
+    piece = pipe.read(_PIECE_BYTES)
+    limit = bolt.MAX_BYTES if piece.startswith((_GZIP, _ZIP)) else bolt.greatest_size(piece)
+    while piece:
+        if file.tell() > limit:
+            raise BadSnapshot(f"it does not end after {limit:,} bytes")
+        try:
+            file.write(piece)
+            file.flush()
+        except OSError as error:
+            raise BadInput(
+                f"cannot keep the piped snapshot in {tempfile.gettempdir()}: {error.strerror}; "
+                "set TMPDIR, or give a file"
+            ) from None
+        piece = pipe.read(_PIECE_BYTES)
+    file.seek(0)
+    return file
+
+
+def _database_in(archive: zipfile.ZipFile) -> IO[bytes]:
+    """By its content: RKE packs the cluster's state beside it, and macOS a file of the same name."""
+    found = []
+    for member in archive.infolist():
+        if member.flag_bits & 1:
+            raise BadSnapshot("it has a password; pipe it from `unzip -p`")
+        with archive.open(member) as file:
+            if bolt.is_database(file.read(bolt.MAGIC_END)):
+                found.append(member)
+    if len(found) > 1:
+        names = first_few([member.filename for member in found], _SHOWN)
+        raise BadSnapshot(f"it holds {len(found)} databases; pipe one from `unzip -p`: {names}")
+    if not found:
+        raise BadSnapshot("it is a zip archive with no etcd database in it")
+    return archive.open(found[0])
+
+
+@contextmanager
+def _explained(name: str) -> Iterator[None]:
+    unusable = f"{name} is not a usable etcd snapshot"
+    try:
+        yield
+    except BadSnapshot as error:
+        raise BadInput(f"{unusable}: {error}") from None
+    except NotImplementedError:
+        raise BadInput(f"{unusable}: its kind of zip is not supported; pipe it from `unzip -p`") from None
+    except (EOFError, UnicodeDecodeError, gzip.BadGzipFile, zipfile.BadZipFile, zlib.error, lzma.LZMAError):
+        raise BadInput(f"{unusable}: the archive is damaged or cut off") from None
+    except OSError as error:
+        raise BadInput(f"cannot read {name}: {error.strerror or 'it is damaged'}") from None
