@@ -17,6 +17,7 @@ from tests.walks.world.pods import MISSING
 
 FLAGS = (CONFIG_FLAG + HOST_PATH, RELOAD_FLAG)
 MIRROR = "kubernetes.io/config.mirror"
+BY_KUBEADM = "kubeadm.kubernetes.io/kube-apiserver.advertise-address.endpoint"
 
 
 class HostFile:
@@ -144,7 +145,7 @@ class Node:
         metadata = {
             "name": self.name,
             "labels": {"component": NAME},
-            "annotations": {MIRROR: "x"},
+            "annotations": {MIRROR: "x", BY_KUBEADM: f"{self.address}:6443"},
         }
         status = {"phase": "Running", "conditions": [{"type": "Ready", "status": "True"}]}
         self.plane.delete("pods", self.name)
