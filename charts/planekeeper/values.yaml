@@ -13,6 +13,13 @@ namespaces: []
 # Reconcile only the objects with these labels, such as "shard=a".
 watchLabelSelector: ""
 
+# Seals each guest's keys into its own etcd, so that every backup carries them: see docs/escrow.md.
+escrow:
+  # If false, only a policy that names recipients of its own is escrowed.
+  enabled: true
+  # Public keys: age1..., ssh-ed25519 or ssh-rsa. One is needed; `planekeeper keyring keygen -f FILE` makes it.
+  recipients: []
+
 replicaCount: 2
 leaderElection:
   enabled: true

@@ -9,10 +9,12 @@ from click.testing import CliRunner
 from service.cli import crds, run
 from service.sandbox import binaries
 from tests.support.controller import CHART, ROOT, render
+from tests.support.escrow import RECIPIENT
 
 EVERY_FLAG = {
     "namespaces": ["a", "b"],
     "watchLabelSelector": "shard in (a, b),!c",
+    "escrow": {"recipients": [RECIPIENT]},
     "leaderElection": {"id": "mine"},
     "hostedControlPlane": {
         f"{name}Image": name for name in ("azureKms", "awsKms", "ibmcloudKms", "tokenMinter")
@@ -166,7 +168,9 @@ async def test_the_pods_get_the_images_ids_unless_others_are_given(given, ids):
 
 async def test_openshift_is_left_to_assign_the_ids():
     helm = (await binaries.ensure("helm"))["helm"]
-    done = await anyio.run_process([helm, "template", CHART, "--api-versions=security.openshift.io/v1"])
+    done = await anyio.run_process(
+        [helm, "template", CHART, "--set=escrow.enabled=false", "--api-versions=security.openshift.io/v1"]
+    )
     (deployment,) = of_kind(filter(None, yaml.safe_load_all(done.stdout)), "Deployment")
     assert set(deployment["spec"]["template"]["spec"]["securityContext"]) == {
         "runAsNonRoot",

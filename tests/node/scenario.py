@@ -8,6 +8,7 @@ import anyio
 from service.sandbox import MountedConfig
 from tests.rigs.realnodes import images
 from tests.rigs.realnodes.guest import create_guest
+from tests.support.escrow import escrowed
 from tests.support.rotation import Plane, condition, config_text, local_provider
 
 SECRETS = 100
@@ -25,6 +26,9 @@ class Scenario(Plane):
 
     async def blocked(self, reason, naming="", **options):
         return await self.policy.blocked(reason, naming, timeout=PATIENCE, **options)
+
+    async def escrowed(self):
+        await self.policy.until(lambda status: escrowed(status, "Sealed"), timeout=PATIENCE)
 
     async def stays_in(self, phase, seconds):
         with anyio.move_on_after(seconds):

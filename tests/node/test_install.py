@@ -21,6 +21,7 @@ async def test_first_encryption(cluster, namespace, report):
         assert set(await plane.stored_under()) == {"identity"}
         await plane.apply()
         await plane.ready()
+        await plane.escrowed()
 
 
 async def test_the_controller_runs_as_neither_root_nor_its_group(cluster):

@@ -52,7 +52,7 @@ async def test_kubeadm_cluster(report):
         plane = Scenario(nodes.cluster, nodes)
         policy = plane.policy
         await plane.traffic.seed(SECRETS)
-        await nodes.cluster.install(CURRENT, *VALUES)
+        await nodes.cluster.install(CURRENT, nodes.cluster.escrow_value(), *VALUES)
 
         # The set-up, as the manual has it.
         await nodes.cluster.kubectl("apply", f"--filename={EXAMPLE}")
@@ -68,6 +68,7 @@ async def test_kubeadm_cluster(report):
             await policy.set(rotation={"trigger": "second"}, previousKeysLimit=0)
             second = (await plane.ready(2))["activeKey"]
             assert second != first
+            await plane.escrowed()
             assert await processes(nodes) == started
             for member in nodes.members:
                 assert [key.name for key in config.parse(file_of(member).read_bytes())["secrets"]] == [

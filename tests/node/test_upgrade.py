@@ -43,7 +43,7 @@ async def test_helm_upgrade(cluster, namespace, report):
 
             await plane.policy.set(rotation={"holdBefore": ["Retiring"]})
             await plane.blocked("PodTerminating", phase="WritePromote")
-            await own.install(CURRENT)
+            await own.install(CURRENT, own.escrow_value())
             await eventually(only_the_new_image_runs, interval=1)
 
             # The hold leaves the new release some of the work, however slow the upgrade was.
@@ -53,4 +53,5 @@ async def test_helm_upgrade(cluster, namespace, report):
 
             await idle.policy.set(rotation={"every": "90d"})  # so that the new release has to answer for it
             await idle.ready()
+            await plane.escrowed()
             assert await pods_of(idle) == idle_pods

@@ -42,13 +42,20 @@ _DENIED = re.compile(r'system:serviceaccount:[\w:.-]+\\?" cannot (\w+) resource 
 
 
 async def render(values=None, *, release="planekeeper", namespace="planekeeper-system", checkout=ROOT):
-    """The chart's objects, from real helm."""
+    """The chart's objects, from real helm. Escrow costs time, so it is off unless `values` names it."""
     helm = (await binaries.ensure("helm"))["helm"]
     chart = checkout / CHART.relative_to(ROOT)
+    if has_escrow(chart):
+        values = {"escrow": {"enabled": False}} | (values or {})
     text = await anyio.to_thread.run_sync(
         _template, helm, chart, release, namespace, json.dumps(values or {})
     )
     return [each for each in yaml.load_all(text, yaml.CSafeLoader) if each]
+
+
+def has_escrow(chart):
+    """An earlier release's chart refuses the values."""
+    return "escrow" in json.loads((chart / "values.schema.json").read_text())["properties"]
 
 
 @functools.cache

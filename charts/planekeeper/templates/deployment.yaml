@@ -82,6 +82,9 @@ spec:
         - --verify-interval={{ . }}
         {{- end }}
         - --key-id-poll-interval={{ .Values.keyIdPollInterval }}
+        {{- range include "planekeeper.escrowRecipients" . | splitList "\n" | compact }}
+        - {{ printf "--escrow-recipient=%s" . | quote }}
+        {{- end }}
         - --log-level={{ .Values.log.level }}
         - --log-format={{ .Values.log.format }}
         {{- range $flag, $value := dict

@@ -120,7 +120,7 @@ subjects:
 {{- end }}
 {{- end }}
 
-{{- /* What a guest's kubeconfig would bring: the gate, the sweep and the canary. */}}
+{{- /* What a guest's kubeconfig would bring: the gate, the sweep, the canary and escrow. */}}
 {{- define "planekeeper.ownClusterRules" -}}
 - {apiGroups: [""], resources: [nodes], verbs: [get, list]}
 - {apiGroups: [""], resources: [namespaces], verbs: [list]}
@@ -128,6 +128,7 @@ subjects:
 - {apiGroups: [apiregistration.k8s.io], resources: [apiservices], verbs: [list]}
 - {apiGroups: [apiextensions.k8s.io], resources: [customresourcedefinitions], verbs: [create, delete, get, list, patch]}
 - {apiGroups: [canary.planekeeper.io], resources: ["*"], verbs: [create, delete, get]}
+- {apiGroups: [canary.planekeeper.io], resources: [escrows], verbs: [update]}
 {{- range .Values.staticPods.resources }}
 {{- $parts := splitList "." . }}
 - {apiGroups: [{{ rest $parts | join "." | quote }}], resources: [{{ first $parts | quote }}], verbs: [get, list, patch]}

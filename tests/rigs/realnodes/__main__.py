@@ -101,7 +101,7 @@ async def _serve(directory: Path, releases: Sequence[str], command: Sequence[str
             for name in NODES:
                 steps.start_soon(held.start, _hold, cluster.node(name, loaded))
         _say("The nodes are Ready")
-        await cluster.install(CURRENT)
+        await cluster.install(CURRENT, cluster.escrow_value())
         _say("Installed the chart")
         return await _run_beside(cluster, command)
 

@@ -8,12 +8,15 @@ from typing import Any
 from urllib.parse import urlsplit
 
 import aiohttp
+import pyrage  # type: ignore[import-untyped]
 import yaml
 
+from service.keys import age
 from service.kube import resources
 from service.kube.client import Client, connect
 from service.kube.credentials import load_credentials
 from service.sandbox import kms
+from service.sandbox.pki import write_private
 from tests.rigs.realnodes import controlplane, images
 from tests.rigs.realnodes.commands import run
 from tests.rigs.realnodes.machine import Machine
@@ -35,6 +38,7 @@ class Cluster:
         self.http = http
         self.directory = folder_of(site, name)
         self.kubeconfig = self.directory / "kubeconfig"
+        self.identity = self.directory / "escrow-identity"
         self.address = urlsplit(client.server).hostname or ""
         self.etcd_url = f"http://{self.address}:{controlplane.ETCD_PORT}"
 
@@ -91,6 +95,13 @@ class Cluster:
         values = f"--set-string=image.repository={images.PLANEKEEPER},image.tag={tag},{_PATIENT_LEASE}"
         options = (f"--namespace={RELEASE_NAMESPACE}", values, *more, "--wait", "--timeout=8m")
         await self._run("helm", "upgrade", "--install", RELEASE, str(chart), *options)
+
+    def escrow_value(self) -> str:
+        """For `install`. The first call makes the identity, in the file `self.identity`."""
+        if not self.identity.exists():
+            write_private(self.identity, f"{pyrage.x25519.Identity.generate()}\n".encode())
+        (identity,) = age.identities_in(self.identity.read_bytes())
+        return f"--set=escrow.recipients={{{identity.to_public()}}}"
 
     async def create_namespace(self, name: str) -> None:
         await self.client.create(
