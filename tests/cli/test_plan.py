@@ -1,5 +1,7 @@
 """`plan` against one real guest, which no test here changes."""
 
+import re
+
 import pytest
 
 from service.kube.client import APPLY_PATCH
@@ -7,6 +9,7 @@ from service.kube.resources import CRON_JOBS, DEPLOYMENTS, SECRETS, Resource
 from service.sandbox.traffic import Traffic
 from tests.cli.running import Cli, manifest
 from tests.support.controller import render
+from tests.support.escrow import RECIPIENT
 from tests.support.rotation import Policy, policy_body
 
 
@@ -68,6 +71,19 @@ async def test_a_kubeconfig_that_may_not_sweep_fails_the_plan(plan, sandbox, gue
     assert "patch secrets" in told(found, "failed")
 
 
+async def test_required_escrow_needs_the_guests_rights_and_no_recipient_of_its_own(plan, sandbox, guest):
+    code, found = await plan("-ojson", escrow={"mode": "Required"})
+    assert (code, "only if the controller has a recipient" in told(found, "warning")) == (0, True)
+    data = {"kubeconfig": guest.authority.kubeconfig(guest.url, user="nobody", groups=())}
+    await sandbox.client.create(SECRETS, guest.namespace, {"metadata": {"name": "no-escrow"}, "data": data})
+    weak, escrow = (
+        {"kubeconfig": {"secretName": "no-escrow"}},
+        {"mode": "Required", "recipients": [RECIPIENT]},
+    )
+    _, found = await plan("-ojson", api_server=weak, escrow=escrow)
+    assert re.search("Escrow is Required, but .* may not .*update escrows", told(found, "failed"))
+
+
 async def test_a_mistake_inside_a_sidecar_is_found(plan, sandbox):
     key = sandbox.kms_key("vault-1")
     key["sidecars"][0]["argz"] = []
@@ -94,7 +110,8 @@ async def test_what_the_controller_would_lack_fails_the_plan(plan, sandbox, gues
     async def install(*namespaces):
         """The chart, with no pod."""
         kinds = {"Role": "roles", "RoleBinding": "rolebindings", "Deployment": "deployments"}
-        for each in await render({"namespaces": list(namespaces)}, namespace=namespace):
+        values = {"namespaces": list(namespaces), "escrow": {"recipients": [RECIPIENT]}}
+        for each in await render(values, namespace=namespace):
             if plural := kinds.get(each["kind"]):
                 resource = Resource(*each["apiVersion"].split("/"), plural, each["kind"])
                 if plural == "deployments":
@@ -112,6 +129,8 @@ async def test_what_the_controller_would_lack_fails_the_plan(plan, sandbox, gues
         _, found = await plan("-ojson", rotation={"hooks": [{"before": "Retiring", "cronJob": "backup"}]})
         assert f"ServiceAccount {namespace}/planekeeper has the" in told(found, "ok")
         assert "CronJob backup, for the hook before Retiring, does not exist" in told(found, "failed")
+        code, found = await plan("-ojson", escrow={"mode": "Required"})
+        assert (code, "sealed to the controller's 1 recipient" in told(found, "ok")) == (0, True)
     finally:
         await sandbox.client.delete(DEPLOYMENTS, namespace, "planekeeper")
 

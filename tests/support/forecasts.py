@@ -27,8 +27,10 @@ class _InPlace(Delivery):
         return revision == self._revision
 
 
-def ahead(intent, ring, now, render=for_rollout):
+def ahead(intent, ring, now, render=for_rollout, answers=None):
     """From `ring`, whose config has been delivered."""
     replicas, delivery = Replicas(_WORKLOAD, {"name": "it"}, []), _InPlace(ring, render)
-    facts = Facts(OwnerRequest(), Intervals(), Memory(), Now(now, 0), ring=ring, replicas=replicas)
+    facts = Facts(
+        OwnerRequest(), Intervals(), Memory(), Now(now, 0), ring=ring, replicas=replicas, answers=answers
+    )
     return forecast(intent, judge(facts, replicas, delivery, intent))

@@ -17,7 +17,13 @@ from service.kube.resources import CONFIG_MAPS, CRON_JOBS, SECRETS, WORKLOADS, R
 from service.kube.transport import Options
 from service.operations import kms_plugins
 from service.operations.preflight import outlook, plugins
-from service.operations.preflight.controller import Account, check_controller
+from service.operations.preflight.controller import (
+    Account,
+    check_controller,
+    find_controllers,
+    own_escrow_rights,
+)
+from service.operations.preflight.escrow import Rights, check_escrow, to_preview
 from service.operations.preflight.forecast import Action, forecast
 from service.operations.preflight.guest import check_guest
 from service.operations.preflight.plan import Plan
@@ -47,9 +53,10 @@ def _refuse_writes() -> None:
 
 async def examine(plan: Plan, policy: EncryptionPolicy, client: Client, account: Account | None) -> None:
     """`client` is used for dry runs and access reviews alone."""
-    subject = subject_of(policy)
-    subject = replace(subject, request=replace(subject.request, paused=False, previewing=True))
-    read = set[Resource]()
+    controllers = await find_controllers(client, policy.metadata.namespace, account)
+    subject, escrow = subject_of(policy), to_preview(policy.spec.escrow, controllers.recipients)
+    subject = replace(subject, request=replace(subject.request, paused=False, previewing=True, escrow=escrow))
+    read, rights = set[Resource](), None
     async with connect(client.transport.credentials, Options(fence=_refuse_writes)) as read_only:
         cluster = Cluster(
             Reader(read_only, policy.metadata.namespace, lambda resource, _: read.add(resource))
@@ -58,10 +65,14 @@ async def examine(plan: Plan, policy: EncryptionPolicy, client: Client, account:
         if facts.replicas and facts.delivery:
             _describe(plan, facts, facts.replicas, facts.delivery)
         try:
-            await _look_ahead(plan, policy.spec, cluster, facts, decision, client)
+            rights = await _look_ahead(plan, policy.spec, cluster, facts, decision, client)
         except Blocked as blocked:
             plan.note("failed", f"{blocked.blocker.reason}: {blocked}")
         await _check_references(plan, policy.spec, cluster.reader)
+    if plan.forecast:
+        if not policy.spec.api_server.kubeconfig:
+            rights = await own_escrow_rights(client, controllers)
+        plan.note(*check_escrow(policy.spec.escrow, controllers.recipients, plan.forecast.last, rights))
     reload = policy.spec.delivery.reload
     unwired = facts.replicas is not None and not podspec.reloads(facts.replicas.container)
     if (
@@ -71,12 +82,13 @@ async def examine(plan: Plan, policy: EncryptionPolicy, client: Client, account:
     ):
         version = versions.parse((await client.fetch("/version", Json)).get("gitVersion", ""))
         plan.change = kubeadm.cluster_configuration(reload.host_path, kubeadm.api_for(version))
-    plan.note(*await check_controller(client, policy, account, reads_config_maps=CONFIG_MAPS in read))
+    plan.note(*await check_controller(client, policy, controllers, reads_config_maps=CONFIG_MAPS in read))
 
 
 async def _look_ahead(
     plan: Plan, spec: PolicySpec, cluster: Cluster, facts: Facts, decision: Decision, client: Client
-) -> None:
+) -> Rights | None:
+    """What the guest's kubeconfig lacks for escrow, if the guest could be asked."""
     replicas, delivery, intent, seen = facts.replicas, facts.delivery, facts.intent, decision.seen
     if spec.key.kms and facts.ring:  # it can say more of changed settings than the refusal that they meet
         with suppress(documents.DocumentError):
@@ -108,7 +120,7 @@ async def _look_ahead(
     answered = [pod for pod in replicas.pods if pod.name in (*seen.verdict.loaded, *seen.verdict.too_old)]
     server = cluster.guest.url_of(answered[0]) if answered else cluster.guest.credentials.server
     swept = [p for stage in ahead.stages if stage.action is Action.SWEEP for p in stage.ring.swept_patterns()]
-    await check_guest(plan, cluster.guest, server, spec, swept or ahead.last.swept_patterns())
+    return await check_guest(plan, cluster.guest, server, spec, swept or ahead.last.swept_patterns())
 
 
 def _check_plugins(plan: Plan, kms: KmsKey, replicas: Replicas, patches: Sequence[Json]) -> None:

@@ -128,7 +128,7 @@ def after(step: Step, seen: Judgement, key_ids: dict[str, str]) -> Judgement:
         delivery=_Delivered(step, seen.delivery),
         stored=step.revision(),
         is_delivered=True,
-        answers=replace(seen.answers, mark=None, thorough=True),
+        answers=replace(seen.answers, mark=None, escrow=None, thorough=True),
         verdict=Verdict(open=True, config_hash=step.revision().config_hash, key_ids=key_ids),
         servers=(),
         readings=Readings({"any pod": Reading()}),

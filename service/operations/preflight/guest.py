@@ -4,13 +4,14 @@ from collections.abc import Sequence
 
 from service.api.meta import Json
 from service.api.policy import PolicySpec
-from service.guest import canary
+from service.guest import canary, escrow
 from service.guest.access import TIMEOUT, Guest
 from service.guest.coverage import covered
 from service.keys import patterns
 from service.kube.client import Client, connect
 from service.kube.errors import ApiError, CertificateError, KubeError
 from service.kube.resources import LEASES, Resource
+from service.operations.preflight.escrow import Rights
 from service.operations.preflight.plan import Plan
 from service.operations.wording import counted, first_few
 from service.workloads import versions
@@ -18,13 +19,18 @@ from service.workloads import versions
 _SHOWN = 5
 
 
-async def check_guest(plan: Plan, guest: Guest, server: str, spec: PolicySpec, swept: Sequence[str]) -> None:
+async def check_guest(
+    plan: Plan, guest: Guest, server: str, spec: PolicySpec, swept: Sequence[str]
+) -> Rights | None:
+    """Returns what the kubeconfig lacks for escrow, which is a fault only if the policy needs it."""
+    rights = None
     who = f"The kubeconfig in Secret {guest.secret_name}" if guest.secret_name else "Your kubeconfig"
     async with connect(guest.credentials, guest.options) as connection:
         client = connection.at(server)
         try:
             version = await client.fetch("/version", Json, timeout=TIMEOUT)
             _check_version(plan, str(version.get("gitVersion", ""))[:63], spec)
+            rights = Rights(f"{who[0].lower()}{who[1:]}", await canary.denied(client, escrow.RIGHTS))
             found = await covered(client, swept)
             for name in found.unserved:
                 plan.note("failed", f"CRD {name} serves no version, so its objects cannot be rewritten")
@@ -49,6 +55,7 @@ async def check_guest(plan: Plan, guest: Guest, server: str, spec: PolicySpec, s
                 f"The guest cannot be reached from here ({error}), so its version, access and objects "
                 "were not checked",
             )
+    return rights
 
 
 def _check_version(plan: Plan, version: str, spec: PolicySpec) -> None:
