@@ -44,6 +44,14 @@ class Datastore:
         """Of the credentials too."""
         return hashlib.sha256(repr(dataclasses.astuple(self)).encode()).digest()
 
+    @property
+    def attempt(self) -> str:
+        """Stands for `source` in the record of a failure, so that other credentials are tried again."""
+        if isinstance(self.access, Blocker):
+            return self.source
+        login = repr(dataclasses.astuple(self.access)).encode()
+        return f"{self.source}/{hashlib.sha256(login).hexdigest()[:6]}"
+
 
 class Stray(NamedTuple):
     """Values of one resource under a key that does not write it."""
@@ -152,7 +160,7 @@ class Census:
     def record(self, now: datetime, *, erases_at_once: bool = False) -> EtcdRecord:
         datastore = self.check.datastore
         if self.failure:
-            return EtcdRecord(datastore.source, notes=(self.failure.message,))
+            return EtcdRecord(datastore.attempt, notes=(self.failure.message,))
         notes = [f"{self._about(stray)}, and no sweep reaches them" for stray in list(self.counts)[:_SHOWN]]
         if datastore.elsewhere:
             moved = ", ".join(datastore.elsewhere)
@@ -187,7 +195,9 @@ def wants_a_census(ring: Keyring, datastore: Datastore | None) -> bool:
     record = ring.etcd
     if datastore is None or isinstance(datastore.access, Blocker) or not ring.swept_at:
         return False
-    return not record or record.source != datastore.source or (datastore.erase and not record.checked_at)
+    if record and not record.checked_at:
+        return datastore.erase or record.source != datastore.attempt
+    return not record or record.source != datastore.source
 
 
 def owes_erasure(ring: Keyring, datastore: Datastore | None) -> bool:

@@ -53,6 +53,15 @@ _WHY_UNREACHABLE = {
     "CERTIFICATE_VERIFY_FAILED": "its certificate was not accepted; check the CA",
     "(?i)hostname verification|is not in peer certificate": "its certificate was not accepted for this name",
     "ALERT_(BAD_CERT|CERTIFICATE|UNKNOWN_CA)": "it did not accept our client certificate",
+    "NO_COMMON_SIGNATURE_ALGORITHMS": (
+        "gRPC cannot use the client certificate; it must have an RSA, P-256 or P-384 key, "
+        "not P-521 or Ed25519"
+    ),
+    # All that etcd says when it has no certificate that we offer to verify.
+    "ALERT_HANDSHAKE_FAILURE": (
+        "it has no certificate or cipher that gRPC can use; its --cert-file must have an RSA, P-256 or P-384 "
+        "key, not P-521 (which --auto-tls makes) or Ed25519"
+    ),
     "(?i)errors resolving|DNS|address lookup": "its name does not resolve",
     "(?i)(ssl|tls) handshake|handshake read": "the TLS handshake failed; check that it serves https",
     "(?i)socket closed|reset by peer|broken pipe|end of tcp stream|wrap failed": (
@@ -236,6 +245,8 @@ async def connect(access: Access) -> AsyncIterator[EtcdClient]:
 
 
 def _channel(endpoint: str, access: Access) -> grpc.aio.Channel:
+    if endpoint.startswith(("unix:", "unixs:")):
+        raise InvalidAccess("an endpoint on a Unix socket is not supported; give one like https://HOST:PORT")
     url = _URL.fullmatch(endpoint)
     if not url or not 0 < int(url[3]) < 65536:
         raise InvalidAccess("an endpoint must look like https://HOST:PORT")  # it may hold a password

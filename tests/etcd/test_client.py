@@ -70,6 +70,7 @@ async def test_certificates_name_the_user_and_each_mistake_is_told_apart(make_cl
         ({"ca": b"hunter2"}, InvalidAccess, "CA certificate is not valid PEM"),
         ({"endpoints": (cluster.url.replace("https", "http"),)}, InvalidAccess, "must be https"),
         ({"endpoints": ("https://root:hunter2@127.0.0.1:1",)}, InvalidAccess, "must look like"),
+        ({"endpoints": ("unix:///run/kine.sock",)}, InvalidAccess, "Unix socket"),
     ):
         with pytest.raises(kind, match=words) as caught:
             await read(replace(reader, **change))

@@ -4,10 +4,12 @@ from datetime import UTC, datetime
 
 import pytest
 
+from service.etcd.values import Refused
 from tests.oracle.configs import Provider
 from tests.walks.scenario import DATASTORE, GENERATED, IDLE, MIGRATING, RETIRING, by_hand, kms, own, provider
 from tests.walks.world import wire
 from tests.walks.world.etcd import sealed
+from tests.walks.world.management import secret
 
 ERASING = DATASTORE | {"erase": True}
 RESOURCES = ["secrets", "*.example.com"]
@@ -177,3 +179,27 @@ def test_a_rotation_that_passes_the_window_and_is_held_takes_no_erasure_with_it(
     wish = {"revokedKeys": [it.active]} if hurried == "by a revocation" else {"trigger": "now"}
     it.edit(holdBefore=["ReadOnlyDeploy"], **wish).annotate("now", "now").settle()
     assert ("AwaitingApproval" in it.reasons, erasures) == (True, [])
+
+
+def test_credentials_that_were_refused_are_tried_again_once_they_change_and_only_then(start, monkeypatch):
+    reach, tried = wire._etcd_at, []
+
+    def with_a_password(world, access):
+        tried.append(access.password)
+        if access.password == "wrong":
+            raise Refused("it does not accept the username and password")
+        return reach(world, access)
+
+    def log_in(password):
+        it.plane.delete("secrets", "login")
+        it.plane.put("secrets", secret("login", {"username": b"root", "password": password}))
+
+    monkeypatch.setattr(wire, "_etcd_at", with_a_password)
+    it = start(own("a"))
+    log_in(b"wrong")
+    it.edit(datastore=DATASTORE | {"secretName": "login"}).until(lambda: notes(it)).await_a_check()
+    assert (tried, it.ready, "checkedTime" in it.status["datastore"]) == (["wrong"], True, False)
+    log_in(b"right")
+    it.until(lambda: "checkedTime" in it.status["datastore"], ticks=10)
+    log_in(b"renewed")
+    assert (notes(it.await_a_check()), tried) == ([], ["wrong", "right"])

@@ -15,6 +15,8 @@ DEFAULT_PREFIX = "/registry"
 HYPERSHIFT_PREFIX = "/kubernetes.io"
 _PREFIX_FLAG = "--etcd-prefix"
 _OVERRIDES_FLAG = "--etcd-servers-overrides"
+# The second is in Kamaji's Secret, and is a client's despite its name.
+_CLIENT_PAIRS = (("tls.crt", "tls.key"), ("server.crt", "server.key"))
 
 
 @dataclass(frozen=True, slots=True)
@@ -38,11 +40,12 @@ async def access_to(reader: Reader, spec: Datastore) -> Access:
     if secret is None:
         raise Blocked(Reason.SECRET_NOT_FOUND, f"{where} does not exist")
     data = {name: value for name, value in secret.data.items() if value}
-    for pair in (("tls.crt", "tls.key"), ("username", "password")):
+    cert, key = next((pair for pair in _CLIENT_PAIRS if data.keys() & pair), _CLIENT_PAIRS[0])
+    for pair in ((cert, key), ("username", "password")):
         for present, missing in (pair, pair[::-1]):
             if present in data and missing not in data:
                 raise Blocked(Reason.SECRET_NOT_FOUND, f"{where} has {present} but no data key {missing}")
-    if not data.keys() & {"ca.crt", "tls.crt", "username"}:
+    if not data.keys() & {"ca.crt", cert, "username"}:
         raise Blocked(
             Reason.SECRET_NOT_FOUND,
             f"{where} has none of ca.crt, tls.crt and tls.key, or username and password",
@@ -57,8 +60,8 @@ async def access_to(reader: Reader, spec: Datastore) -> Access:
     return Access(
         spec.endpoints,
         data.get("ca.crt"),
-        data.get("tls.crt"),
-        data.get("tls.key"),
+        data.get(cert),
+        data.get(key),
         username or None,
         password or None,
     )
