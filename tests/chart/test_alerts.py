@@ -1,6 +1,8 @@
 """Each alert, as the chart renders it, under real promtool."""
 
+import json
 import os
+import re
 import shutil
 import sys
 
@@ -8,7 +10,7 @@ import anyio
 import pytest
 import yaml
 
-from tests.support.controller import ROOT, render
+from tests.support.controller import CHART, ROOT, render
 
 PROMTOOL = shutil.which("promtool", path=f"{sys.prefix}/bin:{os.environ['PATH']}")
 
@@ -41,6 +43,16 @@ def in_phase(phase, seconds="0+60x120"):
 
 def blocked(reason, values="1x120"):
     return series("planekeeper_gate_blockers", values, reason=reason)
+
+
+def escrowed(reason, values="0x120"):
+    return series("planekeeper_escrowed", values, reason=reason)
+
+
+def overridden(inputs, tenant):
+    """As a Prometheus stores them that overrides honorLabels."""
+    moved = f'namespace="system",exported_namespace="{tenant}"'
+    return [each | {"series": re.sub(r'namespace="\w+"', moved, each["series"])} for each in inputs]
 
 
 # For each alert: the series that fire it, with the labels that it then has; and series that must not.
@@ -95,6 +107,18 @@ CASES = {
         ],
         [[series(UNVERIFIABLE, values)] for values in ("0x120", "0x115 1x4", "1x100 0x19")],
     ),
+    "PlanekeeperNotEscrowed": (
+        [
+            *(([escrowed(reason)], OBJECT) for reason in ("Forbidden", "AwaitingConfig", "GuestUnreachable")),
+            ([escrowed("NotSealed", "0x110 stale"), escrowed("SealFailed", "_x111 0x9")], OBJECT),
+        ],
+        [
+            [escrowed("Sealed", "1x120")],
+            [escrowed("NoRecipient")],
+            [escrowed("NotChecked")],
+            [escrowed("Sealed", "1x110 stale"), escrowed("NotSealed", "_x111 0x9")],
+        ],
+    ),
     "PlanekeeperPrematureConfigChange": (
         [([series("planekeeper_premature_config_changes_total", "0x110 1x10")], OBJECT)],
         [[series("planekeeper_premature_config_changes_total", "0x10 1x110")]],
@@ -116,23 +140,78 @@ async def rules(**settings):
     return spec
 
 
-@pytest.mark.parametrize("alert", CASES)
-async def test_the_alert_fires_for_its_fault_and_is_otherwise_quiet(alert, tmp_path):
+async def promtool(tests, folder, alert=None):
+    """With that alert's rule alone, as each rule is evaluated for every minute of every test."""
     assert PROMTOOL, "no promtool: put one on PATH, or run `make promtool`"
-    firing, quiet = CASES[alert]
+    (group,) = (await rules())["groups"]
+    group["rules"] = [rule for rule in group["rules"] if rule["alert"] == alert]
+    (folder / "rules.yaml").write_text(yaml.safe_dump({"groups": [group]}))
+    (folder / "test.yaml").write_text(yaml.safe_dump({"rule_files": ["rules.yaml"], "tests": tests}))
+    done = await anyio.run_process([PROMTOOL, "test", "rules", folder / "test.yaml"], check=False)
+    assert done.returncode == 0, (done.stdout + done.stderr).decode()
+
+
+def fires(alert, inputs, *label_sets):
     query = (
         f'sum without (alertname, alertstate, severity) (ALERTS{{alertname="{alert}",alertstate="firing"}})'
     )
+    pairs = (",".join(f'{k}="{v}"' for k, v in labels.items()) for labels in label_sets)
+    expected = [{"labels": f"{{{each}}}", "value": 1} for each in pairs]
+    check = {"expr": query, "eval_time": "2h", "exp_samples": expected}
+    return {"interval": "1m", "input_series": inputs, "promql_expr_test": [check]}
+
+
+@pytest.mark.parametrize("alert", CASES)
+async def test_the_alert_fires_for_each_tenant_with_its_fault_and_is_otherwise_quiet(alert, tmp_path):
+    firing, quiet = CASES[alert]
+    tests = [*(fires(alert, *case) for case in firing), *(fires(alert, each) for each in quiet)]
+    inputs, labels = firing[0]
+    if labels in (OBJECT, KUBEVIRT):
+        # Without honorLabels, two tenants have the fault. The others neither fire the alert nor silence it.
+        tenants = {"a": inputs, "b": inputs} | {f"quiet{n}": each for n, each in enumerate(quiet)}
+        stored = [each for name, given in tenants.items() for each in overridden(given, name)]
+        expected = (labels | {"namespace": "system", "exported_namespace": name} for name in "ab")
+        tests.append(fires(alert, stored, *expected))
+    await promtool(tests, tmp_path, alert)
+
+
+async def test_a_summary_names_the_objects_namespace_however_it_is_scraped(tmp_path):
+    (group,) = (await rules())["groups"]
+    summaries = "".join(rule["annotations"]["summary"] for rule in group["rules"])
+    assert summaries.count("$labels.namespace") == summaries.count("or $labels.exported_namespace") > 0
+    stalled = [series("planekeeper_stalled", "1x20")]
+    annotations = {
+        "summary": "tenant/main cannot go on until someone acts.",
+        "runbook": "docs/runbooks.md#planekeeperstalled",
+    }
+    alerts = [
+        {"exp_labels": OBJECT | {"severity": "warning"} | more, "exp_annotations": annotations}
+        for more in ({}, {"namespace": "system", "exported_namespace": "tenant"})
+    ]
+    check = {"alertname": "PlanekeeperStalled", "eval_time": "20m", "exp_alerts": alerts}
+    inputs = [*stalled, *overridden(stalled, "tenant")]
+    test = {"interval": "1m", "input_series": inputs, "alert_rule_test": [check]}
+    await promtool([test], tmp_path, "PlanekeeperStalled")
+
+
+async def test_the_dashboard_counts_tenants_apart_without_honor_labels(tmp_path):
+    text = (CHART / "files" / "dashboard.json").read_text()
+    assert "(namespace, name" not in text
+    targets = (target for panel in json.loads(text)["panels"] for target in panel.get("targets", []))
+    queries = [target["expr"].replace("$namespace", ".*") for target in targets]
+    expected = {
+        "planekeeper_ready": ["{}"],
+        "planekeeper_terminating_pods": [
+            f'{{namespace="{n}",exported_namespace="{n}",name="main"}}' for n in "ab"
+        ],
+    }
     tests = []
-    for inputs, labels in [*firing, *((inputs, None) for inputs in quiet)]:
-        pairs = ",".join(f'{k}="{v}"' for k, v in (labels or {}).items())
-        expected = [{"labels": f"{{{pairs}}}", "value": 1}] if labels else []
-        check = {"expr": query, "eval_time": "2h", "exp_samples": expected}
-        tests.append({"interval": "1m", "input_series": inputs, "promql_expr_test": [check]})
-    (tmp_path / "rules.yaml").write_text(yaml.safe_dump(await rules()))
-    (tmp_path / "test.yaml").write_text(yaml.safe_dump({"rule_files": ["rules.yaml"], "tests": tests}))
-    done = await anyio.run_process([PROMTOOL, "test", "rules", tmp_path / "test.yaml"], check=False)
-    assert done.returncode == 0, (done.stdout + done.stderr).decode()
+    for metric, results in expected.items():
+        (query,) = (each for each in queries if metric in each)
+        samples = [{"labels": labels, "value": 2 / len(results)} for labels in results]
+        inputs = [each for name in "ab" for each in overridden([series(metric, "1")], name)]
+        tests.append({"input_series": inputs, "promql_expr_test": [{"expr": query, "exp_samples": samples}]})
+    await promtool(tests, tmp_path)
 
 
 async def test_every_alert_is_tested_and_links_to_its_runbook():

@@ -97,6 +97,7 @@ async def test_prometheus_follows_a_rotation_and_has_every_metric_that_the_chart
             old.release()
             await sees("planekeeper_sweep_objects_remaining")
         await sees("planekeeper_ready == 1")
+        await sees('planekeeper_escrowed{namespace="tenant",reason="NoRecipient"} == 0')
         await sees("planekeeper_rotation_duration_seconds_count == 1")
         await sees("planekeeper_swept_objects_total >= 1")
         await sandbox.client.patch(ENCRYPTION_POLICIES, "tenant", "main", {"spec": {"paused": True}})

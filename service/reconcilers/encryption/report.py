@@ -93,7 +93,9 @@ class Reporter:
         yield Sample(PAUSED, subject.request.paused, kind)
         yield Sample(UNVERIFIABLE, tally.unverifiable, kind)
         if status.escrowed.reason != sealing.DISABLED:
-            yield Sample(ESCROWED, status.escrowed.status == "True", kind)
+            yield Sample(
+                ESCROWED, status.escrowed.status == "True", kind | {"reason": status.escrowed.reason}
+            )
         yield Sample(FAILURES, tally.failures, kind)
         yield Sample(TERMINATING, len(tally.terminating_since), kind)
         if tally.terminating_since:
