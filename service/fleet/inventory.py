@@ -7,13 +7,13 @@ from datetime import datetime, timedelta
 from msgspec.structs import replace
 
 from service.api.hypershift import HostedControlPlane
-from service.api.meta import MODE_LABEL, Json, Model, span, timestamp
+from service.api.meta import MODE_LABEL, Condition, Json, Model, span, timestamp
 from service.api.policy import STATIC_POD, EncryptionPolicy
 from service.api.policyset import SET_LABEL
 from service.api.workloads import Pod, Workload
 from service.fleet import standing
 from service.fleet.standing import moment
-from service.keys import patterns
+from service.keys import patterns, sealing
 from service.workloads import podspec
 
 KEY_TOO_OLD, KEY_AGE_UNKNOWN = "KeyTooOld", "KeyAgeUnknown"
@@ -48,6 +48,7 @@ class Entry(Model, frozen=True, omit_defaults=False):
     last_verified_time: str | None = None
     within_policy: bool = False
     findings: tuple[Finding, ...] = ()
+    escrowed: str | None = None
 
 
 class Found(Model, frozen=True):
@@ -163,13 +164,13 @@ def _of_stray(found: Found) -> Entry:
 
 def _of_policy(policy: EncryptionPolicy, now: datetime) -> Entry:
     status, key = policy.status, policy.status.active_key or {}
-    verified = status.condition("Verified")
+    verified, escrowed = status.condition("Verified"), status.condition(sealing.CONDITION)
     keyed = {r["resource"]: r for r in status.resources if "resource" in r}
     encrypted = tuple(name for name, each in keyed.items() if _encrypts(each) and each.get("swept"))
     # While a sweep is owed, what is stored may be under an earlier key, or none.
     unswept = any(_encrypts(each) and not each.get("swept") for each in keyed.values())
     plaintext = key.get("provider") == "identity"
-    return Entry(
+    entry = Entry(
         policy.metadata.namespace,
         policy.spec.api_server.kind,
         policy.spec.api_server.name,
@@ -185,6 +186,15 @@ def _of_policy(policy: EncryptionPolicy, now: datetime) -> Entry:
         last_verified_time=status.last_verified_time,
         findings=tuple(_faults(policy, keyed, now)),
     )
+    return _with_escrow(entry, escrowed)
+
+
+def _with_escrow(entry: Entry, escrowed: Condition | None) -> Entry:
+    if escrowed is None:
+        return entry
+    lacking = standing.lacks_escrow(escrowed) and entry.provider not in (None, "identity")
+    findings = [Finding("NotEscrowed", f"{escrowed.reason}: {escrowed.message}")] if lacking else []
+    return replace(entry, escrowed=escrowed.status, findings=(*entry.findings, *findings))
 
 
 def _encrypts(resource: Json) -> bool:
@@ -246,7 +256,7 @@ def _of_plane(plane: HostedControlPlane) -> Entry:
     if plane.spec.secret_encryption is None and not status.active_key:
         findings.append(Finding("Plaintext", "spec.secretEncryption is not set"))
     completed = (each for each in status.history if each.state == "Completed")
-    return Entry(
+    entry = Entry(
         plane.metadata.namespace,
         "Deployment",
         APISERVER,
@@ -258,6 +268,11 @@ def _of_plane(plane: HostedControlPlane) -> Entry:
         key_creation_time=next((each.started_time or None for each in completed), None),
         findings=tuple(findings),
     )
+    for each in plane.status.conditions:
+        if managed and each.get("type") == sealing.CONDITION:
+            value, reason, message = (str(each.get(name, "")) for name in ("status", "reason", "message"))
+            return _with_escrow(entry, Condition(sealing.CONDITION, value, reason, message))
+    return entry
 
 
 def _judged(entry: Entry, found: Found | None, now: datetime, max_key_age: timedelta | None) -> Entry:

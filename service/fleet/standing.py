@@ -6,6 +6,7 @@ from service.api.blockers import Reason
 from service.api.meta import Condition
 from service.api.policy import BlockerStatus, EncryptionPolicy, approvals
 from service.api.policyset import RawPolicy
+from service.keys import sealing
 from service.rotation.status import NOT_CHECKED
 
 Policy = EncryptionPolicy | RawPolicy
@@ -42,6 +43,11 @@ def failed_check(policy: Policy) -> Condition | None:
 def is_unverifiable(verified: Condition) -> bool:
     """Whether a check was tried and could not tell, for a reason that the owner has not chosen."""
     return verified.status == "Unknown" and verified.reason not in (NOT_CHECKED, *_CHOSEN)
+
+
+def lacks_escrow(escrowed: Condition) -> bool:
+    """Whether a backup may lack a key, unless the owner has turned escrow off or a check is still to come."""
+    return escrowed.status != "True" and escrowed.reason not in (sealing.DISABLED, sealing.NOT_CHECKED.reason)
 
 
 def is_paused(policy: Policy) -> bool:

@@ -74,11 +74,12 @@ async def test_five_guests_rotate_in_three_waves_and_a_broken_key_reaches_only_t
         await plane.assert_all_under(key)
         listed = await cli("report", "-n", plane.namespace, "--max-key-age=1h", "-ojson")
         (entry,) = listed.json["apiservers"]
-        assert (listed.code, entry["encrypted"], entry["key"], entry["findings"]) == (
+        reasons = [each["reason"] for each in entry["findings"]]
+        assert (listed.code, entry["encrypted"], entry["key"], reasons) == (
             0,
             ["secrets"],
             key["name"],
-            [],
+            ["NotEscrowed"],  # this controller has no recipient
         )
     report(f"set of five guests: {sum(plane.traffic.reads for plane in planes)} reads, none failed")
 

@@ -70,7 +70,7 @@ def test_the_wide_list_and_the_detail_show_age_due_date_and_checks():
     }
     policy = documents.convert(policy_body() | {"status": status}, EncryptionPolicy)
     _, row = status_view.fleet([policy], now, namespaces=False, wide=True)
-    assert row.plain.split()[-5:] == ["40d", "in", "50d", "False", "-"]
+    assert row.plain.split()[-6:] == ["40d", "in", "50d", "False", "-", "-"]
     shown = {" ".join(line.plain.split()) for line in status_view.detail(policy, [], now)}
     assert shown >= {
         "Key age 40d (since 2026-04-22T00:00:00Z)",

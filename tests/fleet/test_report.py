@@ -2,9 +2,11 @@
 
 import csv
 import io
+import re
 from datetime import UTC, datetime, timedelta
 from html.parser import HTMLParser
 
+import msgspec
 import pytest
 
 from service import documents
@@ -51,6 +53,10 @@ def unchecked(reason):
     return {"conditions": [condition("Ready"), condition("Verified", "Unknown") | {"reason": reason}]}
 
 
+def escrow(status, reason):
+    return {"conditions": [condition("Ready"), condition("Escrowed", status) | {"reason": reason}]}
+
+
 def judged(spec=None, *, configured=True, max_age=None, **changes):
     status = {
         "observedGeneration": 0,
@@ -88,6 +94,12 @@ def judged(spec=None, *, configured=True, max_age=None, **changes):
         (unchecked("GuestUnreachable"), ["Unverifiable"]),
         (unchecked("NotChecked"), []),
         (unchecked("AttestationDisabled"), []),
+        (escrow("True", "Sealed"), []),
+        (escrow("False", "Disabled"), []),
+        (escrow("Unknown", "NotChecked"), []),
+        (escrow("False", "NoRecipient"), ["NotEscrowed"]),
+        (escrow("Unknown", "GuestUnreachable"), ["NotEscrowed"]),
+        (escrow("False", "NoRecipient") | {"activeKey": PLAINTEXT}, ["Plaintext"]),
         ({"spec": {"paused": True}}, ["Paused"]),
         ({"spec": {"rotation": {"every": "30d"}}}, ["Overdue"]),
         ({"spec": {"rotation": {"every": "30d"}}, "nextRotationTime": ago(-2)}, []),
@@ -204,6 +216,22 @@ class Page(HTMLParser):
 
     def handle_data(self, data):
         self.text.append(data)
+
+
+def test_every_form_tells_of_keys_that_are_not_escrowed():
+    plane = {
+        "metadata": {"name": "main", "labels": {MODE_LABEL: "manage"}},
+        "status": {"secretEncryption": {"activeKey": {"provider": "AESCBC"}}} | escrow("False", "Forbidden"),
+    }
+    (hosted,) = inventory.entries([], [], [documents.convert(plane, HostedControlPlane)], NOW)
+    for entry in (hosted, judged(**escrow("False", "Forbidden"))):
+        found = Report(timestamp(NOW), "it", None, None, (entry,))
+        assert msgspec.to_builtins(found)["apiservers"][0]["escrowed"] == "False"
+        header, row = csv.reader(io.StringIO(report_forms.as_csv(found)))
+        assert (header[-2:], row[-1]) == (["messages", "escrowed"], "False")
+        table = "\n".join(each.plain for each in report_forms.as_table(found))
+        for text in (table, report_forms.as_page(found), " ".join(row)):
+            assert re.search("NotEscrowed.*Forbidden: so", text)
 
 
 @pytest.mark.parametrize("text", HOSTILE)

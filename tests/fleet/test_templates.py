@@ -1,11 +1,15 @@
 """What a set writes into a policy, and what stays the tenant's."""
 
+import jsonschema
 import pytest
+import yaml
 from msgspec.structs import replace
 
+from service.api import set_crd_manifest
 from service.api.policy import APPROVE_ANNOTATION, NOW_ANNOTATION
 from service.api.policyset import SET_LABEL
 from tests.fleet.world import World, spec_with
+from tests.support.escrow import RECIPIENT
 
 
 @pytest.fixture
@@ -45,6 +49,15 @@ def test_a_field_goes_when_the_template_drops_it_and_one_that_it_never_had_stays
     spec = after(world, "b")
     assert (spec["rotation"], spec["datastore"]) == ({"holdBefore": ["Retiring"]}, {"erase": True})
     assert "resources" not in spec
+
+
+def test_a_template_takes_escrow_and_hands_it_to_each_policy(world):
+    escrow = {"recipients": [RECIPIENT, "ssh-ed25519 AAAA jo@example.com"], "mode": "Required"}
+    (version,) = yaml.safe_load(set_crd_manifest())["spec"]["versions"]
+    template = version["schema"]["openAPIV3Schema"]["properties"]["spec"]["properties"]["template"]
+    jsonschema.validate(escrow, template["properties"]["spec"]["properties"]["escrow"])
+    assert after(world, escrow=escrow)["escrow"] == escrow
+    assert "escrow" not in after(world, "b")
 
 
 def test_a_tenants_trigger_stands_until_the_template_has_a_new_one(world):

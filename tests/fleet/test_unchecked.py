@@ -121,4 +121,4 @@ async def test_a_guest_that_was_unreachable_before_the_controller_started_is_rep
     await set_port(None)
     await canary.verified(plane.policy, "True")
     await eventually(lambda: metric_is(0))
-    assert await findings() == []
+    assert await findings() == ["NotEscrowed"]  # this controller has no recipient

@@ -33,7 +33,10 @@ def as_csv(report: Report) -> str:
     """The fields of the JSON form. An empty cell is its null."""
     text = io.StringIO()
     writer = csv.writer(text, quoting=csv.QUOTE_ALL)
-    writer.writerow([*(field.encode_name for field in msgspec.structs.fields(Entry)), "messages"])
+    names = {field.name: field.encode_name for field in msgspec.structs.fields(Entry)}
+    names["messages"] = "messages"
+    names["escrowed"] = names.pop("escrowed")  # last, for readers that count columns
+    writer.writerow(names.values())
     for entry in report.apiservers:
         fields = msgspec.structs.asdict(entry) | {
             "encrypted": None if entry.encrypted is None else " ".join(entry.encrypted) or "nothing",
@@ -41,7 +44,7 @@ def as_csv(report: Report) -> str:
             "findings": " ".join(finding.reason for finding in entry.findings),
             "messages": " | ".join(finding.message for finding in entry.findings),
         }
-        writer.writerow(_inert("" if value is None else str(value)) for value in fields.values())
+        writer.writerow(_inert("" if fields[name] is None else str(fields[name])) for name in names)
     return text.getvalue()
 
 

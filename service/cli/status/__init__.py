@@ -37,7 +37,7 @@ from service.reconcilers.encryption.reader import Reader
     "-o",
     "--output",
     type=click.Choice(["wide", "json", "yaml"]),
-    help="Add key age, next due and Verified to a list; or print data, not text.",
+    help="Add key age, next due, Verified and Escrowed to a list; or print data, not text.",
 )
 @cluster_flags
 def command(

@@ -5,11 +5,13 @@ from datetime import datetime
 
 from rich.text import Text
 
+from service.api.meta import Condition
 from service.api.policy import DatastoreStatus, EncryptionPolicy, Progress
 from service.api.policyset import SET_LABEL
 from service.api.workloads import Pod
 from service.cli.common.text import Part, bar, between, duration, key_name, line, section, table
-from service.fleet.standing import hold, holds, key_created, moment, rotated, state
+from service.fleet.standing import hold, holds, key_created, lacks_escrow, moment, rotated, state
+from service.keys import sealing
 from service.workloads.template import REVISION_ANNOTATION
 
 MEANINGS = {
@@ -74,14 +76,14 @@ def fleet(
     policies: Sequence[EncryptionPolicy], now: datetime, *, namespaces: bool, wide: bool = False
 ) -> list[Text]:
     header = ("NAMESPACE", "NAME", "STATE", "PHASE", "KEY", "ROTATED", "WAITING")
-    more = ("KEY AGE", "NEXT DUE", "VERIFIED", "SET")
+    more = ("KEY AGE", "NEXT DUE", "VERIFIED", "SET", "ESCROWED")
     shown = slice(0 if namespaces else 1, None if wide else len(header))
     return table((_fleet_row(policy, now)[shown] for policy in policies), header=(header + more)[shown])
 
 
 def _fleet_row(policy: EncryptionPolicy, now: datetime) -> list[Part]:
     status, progress = policy.status, policy.status.progress
-    verified = status.condition("Verified")
+    verified, escrowed = status.condition("Verified"), status.condition(sealing.CONDITION)
     waiting = f"{progress.resource}:{progress.done}/{progress.total}" if progress else "-"
     stalled = holds(policy, "Stalled")
     return [
@@ -95,7 +97,13 @@ def _fleet_row(policy: EncryptionPolicy, now: datetime) -> list[Part]:
         _relative(status.next_rotation_time, now),
         (verified.status, _VERIFIED_STYLES.get(verified.status, "")) if verified else "-",
         policy.metadata.labels.get(SET_LABEL, "-"),
+        _escrowed(escrowed) if escrowed else "-",
     ]
+
+
+def _escrowed(condition: Condition) -> tuple[str, str]:
+    style = "yellow" if lacks_escrow(condition) else "green" if condition.status == "True" else ""
+    return condition.status, style
 
 
 def _relative(time: str | None, now: datetime) -> str:
@@ -124,6 +132,8 @@ def _upkeep(policy: EncryptionPolicy, now: datetime) -> Iterator[list[Part]]:
         )
         why = "" if verified.status == "True" else f": {verified.message}"
         yield ["Verified", line((verified.status, _VERIFIED_STYLES.get(verified.status, "")), why, passed)]
+    if escrowed := status.condition(sealing.CONDITION):
+        yield ["Escrowed", line(_escrowed(escrowed), f": {escrowed.message}")]
     if maker := policy.metadata.labels.get(SET_LABEL):
         yield ["Set", maker]
 
