@@ -90,6 +90,7 @@ async def _serve(directory: Path, replicas: int, version: str | None) -> None:
             "guest": guest.kubeconfig,
             "logs": sandbox.directory / "logs",
             "env": sandbox.directory / "env",
+            "identity": sandbox.directory / "identity",
             "bin": kubectl.parent,
             "etcd": guest.etcd_url,
             "prefix": guest.etcd_prefix,
@@ -133,7 +134,7 @@ The sandbox is ready. Ctrl-C stops it.
 In another terminal:
 
   source {env}
-  planekeeper run &
+  planekeeper run --escrow-recipient "$(planekeeper keyring keygen -f {identity})" &
   kubectl --kubeconfig {guest} create secret generic hello --from-literal=to=world
 
   # Turn encryption on, then rotate to a KMS key.

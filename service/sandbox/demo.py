@@ -14,6 +14,8 @@ from service.api import crd_manifest
 from service.api.meta import Json
 from service.api.policy import EncryptionPolicy, PolicyStatus
 from service.census.stored import StoredKey, key_of
+from service.keys import age, escrow
+from service.keys.patterns import CANARY_GROUP
 from service.kube.client import JSON_PATCH, decode
 from service.kube.resources import ENCRYPTION_POLICIES
 from service.kube.watch import WatchEvent, watch
@@ -58,6 +60,7 @@ class Tally:
     failed_reads: list[str] = field(default_factory=list)
     wrong_values: list[str] = field(default_factory=list)
     unreadable: list[str] = field(default_factory=list)
+    escrowed: list[StoredKey] = field(default_factory=list)  # what the identity opens of etcd's bytes
 
     def problems(self) -> list[str]:
         found = [
@@ -71,6 +74,8 @@ class Tally:
         ]
         if self.stored != Counter({FINAL_KEY: SECRETS}):
             found.append(f"etcd does not hold exactly {SECRETS} Secrets, all under {FINAL_KEY}")
+        if not self.escrowed:
+            found.append("etcd holds no sealed copy of the generated key")
         if not (self.reads and self.writes):
             found.append("no traffic got through, so nothing was shown")
         return found
@@ -89,9 +94,10 @@ class Demo:
 
     async def run(self, directory: Path) -> Tally:
         self._begin(f"Start etcd, a management cluster and a guest with {REPLICAS} apiservers")
+        identity, recipient = age.new_identity()  # never written to a file
         async with Sandbox.start(directory) as sandbox, task_group() as tasks:
             await sandbox.install_crds([crd_manifest()])
-            tasks.start_soon(_fail_on_exit, _start_controller(sandbox))
+            tasks.start_soon(_fail_on_exit, _start_controller(sandbox, recipient))
             guest = self.guest = await sandbox.create_guest(NAMESPACE, REPLICAS, grace=GRACE_SECONDS)
             self._end()
 
@@ -103,7 +109,7 @@ class Demo:
             async with task_group() as meanwhile:
                 meanwhile.start_soon(traffic.run)
                 meanwhile.start_soon(self._keep_counting, guest)
-                with self._doing("Turn encryption on, with a generated key"):
+                with self._doing("Turn encryption on, with a generated key that is sealed into etcd"):
                     policy = await sandbox.client.create(ENCRYPTION_POLICIES, NAMESPACE, _POLICY)
                     meanwhile.start_soon(self._follow, sandbox, policy["metadata"]["resourceVersion"])
                     await self._until_ready(guest, policy)
@@ -127,6 +133,7 @@ class Demo:
                 traffic.failed_reads,
                 traffic.wrong_values,
                 unreadable,
+                await _escrowed(guest, identity),
             )
 
     def _begin(self, title: str) -> None:
@@ -181,10 +188,18 @@ class Demo:
         await self._count(guest)
 
 
-def _start_controller(sandbox: Sandbox) -> Process:
+async def _escrowed(guest: Guest, identity: str) -> list[StoredKey]:
+    identities = age.identities_in(identity.encode())
+    copies = map(escrow.parse, (await guest.stored(f"{CANARY_GROUP}/escrows")).values())
+    keys = (key for copy in copies for key in escrow.open_keys(copy, identities).keys.values())
+    return [StoredKey(key.provider, key.name) for key in keys]
+
+
+def _start_controller(sandbox: Sandbox, recipient: str) -> Process:
     flags = [
         f"--kubeconfig={sandbox.kubeconfig}",
         "--controllers=encryptionpolicy",
+        f"--escrow-recipient={recipient}",
         "--metrics-bind-address=0",
         "--health-probe-bind-address=0",
     ]

@@ -1,4 +1,5 @@
 import os
+import re
 import signal
 from contextlib import suppress
 from pathlib import Path
@@ -32,6 +33,7 @@ async def test_the_demo_ends_with_every_secret_under_the_kms_key(env, tmp_path):
     assert done.code == 0, done.out + done.err
     for row in (["kms:vault-1", "300"], ["Failed", "reads", "0"], ["Unreadable", "Secrets", "0"]):
         assert row in done.rows
+    assert re.search(r"secretbox:\S+ +opened with the demo's identity", done.out)
     assert "is terminating" in done.out
     assert "\x1b" not in done.out
     assert list(tmp_path.iterdir()) == []

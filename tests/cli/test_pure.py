@@ -46,6 +46,15 @@ def test_text_from_a_cluster_can_neither_style_nor_move_anything():
     assert r"  SweepBlocked   -   [red]x[/red]\x1b[2J\x9b\nReady\u202e" in shown
 
 
+def test_status_says_whether_the_keys_are_escrowed_and_why_not():
+    escrowed = {"type": "Escrowed", "status": "False", "reason": "Forbidden", "message": "it may not"}
+    policy = msgspec.convert(policy_body() | {"status": {"conditions": [escrowed]}}, EncryptionPolicy)
+    shown = [" ".join(line.plain.split()) for line in status_view.detail(policy, [], NOW)]
+    assert "Escrowed False: it may not" in shown
+    listed = status_view.fleet([policy], NOW, namespaces=False, wide=True)
+    assert [line.plain.split()[-1] for line in listed] == ["ESCROWED", "False"]
+
+
 def test_time_left_follows_the_pace_so_far_and_starts_over_with_the_sweep():
     pace = status_view.Pace()
     assert pace.seconds_left(Progress("secrets", 100, 1000), 0) is None
@@ -167,9 +176,10 @@ def test_a_forecast_goes_on_from_wherever_the_keyring_stands(render):
         {"wrong_values": ["a"]},
         {"unreadable": ["a"]},
         {"writes": 0},
+        {"escrowed": []},
     ],
 )
 def test_any_one_flaw_fails_the_demo(flaw):
-    sound = {"stored": Counter({FINAL_KEY: SECRETS}), "reads": 1, "writes": 1}
+    sound = {"stored": Counter({FINAL_KEY: SECRETS}), "reads": 1, "writes": 1, "escrowed": [FINAL_KEY]}
     assert Tally(**sound).problems() == []
     assert len(Tally(**sound | flaw).problems()) == 1

@@ -21,7 +21,8 @@ def command(timeout: float) -> None:
     """Rotate a real control plane's key under live traffic.
 
     It starts etcd and kube-apiservers as local processes, turns encryption on, then rotates to a KMS key.
-    It exits with 1 if a read fails or a Secret is left under another key, and then keeps its logs.
+    It exits with 1 if a read fails, a Secret is left under another key, or etcd lacks the sealed key.
+    It then keeps its logs.
     """
     # The image leaves the sandbox out, so nothing above may import it.
     if find_spec("service.sandbox") is None:

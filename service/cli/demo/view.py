@@ -53,6 +53,7 @@ def summary(tally: Tally) -> list[Text]:
         return f"{len(cases):,}", "bold red" if cases else "bold green"
 
     stored: list[list[Part]] = [[_key(key), f"{count:,}"] for key, count in sorted(tally.stored.items())]
+    escrowed: list[list[Part]] = [[_key(key), "opened with the demo's identity"] for key in tally.escrowed]
     client: list[list[Part]] = [
         ["Writes", f"{tally.writes:,}"],
         ["Reads", f"{tally.reads:,} ({tally.terminating_reads:,} through terminating pods)"],
@@ -64,6 +65,7 @@ def summary(tally: Tally) -> list[Text]:
     ]
     return [
         *section("Secrets by key, read straight from etcd", table(stored, indent=2)),
+        *section("Keys that a backup of that etcd carries, sealed", table(escrowed, indent=2)),
         *section("What the client saw", table([*client, *outcome], indent=2)),
     ]
 
