@@ -170,7 +170,8 @@ def test_a_commands_page_has_each_of_its_flags_and_no_other(name, command):
 
 @pytest.mark.long
 async def test_the_tutorial_works_as_typed(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
+    (checkout := tmp_path / "checkout").mkdir()
+    monkeypatch.chdir(checkout)
     text = page("tutorial.md")
     env = dict(os.environ) | {"PATH": f"{PROGRAMS}{os.pathsep}{os.defpath}"}
     (start,) = re.findall("^planekeeper (sandbox .*)", text, re.M)
@@ -184,4 +185,6 @@ async def test_the_tutorial_works_as_typed(tmp_path, monkeypatch):
     before, after = (row[1] for row in done.rows if row[:1] == ["secrets"] and len(row) == 4)
     assert (before, after.startswith("secretbox:")) == ("plaintext", True)
     assert "d29ybGQ=" in done.out
+    assert ["Escrowed", "True:"] in [row[:2] for row in done.rows]
+    assert list(checkout.iterdir()) == []
     assert "is terminating" in done.out
