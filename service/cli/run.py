@@ -48,10 +48,13 @@ def _controllers(text: str) -> list[str]:
     return names
 
 
-def _recipient(text: str) -> str:
-    if why := age.why_no_recipient(text):
-        raise ValueError(why)
-    return text.strip()
+class _Recipient(click.types.StringParamType):
+    envvar_list_splitter = ","  # an SSH key has spaces
+
+    def convert(self, value: str, param: click.Parameter | None, ctx: click.Context | None) -> str:
+        if why := age.why_no_recipient(value):
+            self.fail(why, param, ctx)
+        return value.strip()
 
 
 def _duration(name: str, default: str, text: str) -> flags.Decorator:
@@ -96,7 +99,7 @@ def _address(name: str, default: str, text: str) -> flags.Decorator:
 @_duration("--key-id-poll-interval", "5m", "How often an idle KMS guest is asked for its key_id.")
 @flag(
     "--escrow-recipient",
-    type=_recipient,
+    type=_Recipient(),
     multiple=True,
     metavar="KEY",
     help="An age or SSH public key to seal a guest's keys to, unless its policy names some. Repeatable.",

@@ -1,8 +1,11 @@
 import pytest
 from click.testing import CliRunner
+from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
+from cryptography.hazmat.primitives.serialization import Encoding, PublicFormat
 
 from service.cli.run import command
 from service.runtime.manager import Settings
+from tests.support.escrow import IDENTITY, RECIPIENT
 
 
 def parse(*args):
@@ -64,3 +67,16 @@ def test_a_bad_value_fails_at_start_with_one_line(args, env, named, tmp_path):
 def test_sets_are_off_unless_asked_for_so_the_default_lease_keeps_its_name():
     assert Settings().lease_name(parse()["controllers"]) == "planekeeper-43783b0a63"
     assert parse("--controllers=encryptionpolicyset")["controllers"] == ["encryptionpolicyset"]
+
+
+def test_the_variable_for_recipients_is_split_at_commas_as_an_ssh_key_has_spaces(monkeypatch):
+    public = Ed25519PrivateKey.generate().public_key().public_bytes(Encoding.OpenSSH, PublicFormat.OpenSSH)
+    recipients = (RECIPIENT, f"{public.decode()} someone@example.com")
+    monkeypatch.setenv("PLANEKEEPER_ESCROW_RECIPIENT", ", ".join(recipients))
+    assert parse()["escrow_recipient"] == recipients
+
+
+def test_an_identity_in_place_of_a_recipient_is_refused_and_not_echoed():
+    result = CliRunner().invoke(command, [f"--escrow-recipient={IDENTITY}"])
+    assert (result.exit_code, "private key" in result.output) == (2, True)
+    assert str(IDENTITY) not in result.output
