@@ -15,7 +15,6 @@ from service.keys import patterns
 from service.kube.client import Client, connect, decode
 from service.kube.discovery import Discovered
 from service.kube.errors import ApiError, CredentialsError, KubeError, ReplyTooLarge
-from service.kube.lines import LineSplitter
 from service.kube.resources import LEASES
 from service.kube.transport import Request
 from service.rotation.actions import AskPods
@@ -27,9 +26,6 @@ from service.workloads.attestation import Attestation, Counters
 
 _READ_TIMEOUT = 3.0
 _SHARING_SECONDS = 0.1
-_MAX_METRICS_BYTES = 32 << 20
-_MAX_METRICS_LINE = 64 << 10
-_MAX_METRICS_LINES = 500_000
 _MAX_SERIES = 2000
 _MAX_SERIES_BYTES = 1 << 20
 _MAX_LEASES = 1000
@@ -120,8 +116,7 @@ async def attest(
                 async with turn:
                     wrote = await canary.write_a_secret(pod)
             counters = Counters() if asked.thorough else None
-            last = attestation.TRANSFORMED if counters else attestation.KEY_ID_STATUS
-            lines = await _metrics(pod, attestation.is_wanted, last, counters)
+            lines = await _metrics(pod, attestation.is_wanted, counters)
             answer = attestation.parse(lines, after_a_write=wrote)
             if counters:
                 answer = replace(answer, reads=counters.reads, failed_reads=counters.failures)
@@ -139,10 +134,10 @@ async def attest(
 async def _serial(pod: Client, turn: anyio.Lock, *, may_fail: bool) -> str:
     """A pod that cannot read its CRDs cannot write one, and its counts are needed all the more."""
     with suppress(*[KubeError] * may_fail), anyio.move_on_after(TIMEOUT if may_fail else None):
-        before = await _metrics(pod, attestation.is_serial, attestation.TRANSFORMED)
+        before = await _metrics(pod, attestation.is_serial)
         async with turn:
             await canary.write_a_serial(pod)
-        after = await _metrics(pod, attestation.is_serial, attestation.TRANSFORMED)
+        after = await _metrics(pod, attestation.is_serial)
         return attestation.serial_used(before, after)
     return ""
 
@@ -208,28 +203,22 @@ async def _leases(server: Client) -> list[IdentityLease]:
 
 
 async def _metrics(
-    pod: Client, is_wanted: Callable[[bytes], bool], last: str, counters: Counters | None = None
+    pod: Client, is_wanted: Callable[[bytes], bool], counters: Counters | None = None
 ) -> list[bytes]:
-    splitter, wanted, size, lines = LineSplitter(_MAX_METRICS_LINE), list[bytes](), 0, 0
+    """It reads to the end, as an apiserver logs errors for a reply that is broken off."""
+    sieve, wanted = attestation.Sieve(), list[bytes]()
+
+    def take(chunk: bytes) -> None:
+        for line in sieve.feed(chunk):
+            if is_wanted(line):
+                wanted.append(line)
+            elif counters:
+                counters.add(line)
+        if len(wanted) > _MAX_SERIES or sum(map(len, wanted)) > _MAX_SERIES_BYTES:
+            raise ReplyTooLarge("its metrics are larger than the limit")
+
     async with pod.transport.open(pod.server, Request("GET", "/metrics", accept="text/plain")) as response:
         async for chunk in response.content.iter_any():
-            past = False
-            for line in splitter.feed(chunk):
-                if past := attestation.is_past(line, last):
-                    break
-                if is_wanted(line):
-                    wanted.append(line)
-                elif counters:
-                    counters.add(line)
-            size, lines = size + len(chunk), lines + chunk.count(b"\n")
-            # Lines cost CPU, and the wanted ones most of all, on the event loop that all guests share.
-            if (
-                size > _MAX_METRICS_BYTES
-                or lines > _MAX_METRICS_LINES
-                or len(wanted) > _MAX_SERIES
-                or sum(map(len, wanted)) > _MAX_SERIES_BYTES
-            ):
-                raise ReplyTooLarge("its metrics are larger than the limit")
-            if past:
-                break
+            take(chunk)
+    take(b"")
     return wanted

@@ -25,11 +25,32 @@ _MESSAGE_LENGTH = 400
 _COUNTERS = (f"{TRANSFORMED}{{".encode(), f"{KEY_ID_TOTAL}{{".encode())
 _LABEL = re.compile(r'(\w+)="((?:[^"\\]|\\.)*)"')
 _KMS_PREFIX = re.compile(r"k8s:enc:kms:v[12]:")
+_SERIES = re.compile(b"\n((?:%s)[^\n]*)" % b"|".join(map(re.escape, (*_WANTED, *_COUNTERS))))
 _MAX_READS = 20_000
+_MAX_LINES, _MAX_LINE = 200_000, 64 << 10
 
 
 class UnreadableMetrics(Exception):
     pass
+
+
+class Sieve:
+    """Picks the series that we read out of a stream of metrics. No limit counts the rest."""
+
+    def __init__(self) -> None:
+        self._rest = b"\n"  # from the last line end on
+        self._count = 0
+
+    def feed(self, chunk: bytes) -> list[bytes]:
+        """The lines that this chunk completes. An empty one ends the stream."""
+        data = self._rest + (chunk or b"\n")
+        end = data.rfind(b"\n")
+        lines: list[bytes] = _SERIES.findall(data, 0, end)
+        self._rest, self._count = data[end : end + _MAX_LINE + 2], self._count + len(lines)
+        # Those lines cost CPU, on the event loop that all guests share.
+        if self._count > _MAX_LINES or any(len(line) > _MAX_LINE for line in lines):
+            raise UnreadableMetrics("its metrics are larger than the limit")
+        return lines
 
 
 class Read(NamedTuple):
@@ -104,11 +125,6 @@ def is_wanted(line: bytes) -> bool:
 
 def is_serial(line: bytes) -> bool:
     return line.startswith(TRANSFORMED.encode()) and b'transformer_prefix="serial-' in line
-
-
-def is_past(line: bytes, family: str) -> bool:
-    """Families come in alphabetical order, so most of the megabyte need not be read."""
-    return line.startswith(b"# HELP ") and line[7:] > family.encode() + b"~"
 
 
 def parse(lines: Iterable[bytes], *, after_a_write: bool = False) -> Attestation:
