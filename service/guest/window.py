@@ -12,7 +12,7 @@ import math
 _START = 4  # only distress takes the window lower
 _SMOOTHING = 0.05
 _MAX_SECONDS = 0.07  # for a request, unless even the quickest takes half as long
-_MAX_WAITING_REQUESTS = 28
+_MAX_WAITING_REQUESTS = 44
 _SLOW_SECONDS = 0.25  # below this, latency is never taken as distress
 _SLOW_FACTOR = 4
 _CREEP = 1.01  # of the baselines, so that a run of large objects is not held to the pace of small ones

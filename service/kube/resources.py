@@ -1,5 +1,6 @@
 """Where each kind of object lives in the API."""
 
+import functools
 from dataclasses import dataclass
 from urllib.parse import quote
 
@@ -33,10 +34,14 @@ class Resource:
 
 
 def join(*segments: str) -> str:
-    for segment in segments:
-        if segment in ("", ".", "..") or "/" in segment:
-            raise KubeError(f"{segment[:80]!r} cannot be the name of a Kubernetes object")
-    return "/" + "/".join(quote(segment, safe="") for segment in segments)
+    return "/" + "/".join(map(_escaped, segments))
+
+
+@functools.lru_cache(maxsize=64)  # in a sweep, all but the last are the same for each object
+def _escaped(segment: str) -> str:
+    if segment in ("", ".", "..") or "/" in segment:
+        raise KubeError(f"{segment[:80]!r} cannot be the name of a Kubernetes object")
+    return quote(segment, safe="")
 
 
 EVENTS = Resource("", "v1", "events", "Event")

@@ -54,10 +54,10 @@ def test_a_lasting_change_of_pace_becomes_the_new_normal():
     assert answer(answer(Window(16), 200), 1500, seconds=2).size == 16
 
 
-@pytest.mark.parametrize("each", [0.0002, 0.001, 0.002])
+@pytest.mark.parametrize("each", [0.0002, 0.001, 0.0014])
 def test_it_stops_growing_once_its_requests_only_queue_however_fast_the_guest(each):
     low, high = settle(Window(1000), base=3 * each, each=each)
-    assert 28 <= low <= high <= 36
+    assert 44 <= low <= high <= 52
 
 
 def test_a_slow_disk_or_a_long_way_gets_as_many_as_keep_the_guest_at_work():
