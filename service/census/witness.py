@@ -104,6 +104,9 @@ def _stale(ring: Keyring, answer: Attestation) -> dict[str, int]:
 def _is_stale(ring: Keyring, read: Read, key_ids: Mapping[str, str]) -> bool:
     if canary.is_ours(read.key):
         return False
+    spared = ring.spares_escrow and patterns.EVERYTHING in ring.resources
+    if spared and not read.key and read.resource in (patterns.ESCROW, ""):
+        return False  # each check reads the sealed copy, which is plaintext by design
     if read.key_id:
         return read.key_id != key_ids.get(read.key, read.key_id)
     # Before Kubernetes 1.34 the resource may not be told.
