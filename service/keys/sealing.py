@@ -62,7 +62,9 @@ def wanted(ring: Keyring, spec: EscrowSpec, found: Copy, *, prunes: bool) -> Cop
         entry, others = ring.entry(pattern), [id_ for id_ in found.resources.get(pattern, ()) if id_ in keys]
         if pattern in ring.resources or others:
             resources[pattern] = tuple(dict.fromkeys([*entry.configured, *entry.leaving, *others]))
-    copy = Copy(keys, resources, ring.guest, ring.home.namespace if ring.home else "", ring.trigger)
+    targets = {pattern: entry.target for pattern, entry in ring.resources.items() if entry.target}
+    namespace = ring.home.namespace if ring.home else ""
+    copy = Copy(keys, resources, ring.guest, namespace, ring.trigger, targets, ring.pending_trigger)
     return found if copy == found else copy
 
 
