@@ -15,7 +15,7 @@ import anyio
 from service.sandbox.waiting import cancelled_by_signal
 from tests.chaos import script
 from tests.chaos.run import Run
-from tests.oracle.oracle import Violation
+from tests.oracle.violation import Violation
 
 
 async def take(run, directory):

@@ -4,7 +4,7 @@ import json
 
 from tests.chaos.world.loop import call
 from tests.oracle import configs, values
-from tests.oracle.oracle import Violation
+from tests.oracle.violation import Violation
 from tests.walks import person
 from tests.walks.steps import blame, people
 from tests.walks.world.manifests import NAME

@@ -5,7 +5,7 @@ from tests.chaos.world.clients import BUSY
 from tests.chaos.world.controller import CHECK_SECONDS
 from tests.chaos.world.loop import call
 from tests.oracle.observation import is_a_test
-from tests.oracle.oracle import Violation
+from tests.oracle.violation import Violation
 from tests.walks import person, settling
 from tests.walks.steps import blame, people
 from tests.walks.world.etcd import CRON_JOBS

@@ -30,6 +30,7 @@ def as_a_policy_status(status, secrets):
         "conditions": [
             {"type": "Ready", "status": condition.get("status", "Unknown")},
             {"type": "Stalled", "status": str(stalled)},
+            *(each for each in status.get("conditions", ()) if each["type"] == "Escrowed"),
         ],
     }
     if not (active := status.get("secretEncryption", {}).get("activeKey")):

@@ -23,6 +23,16 @@ class Server:
 
 
 @dataclass(frozen=True)
+class Escrow:
+    recipients: frozenset[str] = frozenset()  # none, unless it is in force
+    identities: tuple = ()  # of these, and of any former ones
+    opens: Callable[[configs.Provider, bytes], bool] = lambda provider, data: True  # as a server's
+    promoted: Sequence[configs.Provider] = ()  # the keyring's write keys
+    forbidden: bool = False  # the controller lacks the rights to the copy
+    hindered: bool = False  # something else keeps it from writing that
+
+
+@dataclass(frozen=True)
 class Observation:
     time: float
     etcd: Sequence[values.Value]
@@ -33,6 +43,11 @@ class Observation:
     unseen: Collection[str] = ()  # resources that the controller has had no way to know of
     attended: bool = True  # a controller runs, and can write the status
     hindered: bool = False  # something keeps it from making repairs
+    escrow: Escrow = Escrow()
+
+    @property
+    def readers(self):
+        return [*self.servers, *self.upcoming]
 
     @functools.cached_property
     def data(self):

@@ -3,29 +3,26 @@
 1. Every stored value can be decrypted by every apiserver that runs, and by one that would start now.
 2. Every write that a client was told of is there.
 3. What the status claims is true, or is withdrawn within a check's interval.
+4. A snapshot carries its own keys, sealed: see `escrow`.
 
 A test may do harm by its own hand, and says so with `excuse`. That covers only the values and the configs
 that it names. It ends once they have been harmless for a moment, or when the controller has had time to
 repair them.
 """
 
-from tests.oracle import claims, configs
+from tests.oracle import claims, configs, escrow
+from tests.oracle.violation import Violation
 
 IN_FLIGHT_SECONDS = 45  # a reconcile that began before the harm may yet act on what it read
 
 
-class Violation(Exception):
-    def __init__(self, rule, why):
-        super().__init__(f"{rule}: {why}")
-        self.rule = rule
-
-
 class Oracle:
-    def __init__(self, *, claim_seconds, repair_seconds):
+    def __init__(self, *, claim_seconds, repair_seconds, reconcile_seconds=IN_FLIGHT_SECONDS):
+        self.escrow = escrow.Custody(in_flight_seconds=reconcile_seconds)
         self._claim_seconds, self._repair_seconds = claim_seconds, repair_seconds
         self._acknowledged = {}
         self._values, self._configs = {}, {}  # those that are excused, and when each last did harm
-        self._disturbed_at = 0
+        self._disturbed_at = self._unsealed_since = 0
         self._untrue_since = {}
         self._secrets = {}
 
@@ -51,6 +48,7 @@ class Oracle:
 
     def excuse_nothing(self):
         self._values, self._configs = {}, {}
+        self.escrow.excuse_nothing()
 
     def disturbed(self, time):
         """The time for a repair starts again."""
@@ -64,11 +62,12 @@ class Oracle:
         return {secret: name for name, secrets in self._secrets.items() for secret in secrets}
 
     def judge(self, seen):
-        readers = [*seen.servers, *seen.upcoming]
+        readers = seen.readers
         self._learn(readers)
         harm = [(server, value) for server in readers for value in seen.data if not server.reads(value)]
         self._check_harm(seen, harm)
         self._check_writes(seen)
+        self._check_escrow(seen)
         running = (_cannot_read(server, value) for server, value in harm if server in seen.servers)
         self._check_claims(seen, next(running, None))
         self._end_excuses(seen.time, readers, harm)
@@ -97,9 +96,21 @@ class Oracle:
             if stored.get((resource, name), -1) < revision:
                 raise Violation("durable", f"the write of {resource} {name} at revision {revision} is lost")
 
+    def _check_escrow(self, seen):
+        waiting = self.escrow.judge(seen, self._secrets, self._is_foreign)
+        if not waiting or seen.escrow.hindered or not escrow.can_be_stored(seen):
+            self._unsealed_since = seen.time
+        elif seen.time - max(self._unsealed_since, self._disturbed_at) > self._repair_seconds:
+            raise Violation("sealed again", f"after {self._repair_seconds} s, {waiting}")
+
+    def _is_foreign(self, config_or_value):
+        return config_or_value in self._configs or config_or_value in self._values
+
     def _check_claims(self, seen, unreadable):
-        found = claims.untrue(seen, unreadable, self._secrets) if seen.attended else ()
-        untrue = dict(found)
+        untrue = {}
+        if seen.attended:
+            untrue.update(claims.untrue(seen, unreadable, self._secrets))
+            untrue.update(self.escrow.untrue(seen, self._secrets, self._is_foreign))
         self._untrue_since = {claim: self._untrue_since.get(claim, seen.time) for claim in untrue}
         for claim, since in self._untrue_since.items():
             if seen.time - since > self._claim_seconds:

@@ -2,7 +2,7 @@
 
 import itertools
 
-from tests.oracle.oracle import Violation
+from tests.oracle.violation import Violation
 
 _NO_SECRET = bytes(32)  # of a key that only tells a config's serial by its name
 

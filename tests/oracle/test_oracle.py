@@ -8,8 +8,9 @@ import pytest
 
 from tests.oracle import configs, values
 from tests.oracle.observation import Observation, Server
-from tests.oracle.oracle import Oracle, Violation
+from tests.oracle.oracle import Oracle
 from tests.oracle.values import Value
+from tests.oracle.violation import Violation
 
 
 def secret(name):
@@ -61,7 +62,7 @@ def verdict(oracle, *observation, **more):
 
 def test_it_imports_nothing_from_the_service():
     folder = Path(__file__).parent
-    modules = [f"tests.oracle.{file.stem}" for file in folder.glob("*.py") if file != Path(__file__)]
+    modules = [f"tests.oracle.{file.stem}" for file in folder.glob("*.py")]
     code = f"import sys, {', '.join(modules)}; print(*sys.modules)"
     loaded = subprocess.check_output([sys.executable, "-c", code], cwd=folder.parents[1], text=True).split()
     assert "tests.oracle.oracle" in loaded

@@ -91,6 +91,7 @@ def _setup(random):
         encrypted=random.random() < 0.3,
         managed=random.random() < 0.85,
         neighbour=random.random() < 0.12,
+        escrow=random.random() < 0.5,
     )
     if not is_hosted(setup):
         return setup

@@ -28,11 +28,11 @@ def attend(world, plane):
 
 
 def complaints(plane):
-    """The blockers, or else why the guest is not Verified."""
-    unverified = (
-        c for c in plane.status.get("conditions", ()) if c["type"] == "Verified" and c["status"] != "True"
+    """The blockers, or else why the guest is not Verified, or not Escrowed."""
+    conditions = (
+        each for each in plane.status.get("conditions", ()) if each["type"] in ("Verified", "Escrowed")
     )
-    return plane.status.get("blockers") or list(unverified)
+    return plane.status.get("blockers") or [each for each in conditions if each["status"] != "True"]
 
 
 def _set(plane, **fields):
@@ -273,6 +273,7 @@ REMEDIES = {
     "InvalidSpec": _correct_spec,
     "InvalidKey": _correct_spec,
     "ConfigNotExpressible": _put_resources_back,
+    "EscrowUnavailable": lambda world, plane, blocker: _set(plane, escrow=None),
     "KeyRevoked": _leave_a_revoked_key,
     "KeyNameCollision": _choose_another_key,
     "SidecarConflict": _choose_another_key,

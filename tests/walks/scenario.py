@@ -288,6 +288,7 @@ class Scenario:
             pod.stop()
         self.guest.etcd.restore(backup.etcd)
         self.guest.oracle.rolled_back(self.guest.etcd.values.values())
+        self.guest.oracle.escrow.tampered(self.world.time)
         self.guest.oracle.excuse(self.world.time, values=[value.data for value in self.guest.data()])
         return self
 

@@ -10,6 +10,7 @@ from pathlib import Path
 
 import yaml
 
+from tests.walks.world.escrow import NAMED
 from tests.walks.world.kms import NO_PLUGIN, SOCKETS
 from tests.walks.world.rest import merged
 
@@ -35,7 +36,7 @@ WORDS = {
     "keepKeys": _KEYS,
     "revokedKeys": _KEYS,
     "datastore.endpoints": ["http://etcd.one:2379"] * 4 + ["http://etcd.two:2379"],
-    "escrow.recipients": ["age1unusable"],
+    "escrow.recipients": [*NAMED] * 8 + ["age1unusable"],
     "datastore.prefix": ["/registry", "/registry", "/other"],
 }
 # How much more often than its neighbours a field is edited.
@@ -155,7 +156,11 @@ def passes_the_rules(spec):
 
 
 def resolved(value, status):
-    """A key's name is not known when a walk is drawn, so an edit says which one it means."""
+    """A key's name or a recipient is not known when a walk is drawn, so an edit says which one it means."""
+    if isinstance(value, dict) and "recipients" in value:
+        return value | {"recipients": resolved(value["recipients"], status)}
+    if isinstance(value, list) and any(each in [*NAMED] for each in value):
+        return [NAMED.get(each, each) for each in value]
     if not (isinstance(value, list) and any(each in _KEYS for each in value)):
         return value
     keys = {

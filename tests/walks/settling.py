@@ -2,7 +2,7 @@
 
 from tests.oracle import claims
 from tests.oracle.hypershift import is_hosted
-from tests.oracle.oracle import Violation
+from tests.oracle.violation import Violation
 from tests.walks import person
 from tests.walks.steps import blame, hosted, nodes, people
 from tests.walks.world.world import CLAIM_SECONDS, TICK_SECONDS
@@ -32,6 +32,8 @@ async def settle(world, random):
 
 
 def is_done(plane):
+    if plane.guest.oracle.escrow.is_in_force and not claims.is_true(plane.policy, "Escrowed"):
+        return False
     unasked = plane.spec["apiServer"].get("attestation") == "Disabled"
     unasked = unasked or is_hosted(plane.policy)  # it has no Verified
     runs = all(pod.ready for pod in plane.pods)
@@ -44,7 +46,7 @@ def _stop_the_faults(world):
     if not world.controller.alive:
         world.start_controller()
     for plane in world.tenants:
-        plane.guest.reachable = True
+        plane.guest.reachable, plane.guest.refuses_the_copy = True, ""
         plane.guest.oracle.disturbed(world.time)
         blame.fence(plane)
         nodes.start_agents(plane)

@@ -1,6 +1,7 @@
 """Prints what happens in a walk."""
 
-from tests.oracle import configs, values
+from tests.oracle import configs, sealed, values
+from tests.walks.world.escrow import IDENTITIES
 
 
 class Trace:
@@ -17,6 +18,7 @@ class Trace:
             return
         data = sorted(plane.guest.data())
         stored = sorted({f"{value.resource}={values.label(value.data)}" for value in data} - _PLAIN)
+        copy = sealed.keys_in(sealed.stored_copy(plane.guest.etcd.values.values()), (*IDENTITIES.values(),))
         ring = f"{status.ring.phase} {status.ring.serial}" if status.ring else "no keyring"
         actions = [type(each).__name__ for each in decision.actions]
         lines = [
@@ -24,7 +26,7 @@ class Trace:
             *(f"{each.reason}: {each.message}" for each in status.blockers),
             *(f"Event {each.reason}: {each.message}" for each in status.notices),
             f"pods {[_pod(pod) for pod in plane.pods]}, next {[_keys(each) for each in plane.upcoming()]}",
-            f"etcd {stored}",
+            f"etcd {stored}, sealed {[each.key for each in copy]}, Escrowed: {status.escrowed.reason}",
         ]
         if lines != self._last.get(namespace):
             print(f"{world.time:6.0f} " + "\n         ".join(lines))

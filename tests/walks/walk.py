@@ -10,7 +10,7 @@ from typing import NamedTuple
 import anyio
 import pytest
 
-from tests.oracle.oracle import Violation
+from tests.oracle.violation import Violation
 from tests.support.clock import run_virtually
 from tests.walks.steps import Step
 from tests.walks.world import wire

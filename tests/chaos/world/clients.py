@@ -10,7 +10,7 @@ import anyio
 
 from service.kube.errors import KubeError
 from service.kube.resources import CONFIG_MAPS, CRDS, CRON_JOBS, SECRETS, Resource
-from tests.oracle.oracle import Violation
+from tests.oracle.violation import Violation
 from tests.support import eventually
 
 WIDGETS = Resource("example.com", "v1", "widgets", "Widget")

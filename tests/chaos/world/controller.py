@@ -4,7 +4,7 @@ import signal
 from contextlib import contextmanager
 
 from tests.chaos.world.loop import call
-from tests.oracle.oracle import Violation
+from tests.oracle.violation import Violation
 
 CHECK_SECONDS = 10
 _VALUES = {"verifyInterval": f"{CHECK_SECONDS}s", "keyIdPollInterval": f"{CHECK_SECONDS}s"}

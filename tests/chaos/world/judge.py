@@ -3,7 +3,7 @@
 from tests.chaos.world.loop import call
 from tests.oracle import claims, configs, values
 from tests.oracle.observation import Observation, Server, is_a_test
-from tests.oracle.oracle import Violation
+from tests.oracle.violation import Violation
 from tests.walks.world.pods import MISSING
 
 _KEY_ID_SECONDS = 20  # for how long a write shows which key_id its apiserver uses

@@ -5,7 +5,7 @@ apply does nothing. So any part of a walk is a walk, which is what shrinking nee
 the same steps by giving each name its own meaning.
 """
 
-from tests.walks.steps import backups, failures, hosted, kms, nodes, people, time
+from tests.walks.steps import backups, escrow, failures, hosted, kms, nodes, people, time
 from tests.walks.steps.registry import KINDS, Step, draw, draw_a
 
 __all__ = [
@@ -14,6 +14,7 @@ __all__ = [
     "backups",
     "draw",
     "draw_a",
+    "escrow",
     "failures",
     "hosted",
     "kms",

@@ -12,7 +12,7 @@ from tests.walks.world.management import as_manifest, secret
 from tests.walks.world.manifests import MIRROR, NAME, ORDER, POLICY, RELOADED, WORKLOADS
 from tests.walks.world.plane import CONFIG_PREFIX, LAST_APPLIED
 
-_AGO = (0, 1, 2, 3, 4, 6, 9, 1000)
+AGO = (0, 1, 2, 3, 4, 6, 9, 1000)
 _FATES = ("kept", "kept", "kept", "old", "old", "lost")
 
 
@@ -21,7 +21,7 @@ def back_up(world, plane):
     world.back_up(plane, anyway=True)
 
 
-@step(3, ago=_AGO)
+@step(3, ago=AGO)
 def restore_etcd(world, plane, ago):
     """The apiservers are stopped for it."""
     guest = plane.guest
@@ -30,10 +30,11 @@ def restore_etcd(world, plane, ago):
     guest.etcd.restore(plane.backup(ago).etcd)
     world.kms.revive(world.kms.plugins)
     guest.oracle.rolled_back(guest.etcd.values.values())
+    guest.oracle.escrow.tampered(world.time)
     guest.oracle.excuse(world.time, values=[value.data for value in guest.etcd.values.values()])
 
 
-@step(3, ago=_AGO, ring=_FATES, configs=(*_FATES, "added"), workload=_FATES, applied=(False, True))
+@step(3, ago=AGO, ring=_FATES, configs=(*_FATES, "added"), workload=_FATES, applied=(False, True))
 def restore(world, plane, ago, ring, configs, workload, applied):
     """Any of the keyring, the configs and the workload. `applied` leaves kubectl's copy in an annotation."""
     backup = plane.backup(ago)
@@ -54,7 +55,7 @@ def restore(world, plane, ago, ring, configs, workload, applied):
             plane.apply_workload(as_manifest(backup.workload))
 
 
-@step(2, ago=_AGO, number=range(4), suits=has_a_workload)
+@step(2, ago=AGO, number=range(4), suits=has_a_workload)
 def restore_a_missing_secret(world, plane, ago, number):
     """As a tool does that overwrites nothing."""
     old = plane.backup(ago).secrets
@@ -77,7 +78,7 @@ def _damage(world, plane):
     plane.damaged = True
 
 
-@step(0.5, ago=_AGO, restored=(False, True))
+@step(0.5, ago=AGO, restored=(False, True))
 def lose_namespace(world, plane, ago, restored):
     """It is made again, and a backup tool or a person fills it."""
     if plane.kind == "StaticPod":
@@ -92,14 +93,14 @@ def lose_namespace(world, plane, ago, restored):
         people.create_policy(world, plane)
 
 
-@step(ago=_AGO, tenant=(0,))
+@step(ago=AGO, tenant=(0,))
 def import_export(world, plane, ago, tenant):
     source = list(world.planes.values())[tenant]
     if export := source.backups and source.backup(ago).keyring:
         run_import(world, plane, export)
 
 
-@step(ago=_AGO, suits=has_a_neighbour)
+@step(ago=AGO, suits=has_a_neighbour)
 def import_a_neighbours_export(world, plane, ago):
     import_export(world, plane, ago, tenant=1)
 

@@ -15,6 +15,7 @@ def meddling(world, plane):
     yield
     placed = [config for config in plane.upcoming() if config not in before]
     guest.oracle.excuse(world.time, configs=placed)
+    guest.oracle.escrow.disturbed(world.time)
     delivered = plane.delivered
     # Whoever puts a config in place starts its plugins. One that only lies about needs none.
     world.kms.revive(key.endpoint for config in placed for key in configs.every_provider(config))
@@ -44,6 +45,7 @@ def note_what_is_switched_off(plane):
 def bring_into_sight(world, plane):
     guest = plane.guest
     guest.oracle.excuse(world.time, values=[value.data for value in guest.etcd.of(CRON_JOBS)])
+    guest.oracle.escrow.disturbed(world.time)
     guest.out_of_sight.clear()
 
 

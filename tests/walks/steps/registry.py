@@ -57,6 +57,14 @@ def has_a_policy_and_a_workload(setup):
     return not (is_static(setup) or is_hosted(setup))
 
 
+def has_escrow(setup):
+    return setup.escrow
+
+
+def has_escrow_and_a_workload(setup):
+    return has_escrow(setup) and has_a_workload(setup)
+
+
 def has_a_neighbour(setup):
     return setup.neighbour
 

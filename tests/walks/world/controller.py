@@ -103,8 +103,8 @@ class _Cluster(ControlledCluster):
 class _PolicyKind:
     resource, model = ENCRYPTION_POLICIES, EncryptionPolicy
 
-    def subject(self, policy):
-        return subject_of(policy)
+    def subject(self, policy, recipients):
+        return subject_of(policy, recipients)
 
     def status_patch(self, policy, outcome, now):
         wanted = status.project(policy, outcome, now)
@@ -114,9 +114,9 @@ class _PolicyKind:
 class _HostedKind:
     resource, model = HOSTED_CONTROL_PLANES, HostedControlPlane
 
-    def subject(self, plane):
+    def subject(self, plane, recipients):
         managed = plane.metadata.labels.get(MODE_LABEL) == "manage"
-        return managed and Translation(plane, Images("azure", "aws", "ibm", "minter")).subject
+        return managed and Translation(plane, Images("azure", "aws", "ibm", "minter"), recipients).subject
 
     def status_patch(self, plane, outcome, now):
         return hosted_status.merge_patch(plane, outcome, now)
@@ -166,7 +166,7 @@ class Controller:
         plane = world.planes.get(key.namespace)
         kind = _HostedKind() if plane and plane.is_hosted else _PolicyKind()
         policy = await self._client.find(kind.resource, *key, kind.model)
-        subject = policy and kind.subject(policy)
+        subject = policy and kind.subject(policy, world.default_recipients)
         if self._uids.get(key) not in (None, subject and policy.metadata.uid):
             self._forget(key)
         if not subject:

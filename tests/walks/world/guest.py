@@ -1,7 +1,10 @@
 """A guest cluster: its etcd, the processes that use it, its clients, and the oracle that judges it."""
 
-from tests.oracle import configs
+import msgspec
+
+from tests.oracle import configs, values
 from tests.oracle.observation import is_a_test
+from tests.oracle.sealed import RESOURCE as ESCROWS
 from tests.walks.world.apiserver import opens_locally
 from tests.walks.world.etcd import CRDS, CRON_JOBS, WIDGETS, Etcd, sealed, seed_of
 from tests.walks.world.rest import Refusal
@@ -17,6 +20,9 @@ class Guest:
         self.processes = []
         self.reachable = True
         self.sweeping = False
+        self.refuses_the_copy = (
+            ""  # by "admission", by "mutation" of what is written, or for want of "rights"
+        )
         self.safeguarded = (
             True  # the policy has had attestation and the canary ever since it was last at rest
         )
@@ -55,6 +61,8 @@ class Guest:
             self.kms.untried.discard(version)
 
     def store(self, server, resource, name, data, body, *, by_client=False):
+        if resource == ESCROWS and values.is_under(data, "identity"):
+            data = msgspec.json.encode(body)  # the only object that is read from its bytes
         value, seed = self.etcd.put(resource, name, data, body), seed_of(data)
         provider = configs.providers(server.config, resource)[0]
         if seed and not is_a_test(resource):
@@ -62,7 +70,7 @@ class Guest:
         if self.oracle.excuses(server.config) or provider in server.inherited:
             self.oracle.excuse(self.clock.monotonic(), values=[data], disturbs=False)
         is_test = is_a_test(resource) or "planekeeper-canary" in name or "canary.planekeeper" in name
-        if not (by_client or is_test):
+        if not by_client and (resource == ESCROWS or not is_test):
             self.writes.append(f"{resource} {name}")
             if seed and seed.version in self.kms.untried and self.safeguarded and "planekeeper" not in name:
                 self._swept_in_vain.add(data)

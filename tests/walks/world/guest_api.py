@@ -2,11 +2,12 @@
 
 import msgspec
 
+from tests.oracle.sealed import RESOURCE as ESCROWS
 from tests.walks.world import metrics
 from tests.walks.world.etcd import BUILT_IN, CRDS, LEASES
 from tests.walks.world.rest import Refusal, check_preconditions, listing, merged, route, selects
 
-_CLUSTER_WIDE = ("namespaces", CRDS)
+_CLUSTER_WIDE = ("namespaces", CRDS, ESCROWS)
 
 
 def handle(server, request):
@@ -20,17 +21,20 @@ def handle(server, request):
     if path.startswith("/readyz"):
         return _health(server, path)
     if path.endswith("/selfsubjectaccessreviews"):
-        return {"status": {"allowed": True}}
+        asked = msgspec.json.decode(request.body)["spec"].get("resourceAttributes", {}).get("resource")
+        return {"status": {"allowed": asked != "escrows" or server.guest.refuses_the_copy != "rights"}}
     if path.endswith("/apiservices"):
         return listing([], 0)
     if path.count("/") <= (2 if path.startswith("/api/") else 3):
         return _discovery(server, path)
     resource, namespace, name, _ = route(path)
+    if resource == ESCROWS and server.guest.refuses_the_copy == "rights":
+        raise Refusal(403, "forbidden")
     if not server.serves(resource):
         raise Refusal(404)
     server.requested.add(resource)
     if request.method == "POST":
-        body = msgspec.json.decode(request.body)
+        body = _admitted(server, resource, request)
         return _create(server, resource, _qualified(namespace, body["metadata"]["name"]), body)
     if not name:
         return _list(server, resource, namespace, request.query)
@@ -39,6 +43,8 @@ def handle(server, request):
     stale = server.read(value)
     if request.method == "PATCH":
         value = _patch(server, value, msgspec.json.decode(request.body), stale=stale)
+    if request.method == "PUT":
+        value = _replace(server, value, _admitted(server, resource, request))
     reply = _object(server, value)
     if request.method == "DELETE":
         _delete(server, value)
@@ -98,6 +104,23 @@ def _identity_lease(hostname, renewed):
     return {"metadata": metadata, "spec": {"renewTime": str(renewed)}}
 
 
+def _admitted(server, resource, request):
+    body, refusal = msgspec.json.decode(request.body), resource == ESCROWS and server.guest.refuses_the_copy
+    if refusal == "admission":
+        raise Refusal(403, "a webhook denied the request")
+    if refusal == "mutation":  # it keeps the spec as it was
+        return body | {
+            "spec": server.guest.etcd.bodies.get((resource, body["metadata"]["name"]), {}).get("spec", {})
+        }
+    return body
+
+
+def _replace(server, value, body):
+    check_preconditions(_object(server, value)["metadata"], body["metadata"])
+    body = merged(body, {"metadata": {"resourceVersion": None}})
+    return server.guest.store(server, value.resource, value.name, server.encrypt(value.resource), body)
+
+
 def _create(server, resource, name, body):
     data = server.encrypt(resource)  # before it finds that the name is taken
     if (resource, name) in server.guest.etcd.values:
@@ -108,7 +131,7 @@ def _create(server, resource, name, body):
 def _patch(server, value, patch, *, stale):
     old = new = server.guest.etcd.bodies[value.resource, value.name]
     if isinstance(patch, dict):
-        check_preconditions(_object(server, value)["metadata"], patch["metadata"])
+        check_preconditions(_object(server, value)["metadata"], patch.get("metadata", {}))
         new = merged(old, patch)
     elif patch:  # the only JSON patch that is not empty switches a CRD's version on or off
         new = merged(

@@ -98,13 +98,18 @@ class HostedPlane(Plane):
             "delivery": manifests.delivery(self.kind, reloads=False),
             "key": _nearest_key(spec),
             "previousKeysLimit": 0,
-        } | ({"paused": True} if spec.get("paused") else {})
+        } | {name: spec[name] for name in ("paused", "escrow") if spec.get(name)}
+        escrow = spec.get("escrow", {})
         self.guest.safeguarded &= canary != "Disabled"
         old = self._object or {"kind": "HostedControlPlane", "metadata": {"name": POLICY}}
         metadata = old["metadata"] | {
             "labels": {"planekeeper.io/mode": self.extras.get("mode", "manage")},
             "annotations": old["metadata"].get("annotations", {})
-            | {"planekeeper.io/canary": canary or "Auto"},
+            | {
+                "planekeeper.io/canary": canary or "Auto",
+                "planekeeper.io/escrow": escrow.get("mode", "Auto"),
+                "planekeeper.io/escrow-recipients": ",".join(escrow.get("recipients", ())),
+            },
         }
         wanted = {
             "secretEncryption": _encryption(self.spec["key"], self.extras.get("backupKey")),

@@ -8,9 +8,11 @@ from typing import NamedTuple
 import anyio
 
 from tests.oracle import claims, configs, tenancy
-from tests.oracle.observation import Observation
-from tests.oracle.oracle import Oracle, Violation
-from tests.walks.world import guest_api, manifests
+from tests.oracle.observation import Escrow, Observation
+from tests.oracle.oracle import Oracle
+from tests.oracle.violation import Violation
+from tests.walks.world import escrow, guest_api, manifests
+from tests.walks.world.apiserver import opens_locally
 from tests.walks.world.clock import Clock
 from tests.walks.world.controller import CHECK_SECONDS, MANAGEMENT, Controller, Watch
 from tests.walks.world.guest import Guest
@@ -50,6 +52,7 @@ class Setup:
     encrypted: bool = False  # with a config of the user's own, before there is a policy
     managed: bool = True  # the walk starts at rest, and not with the first contact
     neighbour: bool = False  # the second tenant has a policy too, and the two share one slot
+    escrow: bool = False  # the controller has a default recipient
 
 
 class Backup(NamedTuple):
@@ -57,6 +60,7 @@ class Backup(NamedTuple):
     workload: dict | None
     keyring: bytes | None
     etcd: tuple
+    carries_its_keys: bool  # the oracle has found so
 
 
 class World:
@@ -67,6 +71,7 @@ class World:
         self.ambush = None  # how many requests from now, and what happens then
         self.controller = self.tasks = None
         self.log = None
+        self.default_recipients = escrow.DEFAULT if setup.escrow else ()
         self._drawn = 0
         for name in ("one", "two"):
             self._add_tenant(name)
@@ -79,7 +84,10 @@ class World:
         return vars(self) | {"controller": None, "tasks": None}
 
     def _add_tenant(self, name):
-        setup, oracle = self.setup, Oracle(claim_seconds=CLAIM_SECONDS, repair_seconds=REPAIR_SECONDS)
+        setup = self.setup
+        oracle = Oracle(
+            claim_seconds=CLAIM_SECONDS, repair_seconds=REPAIR_SECONDS, reconcile_seconds=TICK_SECONDS / 2
+        )
         guest = self.guests[name] = Guest(name, (1, setup.minor), self.clock, self.kms, oracle)
         kind = "Deployment" if setup.kind not in manifests.WORKLOADS and self.planes else setup.kind
         own_key = manifests.HOSTED_KEY if kind == "HostedControlPlane" else manifests.OWN_KEY
@@ -178,6 +186,8 @@ class World:
 
     async def tick(self, random, *, haste):
         """`haste` is how many things each pod may do in it."""
+        if any(plane.guest.oracle.escrow.is_behind(self.recipients(plane)) for plane in self.tenants):
+            self.judge()
         await anyio.sleep(TICK_SECONDS)
         for plane in self.planes.values():
             plane.guest.sweeping = self.controller.is_sweeping(plane.namespace)
@@ -226,7 +236,10 @@ class World:
         """There is a backup of everything, and an export, from every state of the keyring."""
         last, keyring = plane.backups[-1] if plane.backups else None, plane.keyring
         if anyway or not last or last.keyring != keyring:
-            plane.backups.append(Backup(plane.secrets, plane.workload, keyring, plane.guest.etcd.snapshot()))
+            whole = not anyway and plane.guest.oracle.escrow.is_whole  # only then has it just looked
+            plane.backups.append(
+                Backup(plane.secrets, plane.workload, keyring, plane.guest.etcd.snapshot(), whole)
+            )
 
     # The oracle.
 
@@ -257,7 +270,23 @@ class World:
             unseen=plane.guest.out_of_sight,
             attended=bool(self.controller and self.controller.alive),
             hindered=self._is_hindered(plane),
+            escrow=self._escrow(plane),
         )
+
+    def recipients(self, plane):
+        """None where escrow is not in force."""
+        given = escrow.recipients(plane.spec, self.default_recipients)
+        excused = (
+            plane.guest.refuses_the_copy == "rights"
+            and plane.spec.get("escrow", {}).get("mode") != "Required"
+        )
+        return frozenset() if excused or not given <= escrow.IDENTITIES.keys() else given
+
+    def _escrow(self, plane):
+        recipients, refusal = self.recipients(plane), plane.guest.refuses_the_copy
+        promoted = escrow.promoted(plane.keyring) if recipients else ()
+        identities = tuple(escrow.IDENTITIES.values())
+        return Escrow(recipients, identities, opens_locally, promoted, refusal == "rights", bool(refusal))
 
     def _is_hindered(self, plane):
         """By a fault that lasts, or by a person who has yet to do what status asks."""

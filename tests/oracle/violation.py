@@ -1,0 +1,4 @@
+class Violation(Exception):
+    def __init__(self, rule, why):
+        super().__init__(f"{rule}: {why}")
+        self.rule = rule
