@@ -193,7 +193,7 @@ def _register(manager: Manager, options: SimpleNamespace) -> None:
     if "encryptionpolicy" in options.controllers:
         encryptionpolicy.register(manager, shared)
     if encryptionpolicyset.NAME in options.controllers:
-        encryptionpolicyset.register(manager)
+        encryptionpolicyset.register(manager, sees_keyrings="encryptionpolicy" in options.controllers)
     if "hostedcontrolplane" in options.controllers:
         images = hostedcontrolplane.Images(
             azure=options.azure_kms_image,

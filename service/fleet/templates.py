@@ -20,6 +20,7 @@ from service.fleet.tenants import Tenant
 _VARIABLE = re.compile(r"\$(\$?)\((NAME|NAMESPACE)\)")
 _GROUPS = ("apiServer", "rotation")  # owned field by field. Any other is owned whole, as `key` must be
 _TRIGGER, _PAUSED, _KEPT, _REVOKED = _SHARED = ("rotation.trigger", "paused", "keepKeys", "revokedKeys")
+_HOLDS, _NEW_KEY = "rotation.holdBefore", "ReadOnlyDeploy"
 _TRIGGERS_KEPT = 16
 
 
@@ -33,6 +34,7 @@ class Applied(Model, frozen=True):
     kept: tuple[str, ...] = ()  # those of keepKeys that were not there before
     triggers: tuple[str, ...] = ()  # hashes of the template's, which it has had or is too young to need
     pause: Literal["", "set", "tenant"] = ""  # while the template is paused: who paused the policy
+    repair: str = ""  # the revision that it has had ahead of its wave, and not in full: see `Template.repair`
 
     @staticmethod
     def of(policy: RawPolicy | None) -> "Applied":
@@ -70,6 +72,7 @@ class Template:
         """The fields in which the tenant's policy is not as the template says."""
         assert tenant.policy
         (wanted, _), fields = self._rendered(tenant), _flat(tenant.policy.spec)
+        wanted = _held(wanted) if Applied.of(tenant.policy).repair else wanted
         differing = [name for name in wanted if name not in _SHARED and wanted[name] != fields.get(name)]
         revoked = fields.get(_REVOKED, [])
         for name, there in ((_REVOKED, revoked), (_KEPT, [*fields.get(_KEPT, []), *revoked])):
@@ -78,8 +81,16 @@ class Template:
 
     def write(self, tenant: Tenant, *, ready: bool, put_back: bool) -> Write:
         """`ready` is whether the policy is so now. `put_back` is whether the fleet has had this template."""
+        return self._write(tenant, ready=ready, put_back=put_back, repair=False)
+
+    def repair(self, tenant: Tenant) -> Write:
+        """A policy that puts a keyring's keys in place, and begins with no other until its wave comes."""
+        return self._write(tenant, ready=False, put_back=False, repair=True)
+
+    def _write(self, tenant: Tenant, *, ready: bool, put_back: bool, repair: bool) -> Write:
         policy, last = tenant.policy, Applied.of(tenant.policy)
         wanted, our_labels = self._rendered(tenant)
+        wanted = _held(wanted) if repair else wanted
         ours = {name: value for name, value in wanted.items() if name not in _SHARED}
         fields = _without(_flat(policy.spec), set(last.fields) - {*_SHARED, "key"}) if policy else {}
         fields |= ours | {"apiServer.kind": tenant.kind, "apiServer.name": tenant.key.name}
@@ -87,7 +98,8 @@ class Template:
 
         # To a policy, any change of its trigger is a rotation: going back to an old one too.
         is_new = last.revision and not put_back and self._trigger not in last.triggers
-        if self._trigger and (is_new or not policy):
+        is_owed = not policy or (last.repair and not put_back)
+        if self._trigger and not repair and (is_new or is_owed):
             fields[_TRIGGER] = wanted[_TRIGGER]
             annotations |= {NOW_ANNOTATION: wanted[_TRIGGER]} if self._now and policy else {}
 
@@ -105,7 +117,7 @@ class Template:
         fields = _without(fields, lists) | {name: keys for name, keys in lists.items() if keys}
 
         applied = Applied(
-            self.revision,
+            "" if repair else self.revision,
             last.revision
             if last.revision != self.revision and (ready or not last.fallback)
             else last.fallback,
@@ -114,6 +126,7 @@ class Template:
             tuple(kept),
             self._with_trigger(last.triggers) if last.revision else self.triggers,
             pause,
+            self.revision if repair else "",
         )
         labels = _without(policy.metadata.labels, last.labels) if policy else {}
         return Write(
@@ -147,6 +160,10 @@ class Template:
         if fields["key"].get("kms", {}).get("name") in revoked:
             del fields["key"]  # the tenant has had to choose another
         return fields, labels
+
+
+def _held(fields: Json) -> Json:
+    return fields | {_HOLDS: list(dict.fromkeys([_NEW_KEY, *fields.get(_HOLDS, [])]))}
 
 
 def _hash(text: str) -> str:

@@ -1,6 +1,6 @@
 """Which workloads are a set's to write a policy for."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 
 from service.api.meta import ObjectKey
@@ -14,6 +14,7 @@ class Tenant:
     key: ObjectKey  # the workload's, and so the policy's
     kind: str
     policy: RawPolicy | None
+    has_keyring: bool = False  # told only of a tenant with no policy
 
 
 @dataclass(frozen=True, slots=True)
@@ -28,6 +29,7 @@ def select(
     namespaces: Iterable[Labelled],
     workloads: Mapping[str, Iterable[Labelled]],
     policies: Iterable[RawPolicy],
+    has_keyring: Callable[[str, ObjectKey], bool] = lambda kind, workload: False,
 ) -> Fleet:
     """`workloads` is by kind."""
     labels = {ns.name: ns.metadata.labels for ns in namespaces if not ns.metadata.deletion_timestamp}
@@ -70,5 +72,5 @@ def select(
             message = f"The policy named {key.name} is for {holder}; write one for {kind} {key.name} yourself"
             skipped.append(Remark(*key, NAME_TAKEN, message))
         else:
-            tenants[key] = Tenant(key, kind, None)
+            tenants[key] = Tenant(key, kind, None, has_keyring(kind, key))
     return Fleet(tuple(tenants.values()), tuple(skipped))

@@ -141,6 +141,9 @@ class _Waves:
         wave = self.last.wave if self.last.revision == self.template.revision else None
         if not self.sizes:
             return self._conclude(None)
+        # Its guest may be down for want of its keys, so it waits for no wave and no halt.
+        ahead = [] if waits_for(Work.REPAIR, WAVE) else list(filter(self._needs_repair, self.outdated))
+        self.writes += map(self.template.repair, ahead)
         wave = self._soaking(wave or Wave(1, len(self.sizes), self.sizes[0]))
         if not self._is_halted():
             self.writes += map(self._write, edited)
@@ -148,7 +151,9 @@ class _Waves:
                 wave = self._following(wave)
             # A paused policy would show nothing of the template, so it is nobody's canary.
             queue = sorted(self.outdated, key=lambda tenant: bool(tenant.policy and is_paused(tenant.policy)))
-            self.writes += map(self._write, queue[: max(0, wave.size - len(self.members))])
+            repaired = {tenant.key for tenant in ahead}  # each policy is written once, at the version read
+            due = queue[: max(0, wave.size - len(self.members))]
+            self.writes += (self._write(tenant) for tenant in due if tenant.key not in repaired)
         return self._conclude(wave)
 
     def _place(self, tenant: Tenant, rejection: Rejection | None) -> bool:
@@ -161,7 +166,8 @@ class _Waves:
         elif rejection and rejection.revision == revision:
             self.members.append(_Member(tenant, Health.STALLED, "Rejected", rejection.message))
             if rejection.time + RETRY <= self.now:
-                self.writes.append(self._write(tenant))
+                retry = self.template.repair if self._needs_repair(tenant) else self._write
+                self.writes.append(retry(tenant))
             else:
                 self.wakes.append(rejection.time + RETRY)
         elif policy and edits:
@@ -179,6 +185,13 @@ class _Waves:
         else:
             self.outdated.append(tenant)
         return False
+
+    def _needs_repair(self, tenant: Tenant) -> bool:
+        """Also if the template that it was last tried with has failed it, and there is another now."""
+        if tenant.policy is None:
+            return tenant.has_keyring
+        tried = Applied.of(tenant.policy).repair
+        return tried not in ("", self.template.revision) and health(tenant.policy)[0] is Health.STALLED
 
     def _write(self, tenant: Tenant) -> Write:
         return self.template.write(tenant, ready=_is_ready(tenant), put_back=self.settled)

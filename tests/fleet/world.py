@@ -63,6 +63,7 @@ class World:
         self.others = []
         self.names = [f"t{number:03}" for number in range(size)]
         self.stateful = []
+        self.keyrings = set()
         self.policies = {}
         self.rejections = {}
         self.rejects = lambda write: False
@@ -92,6 +93,7 @@ class World:
             [Labelled(Labels(name)) for name in {*self.names, *self.stateful}],
             {"Deployment": labelled(self.names), "StatefulSet": labelled(self.stateful)},
             self.policies.values(),
+            lambda kind, workload: workload.namespace in self.keyrings,
         )
         return waves.decide(self.owner, templates.Template(self.owner), fleet, self.rejections, self.now)
 

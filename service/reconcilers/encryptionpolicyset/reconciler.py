@@ -16,7 +16,8 @@ from service.fleet.templates import Template, Write
 from service.fleet.waves import Decision, Reason, Rejection
 from service.kube.client import JSON_PATCH, decode
 from service.kube.errors import ApiError, Conflict
-from service.kube.resources import ENCRYPTION_POLICIES, ENCRYPTION_POLICY_SETS, NAMESPACES, WORKLOADS
+from service.kube.resources import ENCRYPTION_POLICIES, ENCRYPTION_POLICY_SETS, NAMESPACES, SECRETS, WORKLOADS
+from service.reconcilers.encryption.store import KEYRING_LABEL, keyring_name
 from service.runtime.controller import Result
 from service.runtime.manager import Manager
 from service.runtime.metrics import Family, Sample
@@ -38,12 +39,13 @@ _SECONDS_PER_POLICY = 0.001  # to let changes gather: each run goes through the 
 log = structlog.get_logger()
 
 
-def register(manager: Manager) -> None:
-    _Reconciler(manager)
+def register(manager: Manager, *, sees_keyrings: bool) -> None:
+    """A release that runs only sets has no right to Secrets, so its tenants all wait for their waves."""
+    _Reconciler(manager, sees_keyrings=sees_keyrings)
 
 
 class _Reconciler:
-    def __init__(self, manager: Manager) -> None:
+    def __init__(self, manager: Manager, *, sees_keyrings: bool) -> None:
         self._manager, self._client = manager, manager.client
         self._ours = manager.shard_informer(ENCRYPTION_POLICY_SETS, EncryptionPolicySet)
         # Of every shard: they decide whose a workload is.
@@ -55,11 +57,17 @@ class _Reconciler:
             for kind, resource in WORKLOADS.items()
             if kind in ("Deployment", "StatefulSet")
         }
+        self._keyrings = (
+            manager.informer(SECRETS, Labelled, labels=f"{KEYRING_LABEL}=true", metadata_only=True)
+            if sees_keyrings
+            else None
+        )
         self._shard_labels = _label_names(manager.settings.label_selector)
         # After a restart, the same write is simply rejected again.
         self._rejections: dict[ObjectKey, dict[ObjectKey, Rejection]] = {}
 
         labelled = [self._namespaces, *self._workloads.values()]
+        labelled += [] if self._keyrings is None else [self._keyrings]
         self._controller = manager.controller(
             NAME, self._reconcile, needs=[self._ours, self._sets, self._policies, *labelled]
         )
@@ -131,11 +139,17 @@ class _Reconciler:
         return Result(requeue_after=_RESYNC_SECONDS, priority=Priority.ROUTINE)
 
     def _decide(self, owner: EncryptionPolicySet, template: Template, policies: list[RawPolicy]) -> Decision:
-        fleet = tenants.select(owner, self._sets, self._namespaces, self._workloads, policies)
+        fleet = tenants.select(
+            owner, self._sets, self._namespaces, self._workloads, policies, self._has_keyring
+        )
         known, present = self._rejections.get(owner.key, {}), {tenant.key for tenant in fleet.tenants}
         rejections = self._rejections[owner.key] = {key: known[key] for key in known.keys() & present}
         watched = self._manager.settings.namespaces
         return waves.decide(owner, template, fleet, rejections, datetime.now(UTC), watched)
+
+    def _has_keyring(self, kind: str, workload: ObjectKey) -> bool:
+        secret = ObjectKey(workload.namespace, keyring_name(kind, workload.name))
+        return self._keyrings is not None and self._keyrings.get(secret) is not None
 
     async def _list_policies(self) -> AsyncIterator[RawPolicy]:
         for namespace in self._manager.settings.namespaces or [""]:
