@@ -71,9 +71,8 @@ def rescue_config(ring: Keyring) -> bytes:
     """A config that reads whatever an import of this export would. Raises `Blocked` if there is none."""
     ring = _reading(ring, ring, ring.phase_since)
     providers = (ring.promoted() if was_about_to_promote(ring) else ring).providers()
-    return config.write(
-        {pattern: keys if PLAINTEXT in keys else (*keys, PLAINTEXT) for pattern, keys in providers.items()}
-    )
+    providers = {p: keys if PLAINTEXT in keys else (*keys, PLAINTEXT) for p, keys in providers.items()}
+    return config.write(providers | ({patterns.ESCROW: (PLAINTEXT,)} if ring.spares_escrow else {}))
 
 
 def was_about_to_promote(ring: Keyring) -> bool:

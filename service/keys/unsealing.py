@@ -21,6 +21,7 @@ from service.keys.revision import SOME_SERIAL, for_rollout
 # One controller renders the configs of every tenant, so a forged copy must not make that slow.
 MAX_KEYS, MAX_RESOURCES, MAX_PAIRS = 64, 128, 1024
 
+_TRIGGER_LENGTH = 253  # as in the CRD
 _EPOCH = datetime.fromtimestamp(0, UTC)
 _RESOURCE = re.compile(r"\*\.\*?|(\*|[a-z0-9][-a-z0-9]*)(\.[a-z0-9][-a-z0-9]*)+|[a-z0-9][-a-z0-9]*")
 
@@ -67,7 +68,7 @@ def unseal(
     active = keys[next((id_ for id_ in writers if id_ != PLAINTEXT.id), PLAINTEXT.id)].base
     trigger = copy.pending_trigger if promoted else copy.trigger
     backup = replace(
-        new_keyring(owner, trigger, now).with_keys([*keys.values(), active], now),
+        new_keyring(owner, trigger[:_TRIGGER_LENGTH], now).with_keys([*keys.values(), active], now),
         resources=resources,
         active=active.id,
         rotated_at=active.created or now,
@@ -96,7 +97,7 @@ def _keys(
             )
         elif id_ in opened.kms:
             name = sealed.name.partition("~")[0]
-            left_out[id_] = f"{sealed}: nothing says where its plugin listens; pass --kms {name}=ENDPOINT"
+            left_out[id_] = f"{sealed}: no spec gives its plugin; pass --kms {name}=ENDPOINT"
         else:
             left_out[id_] = opened.unopened.get(id_, f"{sealed}: it has been altered")
     return keys, left_out

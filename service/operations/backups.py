@@ -1,28 +1,25 @@
-"""Gathers a fleet's keyrings for an export, reads one keyring out of an export, and restores it."""
+"""Gathers a fleet's keyrings for an export, and reads one keyring out of an export."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from datetime import UTC, datetime
 
 import msgspec
 
 from service.api.meta import ObjectKey, Secret
-from service.keys import age, exports, keyring, recovery
+from service.keys import age, exports, keyring
 from service.keys.exports import ExportError, Member
 from service.keys.key import PLAINTEXT, Key, Plugin
-from service.keys.keyring import Home, Keyring, Owner
-from service.kube.errors import Conflict
-from service.kube.resources import SECRETS, WORKLOADS
-from service.operations.errors import BadInput, Impossible, Unanswered
-from service.operations.keyrings import keyring_of, live_guest
-from service.operations.targets import Selection, Target
+from service.keys.keyring import Home, Keyring
+from service.kube.resources import SECRETS
+from service.operations.destinations import Destination
+from service.operations.errors import BadInput, Unanswered
+from service.operations.targets import Selection
 from service.operations.wording import first_few
 from service.reconcilers.encryption.reader import Reader
 from service.reconcilers.encryption.store import DATA_KEY, KEYRING_LABEL, keyring_name
 
 _SHOWN = 10
-_ATTEMPTS = 5
 
 
 @dataclass(frozen=True, slots=True)
@@ -66,6 +63,19 @@ async def gather(reader: Reader, selection: Selection) -> FleetExport:
 
 
 @dataclass(frozen=True, slots=True)
+class Backup:
+    ring: Keyring
+    origin: str  # in words
+    sealed: bool = False  # so a tenant may have written it
+    left_out: tuple[str, ...] = ()  # for each key that could not be had, which one and why
+    witness: str = ""  # the uid of the guest that has just given it
+
+    @property
+    def noun(self) -> str:
+        return "the sealed copy" if self.sealed else "the export"
+
+
+@dataclass(frozen=True, slots=True)
 class Export:
     filename: str
     content: Keyring | list[Member]
@@ -84,6 +94,14 @@ class Export:
         if source and isinstance(content, Keyring):
             raise BadInput(f"{filename} holds one keyring, not a fleet's, so leave out --from")
         return cls(filename, content, source)
+
+    async def backup_for(self, destination: Destination | None) -> Backup:
+        return Backup(self.pick(str(destination.secret) if destination else None), self.filename)
+
+    def members(self) -> list[Member]:
+        if isinstance(self.content, Keyring):
+            raise BadInput(f"{self.filename} holds one keyring, not a fleet's, so give NAME")
+        return self.content
 
     def pick(self, default: str | None = None) -> Keyring:
         if isinstance(self.content, Keyring):
@@ -110,33 +128,6 @@ class Export:
 def with_home(ring: Keyring, namespace: str) -> Keyring:
     """For an export of a keyring whose home no controller has recorded."""
     return msgspec.structs.replace(ring, home=ring.home or Home(namespace))
-
-
-async def restore(
-    reader: Reader, target: Target, backup: Keyring, *, with_revoked: bool = False, force: bool = False
-) -> tuple[Keyring | None, Keyring]:
-    """The keyring before and after. If the controller writes in between, it starts again from that."""
-    owner = None if target.resource.kind in WORKLOADS else Owner(target.resource.kind, target.name)
-    for _ in range(_ATTEMPTS):
-        store = await keyring_of(reader, target)
-        before, now = store.ring, datetime.now(UTC).replace(microsecond=0)
-        guest = before.guest if before else ""
-        if backup.guest and not guest:
-            guest = await live_guest(reader, target)
-        why = recovery.why_foreign(backup, guest, reader.namespace, owner)
-        if why and not force:
-            raise BadInput(f"the export {why}; pass --force if that is meant")
-        after = recovery.restore(before, backup, now, with_revoked=with_revoked, foreign=bool(why))
-        try:
-            if after != before:
-                # The controller stops for good at a keyring that it cannot read.
-                await store.write(keyring.decode(keyring.encode(after)))
-        except keyring.UnreadableKeyring as error:
-            raise Impossible(f"the two keyrings cannot be joined, as {error}") from None
-        except Conflict:
-            continue
-        return before, after
-    raise Unanswered("the keyring keeps changing, so nothing was imported; try again")
 
 
 def keeping(backup: Keyring, names: tuple[str, ...]) -> Keyring:
@@ -174,3 +165,7 @@ def needs(providers: list[Key], backup: Keyring) -> Iterator[str]:
 
 def keys_of(ring: Keyring) -> list[Key]:
     return [key for key in ring.keys.values() if key.id != PLAINTEXT.id]
+
+
+def named(keys: Sequence[Key]) -> str:
+    return ", ".join(str(key.ref) for key in keys)

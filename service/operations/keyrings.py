@@ -1,16 +1,7 @@
 """Finds the keyring that a target stands for."""
 
-from contextlib import suppress
-
-import anyio
-
-from service.api.blockers import Blocked
 from service.api.meta import Object
-from service.guest.access import TIMEOUT
-from service.guest.identity import guest_uid
 from service.keys.keyring import Keyring
-from service.kube.client import connect
-from service.kube.errors import KubeError
 from service.kube.resources import (
     ENCRYPTION_POLICIES,
     HOSTED_CONTROL_PLANES,
@@ -18,7 +9,6 @@ from service.kube.resources import (
 from service.operations.errors import Impossible
 from service.operations.targets import Target
 from service.reconcilers.encryption.reader import Reader
-from service.reconcilers.encryption.sources import guest_of
 from service.reconcilers.encryption.store import KeyringStore
 from service.reconcilers.hostedcontrolplane.subject import API_SERVER
 
@@ -36,19 +26,6 @@ async def workload_of(reader: Reader, target: Target) -> tuple[str, str]:
 
 async def keyring_of(reader: Reader, target: Target) -> KeyringStore:
     return await KeyringStore.read(reader, *await workload_of(reader, target))
-
-
-async def live_guest(reader: Reader, target: Target) -> str:
-    """Its uid. Empty if it does not answer, or the target is a workload, which names no kubeconfig."""
-    if target.resource not in (ENCRYPTION_POLICIES, HOSTED_CONTROL_PLANES):
-        return ""
-    is_policy = target.resource == ENCRYPTION_POLICIES
-    spec = (await target.policy(reader)).spec.api_server if is_policy else API_SERVER
-    with suppress(Blocked, KubeError), anyio.move_on_after(TIMEOUT):
-        guest = await guest_of(reader, spec, container={})  # which only gives the pods' port
-        async with connect(guest.credentials, guest.options) as client:
-            return await guest_uid(client) or ""
-    return ""
 
 
 def required(store: KeyringStore, target: Target) -> Keyring:

@@ -17,7 +17,7 @@ from cryptography.hazmat.primitives import serialization
 from cryptography.hazmat.primitives.asymmetric import ec, ed25519, rsa
 from msgspec.structs import replace
 
-from service.keys import exports, keyring
+from service.keys import age, exports, keyring
 from service.keys.key import Key, Kms, Plugin
 from service.keys.keyring import Entry, Owner, Revoked
 from service.kube.resources import ENCRYPTION_POLICIES, SECRETS
@@ -155,9 +155,12 @@ def ssh_pair(key):
 
 
 def test_each_recipient_opens_an_export_however_the_files_were_saved():
-    age, plain = pyrage.x25519.Identity.generate(), export_of(ACTIVE).encode()
+    mine, plain = pyrage.x25519.Identity.generate(), export_of(ACTIVE).encode()
     pairs = [
-        (f"# created: today\n{pyrage.x25519.Identity.generate()}\n\n{age}\n".encode(), str(age.to_public())),
+        (
+            f"# created: today\n{pyrage.x25519.Identity.generate()}\n\n{mine}\n".encode(),
+            str(mine.to_public()),
+        ),
         ssh_pair(ed25519.Ed25519PrivateKey.generate()),
         ssh_pair(rsa.generate_private_key(65537, 2048)),
     ]
@@ -172,39 +175,39 @@ def test_each_recipient_opens_an_export_however_the_files_were_saved():
 
 
 def test_a_mistake_with_keys_is_named_and_no_key_is_quoted():
-    age, other = pyrage.x25519.Identity.generate(), pyrage.x25519.Identity.generate()
-    sealed = age.seal(export_of(ACTIVE).encode(), [age.to_public()], armor=False)
+    mine, other = pyrage.x25519.Identity.generate(), pyrage.x25519.Identity.generate()
+    sealed = age.seal(export_of(ACTIVE).encode(), [mine.to_public()], armor=False)
     for attempt, words in (
-        (lambda: age.recipient(str(age)), "it is a private key"),
+        (lambda: age.recipient(str(mine)), "it is a private key"),
         (lambda: age.recipient(""), "not an age1"),
         (lambda: age.recipient(ssh_pair(ec.generate_private_key(ec.SECP256R1()))[1]), "not an age1"),
         (lambda: age.recipients_in(b"# nobody\n"), "it holds no key"),
-        (lambda: age.recipients_in(f"{age.to_public()}\n{age}".encode()), "line 2: it is a private key"),
-        (lambda: age.identities_in(str(age)[:-1].encode()), "line 1 is not"),
+        (lambda: age.recipients_in(f"{mine.to_public()}\n{mine}".encode()), "line 2: it is a private key"),
+        (lambda: age.identities_in(str(mine)[:-1].encode()), "line 1 is not"),
         (
             lambda: age.identities_in(ssh_pair(ec.generate_private_key(ec.SECP256R1()))[0]),
             "Ed25519 or RSA",
         ),
         (lambda: exports.decode(sealed), "pass --identity"),
         (lambda: exports.decode(sealed, [other]), "none of these identities"),
-        (lambda: exports.decode(sealed[:-1], [age]), "damaged or cut off"),
+        (lambda: exports.decode(sealed[:-1], [mine]), "damaged or cut off"),
     ):
         with pytest.raises(exports.ExportError, match=words) as caught:
             attempt()
-        assert str(age)[20:40] not in str(caught.value)
+        assert str(mine)[20:40] not in str(caught.value)
 
 
 def test_a_damaged_export_gives_a_keyring_or_our_own_error():
-    rng, age, plain = random.Random(1), pyrage.x25519.Identity.generate(), export_of(ACTIVE).encode()
+    rng, mine, plain = random.Random(1), pyrage.x25519.Identity.generate(), export_of(ACTIVE).encode()
     fleet = exports.encode_fleet([exports.Member("n", "s", "main", msgspec.Raw(plain))])
-    samples = [fleet, *(age.seal(fleet, [age.to_public()], armor=armor) for armor in (False, True))]
+    samples = [fleet, *(age.seal(fleet, [mine.to_public()], armor=armor) for armor in (False, True))]
     refused = 0
     for _ in range(1000):
         data = bytearray(rng.choice(samples))
         at = rng.randrange(len(data))
         data[at : at + rng.choice([0, 1, 1, 9, 9999])] = rng.randbytes(rng.randrange(3))
         try:
-            assert all(member.decode() for member in exports.decode(bytes(data), [age]))
+            assert all(member.decode() for member in exports.decode(bytes(data), [mine]))
         except exports.ExportError:
             refused += 1
     assert refused > 800
@@ -214,8 +217,8 @@ def test_a_damaged_export_gives_a_keyring_or_our_own_error():
 async def test_a_fleet_goes_into_one_encrypted_file_and_comes_back_one_by_one(
     sandbox, namespace, policy_crd, tmp_path
 ):
-    age, file, identity = pyrage.x25519.Identity.generate(), tmp_path / "fleet.age", tmp_path / "key.txt"
-    identity.write_text(f"{age}\n")
+    mine, file, identity = pyrage.x25519.Identity.generate(), tmp_path / "fleet.age", tmp_path / "key.txt"
+    identity.write_text(f"{mine}\n")
     a, b, orphan, broken = homes = [f"{namespace}-{name}" for name in "abcd"]
     secret = keyring_name("Deployment", "kube-apiserver")
     for home in homes:
@@ -229,19 +232,19 @@ async def test_a_fleet_goes_into_one_encrypted_file_and_comes_back_one_by_one(
             )
     await sandbox.client.patch(SECRETS, broken, secret, {"data": {"keyring.json": b"{"}})
     await sandbox.client.patch(SECRETS, b, secret, {"metadata": {"labels": None}})
-    cli, to = Cli(sandbox.kubeconfig), ("-r", age.to_public())
+    cli, to = Cli(sandbox.kubeconfig), ("-r", mine.to_public())
 
     def namespaces(content):
-        return [member.namespace for member in exports.decode(content, [age]) if member.namespace in homes]
+        return [member.namespace for member in exports.decode(content, [mine]) if member.namespace in homes]
 
     done = await cli("keyring", "export", "-A", "-f", file, *to)
     assert (done.code, f"Secret {broken}/{secret} is left out" in done.err) == (1, True)
     assert (namespaces(file.read_bytes()), file.stat().st_mode & 0o777) == ([a, b, orphan], 0o600)
     printed = await cli("keyring", "export", "-A", "-l", namespace, "-f", "-", *to)
     assert namespaces(printed.out.encode()) == [a, b]
-    for flags in (("-f", "-"), ("-f", tmp_path / "x", "-r", ""), ("-f", tmp_path / "x", "-r", age)):
+    for flags in (("-f", "-"), ("-f", tmp_path / "x", "-r", ""), ("-f", tmp_path / "x", "-r", mine)):
         refused = await cli("keyring", "export", "-A", *flags)
-        assert (refused.code, refused.out, str(age) in refused.err) == (2, "", False)
+        assert (refused.code, refused.out, str(mine) in refused.err) == (2, "", False)
 
     await sandbox.client.delete(SECRETS, b, secret)
     source = ("-f", file, "-i", identity)

@@ -18,3 +18,8 @@ async def sealed_names(guest, identity=IDENTITY):
 
 def escrowed(status, reason):
     return any((each["type"], each["reason"]) == ("Escrowed", reason) for each in status["conditions"])
+
+
+def identity_file(folder):
+    (folder / "identity.txt").write_text(f"{IDENTITY}\n")
+    return folder / "identity.txt"

@@ -1,0 +1,123 @@
+"""`planekeeper keyring export`."""
+
+from pathlib import Path
+
+import click
+
+from service.cli.common import files
+from service.cli.common.cluster import ClusterFlags, cluster_flags, target_argument
+from service.cli.common.exits import CommandError, Exit, finish
+from service.cli.common.selection import selection_flags
+from service.cli.common.terminal import Terminal, warn
+from service.cli.keyring.inputs import KINDS, keys_from
+from service.keys import age, exports, keyring
+from service.keys.keyring import Keyring
+from service.operations.backups import gather, keys_of, named, with_home
+from service.operations.keyrings import keyring_of, required
+from service.operations.targets import Selection, Target
+from service.operations.wording import counted
+
+
+def _recipient(text: str) -> age.Recipient:
+    try:
+        return age.recipient(text)
+    except age.BadKey as error:
+        raise ValueError(error) from None
+
+
+@click.command("export")
+@target_argument(*KINDS, required=False)
+@selection_flags(changes=False)
+@click.option(
+    "-f",
+    "--filename",
+    required=True,
+    type=click.Path(),
+    metavar="FILE",
+    help="Made with mode 0600. If encrypted, - prints it.",
+)
+@click.option(
+    "-r",
+    "--recipient",
+    multiple=True,
+    type=_recipient,
+    metavar="KEY",
+    help="Encrypt to this age or SSH public key. Repeatable.",
+)
+@click.option(
+    "-R",
+    "--recipients-file",
+    multiple=True,
+    type=click.Path(),
+    metavar="FILE",
+    help="Encrypt to each key in it. Repeatable.",
+)
+@click.option("-a", "--armor", is_flag=True, help="Write the encrypted file as text.")
+@click.option("--force", is_flag=True, help="Replace the file if it exists.")
+@cluster_flags
+def command(
+    cluster: ClusterFlags,
+    target: Target | None,
+    selection: Selection,
+    filename: str,
+    recipient: tuple[age.Recipient, ...],
+    recipients_file: tuple[str, ...],
+    armor: bool,
+    force: bool,
+) -> None:
+    """Write a keyring, or a fleet's, to a private file. With no recipient, its keys are in the clear."""
+    if not (target or selection):
+        raise click.UsageError("Give NAME, or choose keyrings with -l or -A.")
+    recipients = [*recipient, *keys_from(recipients_file, age.recipients_in, "a list of recipients")]
+    if filename == "-" and not recipients:
+        raise click.UsageError("An export is never printed in the clear; name a file, or pass --recipient.")
+    if armor and not recipients:
+        raise click.UsageError("--armor needs --recipient.")
+
+    def write(content: bytes, what: str) -> None:
+        if recipients:
+            content = age.seal(content, recipients, armor=armor or filename == "-")
+        if len(content) > exports.MAX_BYTES:
+            message = (
+                f"an import takes at most {exports.MAX_BYTES >> 20} MiB; export the fleet in parts, with -l"
+            )
+            raise CommandError(Exit.BAD_INPUT, message)
+        if filename == "-":
+            Terminal().write(content.decode())
+            return
+        files.write_private(Path(filename), content, replace=force)
+        safety = (
+            f", encrypted to {counted(len(recipients), 'recipient')}."
+            if recipients
+            else ". Keep it apart from etcd's backups: it decrypts them."
+        )
+        Terminal().say(f"Wrote {what} to {filename}{safety}")
+
+    async def main() -> Exit:
+        async with cluster.open() as reader:
+            if target:
+                ring = with_home(required(await keyring_of(reader, target), target), reader.namespace)
+                write(keyring.encode(ring), f"{counted(len(keys_of(ring)), 'key')} of {target}")
+                _warn_of_revoked(ring, str(target))
+                return Exit.OK
+            fleet = await gather(reader, selection)
+        for policy in fleet.without_keyring:
+            warn(f"{policy} has no keyring")
+        for problem in fleet.unreadable:
+            Terminal(stderr=True).say(f"Error: {problem}")
+        if not fleet.members:
+            raise CommandError(Exit.NO, "there is no keyring to export, so nothing was written")
+        write(exports.encode_fleet(fleet.members), counted(len(fleet.members), "keyring"))
+        for member in fleet.members:
+            _warn_of_revoked(member.decode(), f"{member.namespace}/{member.owner}")
+        return Exit.NO if fleet.unreadable else Exit.OK
+
+    finish(main)
+
+
+def _warn_of_revoked(ring: Keyring, name: str) -> None:
+    if held := [key for key in keys_of(ring) if key.secret and ring.is_revoked(key)]:
+        warn(
+            f"the export holds the revoked {named(held)}, which {name} still needs. "
+            "Export again once it is Ready."
+        )
