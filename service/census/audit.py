@@ -1,7 +1,7 @@
 """Counts stored values against what is expected of them, with no I/O and in bounded memory."""
 
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from enum import StrEnum
 from typing import NamedTuple
@@ -22,6 +22,7 @@ class AuditClaim(StrEnum):
     EXPECTED = "expected"  # each object is under the expected key
     READABLE = "readable"  # each object is under some key in today's config
     ERASED = "erased"  # nothing is under another key than the expected one, in history and free pages either
+    DECRYPTED = "decrypted"  # each object is opened by a key that was given
 
 
 class Held(StrEnum):
@@ -79,8 +80,13 @@ class Row(NamedTuple):
     key_id: str | None
     place: Place
     values: int
-    ok: bool | None  # whether that is the expected key; None if nothing is expected
+    ok: bool | None  # whether that is the expected key, or they decrypt; None if neither was asked
     held: Held | None
+    why_not: str = ""  # they do not decrypt
+
+
+# From a path and its value: the key that opens it and "", or the key that it needs and why.
+Trial = Callable[[str, bytes], tuple[StoredKey, str]]
 
 
 class Offender(NamedTuple):
@@ -104,7 +110,13 @@ class AuditFindings:
         return [row for row in self.rows if row.place is Place.LIVE]
 
     @property
+    def judged(self) -> bool:
+        return self.expected.judges or self.claim is AuditClaim.DECRYPTED
+
+    @property
     def checked(self) -> int:
+        if self.claim is AuditClaim.DECRYPTED:
+            return sum(row.values for row in self.live if row.key != PLAIN)
         return sum(row.values for row in self.live if self.expected.names(row.resource))
 
     @property
@@ -117,15 +129,21 @@ class AuditFindings:
 
 class Audit:
     def __init__(
-        self, prefix: str, expected: Expected, max_offenders: int, claim: AuditClaim = AuditClaim.EXPECTED
+        self,
+        prefix: str,
+        expected: Expected,
+        max_offenders: int,
+        claim: AuditClaim = AuditClaim.EXPECTED,
+        trial: Trial | None = None,
     ) -> None:
+        self._trial = trial
         self._expected = expected
         self._max_offenders = max_offenders
         self._claim = claim
         named = frozenset(key for key in expected.keys.values() if key.name)
         keys = known_keys(expected.ring) if expected.ring else named
         self._classifier = Classifier(prefix, keys, tuple(expected.keys))
-        self._rows: dict[tuple[Classified, Place], Row] = {}  # each is judged once, and counts no values
+        self._rows: dict[tuple[Classified, Place, str], Row] = {}  # each is judged once, and counts no values
         self._counts: Counter[Row] = Counter()
         self._live: list[Offender] = []
         self._lingering: list[Offender] = []
@@ -140,13 +158,18 @@ class Audit:
             return
         if found.key_id:
             found = found._replace(key_id=found.key_id[:_MAX_KEY_ID])
-        if (found, place) not in self._rows:
+        decrypts, why_not = None, ""
+        if self._trial and place is Place.LIVE and found.key != PLAIN:
+            key, why_not = self._trial(path, value)
+            found, decrypts = found._replace(key=key), not why_not
+        if (found, place, why_not) not in self._rows:
             if len(self._rows) == MAX_ROWS:
                 self._overflowed = True
                 return
-            ok, held = self._expected.allows(*found), self._expected.held(found.resource, found.key)
-            self._rows[found, place] = Row(*found, place, 0, ok, held)
-        row = self._rows[found, place]
+            ok = self._expected.allows(*found) if decrypts is None else decrypts
+            held = self._expected.held(found.resource, found.key)
+            self._rows[found, place, why_not] = Row(*found, place, 0, ok, held, why_not)
+        row = self._rows[found, place, why_not]
         self._counts[row] += 1
         offenders = self._live if place is Place.LIVE else self._lingering
         if offends(row, self._claim) and len(offenders) < self._max_offenders:

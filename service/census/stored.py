@@ -112,15 +112,15 @@ def key_of(value: bytes, known: Iterable[StoredKey] = ()) -> StoredKey:
     provider, version, rest = match[1].decode(), match[2].decode(), value[match.end() :]
     named = sorted((key.name for key in known if key.provider == provider), key=len, reverse=True)
     ours = [name for name in named if rest.startswith(f"{name}:".encode())]
-    for name in itertools.chain(ours, _possible_names(rest)):
+    for name in itertools.chain(ours, possible_names(rest)):
         if _is_ciphertext(provider, version, rest[len(name.encode()) + 1 :]):
             return StoredKey(provider, name)
     # The value is damaged.
-    names = ours or list(_possible_names(rest))
+    names = ours or list(possible_names(rest))
     return StoredKey(provider, names[0]) if names else _UNKNOWN
 
 
-def _possible_names(rest: bytes) -> Iterator[str]:
+def possible_names(rest: bytes) -> Iterator[str]:
     """What stands before each colon. A name comes from YAML, so it is UTF-8."""
     parts = rest.split(b":", _MAX_COLONS)
     with suppress(UnicodeDecodeError):
@@ -151,11 +151,19 @@ def resource_of(path: str, named: Iterable[str] = ()) -> str | None:
 
     A folder from a later Kubernetes is taken for the resource of that name in `named`, if there is one.
     """
-    folder, below, *_ = *path.split("/", 2), ""
+    found = locate(path, named)
+    return found[0] if found else None
+
+
+def locate(path: str, named: Iterable[str] = ()) -> tuple[str, str] | None:
+    """As `resource_of`, and with the rest of the path: NAMESPACE/NAME, or NAME."""
+    folder, _, inside = path.partition("/")
+    below, _, further = inside.partition("/")
     if folder in (*_NOT_RESOURCES, CANARY_GROUP) or not below:
         return None
     if "." in folder:  # a group: custom resources, CRDs and APIServices
-        return f"{below}.{folder}"
-    if known := _FOLDERS.get(folder) or _FOLDERS.get(f"{folder}/{below}"):
-        return known
-    return next((name for name in named if name.partition(".")[0] == folder), f"{folder}.{_UNKNOWN_GROUP}")
+        return f"{below}.{folder}", further
+    if nested := _FOLDERS.get(f"{folder}/{below}"):
+        return nested, further
+    later = (name for name in named if name.partition(".")[0] == folder)
+    return _FOLDERS.get(folder) or next(later, f"{folder}.{_UNKNOWN_GROUP}"), inside

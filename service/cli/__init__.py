@@ -22,6 +22,7 @@ _COMMANDS = {
     "revoke": "Retire a leaked key for good.",
     "report": "List every apiserver, and whether it is within policy.",
     "audit": "Count what etcd holds, by resource and key.",
+    "rescue": "Print objects from an etcd backup.",
     "keyring": "Back up or restore a keyring.",
     "agent": "Keep a control-plane node's config file, for static pods.",
     "completion": "Print the completion script for a shell.",

@@ -1,6 +1,5 @@
 """A gRPC connection to one member of etcd. Reading needs only the part of Range that kine has too."""
 
-import os
 import re
 from collections.abc import AsyncIterator, Iterator
 from contextlib import asynccontextmanager, contextmanager
@@ -8,14 +7,9 @@ from typing import Any
 
 import anyio
 
-# gRPC reads these as it loads. It would write its own lines into our logs, and hook every fork.
-os.environ.setdefault("GRPC_VERBOSITY", "NONE")
-os.environ.setdefault("GRPC_ENABLE_FORK_SUPPORT", "0")
-
-import grpc
-
 from service.etcd import pem
 from service.etcd.messages import METHODS, TYPES
+from service.etcd.rpc import grpc
 from service.etcd.values import (
     Access,
     Compacted,

@@ -46,25 +46,25 @@ _MESSAGES: dict[str, dict[str, tuple[int, str]]] = {
 }
 
 
-def _declare() -> dict[str, Any]:
-    file = descriptor_pb2.FileDescriptorProto(name="etcd.proto", syntax="proto3")
-    for name, fields in _MESSAGES.items():
+def declare(messages: dict[str, dict[str, tuple[int, str]]]) -> dict[str, Any]:
+    file = descriptor_pb2.FileDescriptorProto(name="declared.proto", syntax="proto3")
+    for name, fields in messages.items():
         message = file.message_type.add(name=name)
         for field_name, (number, declared) in fields.items():
             repeated, _, kind = declared.rpartition(" ")
             label = _Field.LABEL_REPEATED if repeated else _Field.LABEL_OPTIONAL
             field = message.field.add(name=field_name, number=number, label=label)
-            if kind in _MESSAGES:
+            if kind in messages:
                 field.type, field.type_name = _Field.TYPE_MESSAGE, f".{kind}"
             else:
                 field.type = _Field.Type.Value(f"TYPE_{kind.upper()}")
     declared_file = descriptor_pool.DescriptorPool().AddSerializedFile(file.SerializeToString())
     return {
-        name: message_factory.GetMessageClass(declared_file.message_types_by_name[name]) for name in _MESSAGES
+        name: message_factory.GetMessageClass(declared_file.message_types_by_name[name]) for name in messages
     }
 
 
-TYPES = _declare()
+TYPES = declare(_MESSAGES)
 
 # By method: its service, its request and its response.
 METHODS = {

@@ -1,5 +1,6 @@
 """Tells whether each value in a snapshot is live, history or a stale copy. No value is kept."""
 
+import os
 from array import array
 from collections import Counter
 from collections.abc import AsyncIterable, Callable, Container, Iterator
@@ -52,7 +53,7 @@ class SnapshotFile:
     """Reads the file twice: first to check all of it, and then for its values. Raises `BadSnapshot`."""
 
     def __init__(self, file: IO[bytes], prefix: str, wanted: Callable[[bytes], bool] = bool) -> None:
-        self._file, self._prefix, self._wanted = file, prefix.encode(), wanted
+        self._file, self._prefix, self._wanted = file, os.fsencode(prefix), wanted
         parser, index, newest = Parser(), _Index(), array("q")
         for record in self._records(parser):
             newest.extend([0] * (record.page + 1 - len(newest)))

@@ -141,7 +141,7 @@ def _write(encoded: bytes, reloads: bool) -> bytes:
         "kind": "EncryptionConfiguration",
         "resources": [{"providers": _providers(s.keys), "resources": s.resources} for s in sections],
     }
-    return yaml.dump(document, Dumper=_Dumper, encoding="utf-8", width=1 << 20)
+    return yaml.dump(document, Dumper=Dumper, encoding="utf-8", width=1 << 20)
 
 
 def _ids(keys: tuple[Key, ...]) -> tuple[str, ...]:
@@ -229,7 +229,7 @@ def _providers(keys: tuple[Key, ...]) -> list[Json]:
     return providers
 
 
-class _Dumper(yaml.SafeDumper):
+class Dumper(yaml.SafeDumper):
     """Not the C one: a config's bytes name its revision, so they must not depend on how PyYAML was built."""
 
 
@@ -239,4 +239,4 @@ def _represent_text(dumper: Any, text: str) -> Any:
     return dumper.represent_scalar("tag:yaml.org,2002:str", text, style='"' if typed else None)
 
 
-_Dumper.add_representer(str, _represent_text)
+Dumper.add_representer(str, _represent_text)

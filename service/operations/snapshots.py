@@ -1,14 +1,15 @@
-"""Opens an etcd snapshot as people keep it, and finds the sealed copies of the keys in it."""
+"""Opens an etcd snapshot as people keep it, and finds the guests in it and their sealed keys."""
 
 import gzip
 import lzma
+import os
 import sys
 import tempfile
 import zipfile
 import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import IO, cast
 
@@ -18,12 +19,13 @@ from service.etcd.values import BadSnapshot, Place
 from service.keys import escrow, patterns
 from service.operations.errors import BadInput, Impossible
 from service.operations.wording import first_few
-from service.reconcilers.encryption.etcd_access import folder
+from service.reconcilers.encryption.etcd_access import DEFAULT_PREFIX, folder
 
 _GZIP, _ZIP = b"\x1f\x8b", b"PK"
 _PIECE_BYTES = 1 << 20
 _SHOWN = 10
 _COPY = f"{patterns.CANARY_GROUP}/{patterns.ESCROW.partition('.')[0]}/{escrow.NAME}"
+_IN_EVERY_GUEST = "namespaces/kube-system"
 
 
 @dataclass(frozen=True, slots=True)
@@ -39,14 +41,22 @@ class Snapshot:
         with _explained(self.name):
             yield SnapshotFile(self.file, prefix, wanted)
 
-    def live(self, wanted: Callable[[bytes], bool]) -> dict[str, bytes]:
-        """By path, what a restore would bring back. It is all held in memory."""
-        with self.reading("/", wanted) as values:
+    def live(self, prefix: str, endings: Sequence[str]) -> dict[str, bytes]:
+        """By path, what a restore would bring back at the paths that end in these ways."""
+        ends = tuple(map(os.fsencode, endings))
+        with self.reading(prefix, lambda path: path.endswith(ends)) as values:
             return {
                 stored.key.decode(errors="replace"): stored.value
                 for place, stored in values
                 if place is Place.LIVE
             }
+
+
+@dataclass(frozen=True, slots=True)
+class StoredGuest:
+    prefix: str
+    values: dict[str, bytes] = field(repr=False)  # those that were asked for, by what follows the prefix
+    copy: escrow.Copy  # with no keys if there is none
 
 
 @contextmanager
@@ -70,19 +80,17 @@ def opened(name: str) -> Iterator[Snapshot]:
 
 def sealed_copies(snapshot: Snapshot, prefix: str | None = None) -> dict[str, escrow.Copy]:
     """By etcd prefix, with a slash at each end. One that is encrypted or makes no sense has no keys."""
-    path = ((folder(prefix) if prefix else "/") + _COPY).encode()
-    found = snapshot.live(lambda each: each == path if prefix else each.endswith(path))
-    return {each.removesuffix(_COPY): escrow.parse(found[each]) for each in sorted(found)}
+    start = folder(prefix or "/")
+    found = snapshot.live(start, [f"/{_COPY}"])
+    paths = sorted(path for path in found if not prefix or path == start + _COPY)
+    return {path.removesuffix(_COPY): escrow.parse(found[path]) for path in paths}
 
 
 def sealed_copy(snapshot: Snapshot, prefix: str | None = None) -> tuple[str, escrow.Copy]:
     """The only one, and its prefix."""
     copies = sealed_copies(snapshot, prefix)
     if len(copies) > 1:
-        raise BadInput(
-            f"{snapshot.name} holds {len(copies)} guests; "
-            f"pick one with --prefix: {first_few(list(copies), _SHOWN)}"
-        )
+        raise _several(snapshot, list(copies))
     for found, copy in copies.items():
         if copy.keys:
             return found, copy
@@ -93,6 +101,31 @@ def sealed_copy(snapshot: Snapshot, prefix: str | None = None) -> tuple[str, esc
     raise Impossible(
         f"{snapshot.name} holds no sealed copy of the keys{f' under {folder(prefix)}' if prefix else ''}; "
         "take them from a snapshot with escrow, or from an export"
+    )
+
+
+def guest_in(snapshot: Snapshot, prefix: str | None, endings: Sequence[str] = ()) -> StoredGuest:
+    """The one under `prefix`, else the only one, with the live values whose paths end in these ways."""
+    marks = (f"/{_IN_EVERY_GUEST}", f"/{_COPY}")
+    start = folder(prefix or "/")
+    found = snapshot.live(start, [*marks, *endings])
+    if not prefix:
+        marked = {path.removesuffix(mark) + "/" for path in found for mark in marks if path.endswith(mark)}
+        outer: list[str] = []
+        for each in sorted(marked):
+            # A tenant can name an object so that its path ends like a mark, but only below its own prefix.
+            if not (outer and each.startswith(outer[-1])):
+                outer.append(each)
+        if len(outer) > 1:
+            raise _several(snapshot, outer)
+        start = outer[0] if outer else folder(DEFAULT_PREFIX)
+    values = {path.removeprefix(start): value for path, value in found.items() if path.startswith(start)}
+    return StoredGuest(start, values, escrow.parse(values.get(_COPY, b"")))
+
+
+def _several(snapshot: Snapshot, prefixes: list[str]) -> BadInput:
+    return BadInput(
+        f"{snapshot.name} holds {len(prefixes)} guests; pick one with --prefix: {first_few(prefixes, _SHOWN)}"
     )
 
 

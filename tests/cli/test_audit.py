@@ -23,7 +23,9 @@ from service.sandbox.network import loopback_range
 from service.sandbox.pki import Authority
 from tests.cli.running import PROGRAMS, Cli
 from tests.support import eventually
+from tests.support.escrow import IDENTITY
 from tests.support.rotation import Policy, config_text, local_provider
+from tests.support.snapshots import COPY, stored_copy, under
 
 NOW = datetime(2026, 1, 1, tzinfo=UTC)
 ACTIVE, RETIRED = Key("secretbox", "active", bytes(32)), Key("aescbc", "old", bytes(32))
@@ -321,16 +323,23 @@ print(resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss, file=sys.stderr)""
 async def test_100_000_objects_are_read_in_under_150_mib(sandbox, tmp_path, report):
     def secret(n):  # the large ones stand together, after the pages have grown to their largest
         size = 1_000_000 if 50_000 <= n < 50_200 else 1024
-        return f"/registry/secrets/default/secret-{n:06}", CURRENT[:28] + os.urandom(size)
+        path = f"/registry/secrets/default/secret-{n:06}"
+        return path, under(ACTIVE, path, os.urandom(size))
 
     with loopback_range() as addresses:
         etcd = await Etcd.start(sandbox.processes, tmp_path, next(addresses))
         try:
             await etcd.put_all(map(secret, range(100_000)))
             await etcd.put_all(map(secret, range(50_000)))
+            await etcd.put(f"/registry/{COPY}", stored_copy(ACTIVE))
             snapshot = await etcd.save_snapshot(tmp_path / "snapshot")
-            for source in (("--endpoints", etcd.url), ("--snapshot", snapshot)):
-                command = (PROGRAMS / "planekeeper", "audit", *source, "--expect=secretbox:active", "-ojson")
+            (tmp_path / "identity").write_text(str(IDENTITY))
+            for source in (
+                ("--endpoints", etcd.url, "--expect=secretbox:active"),
+                ("--snapshot", snapshot, "--expect=secretbox:active"),
+                ("--decrypt", "--snapshot", snapshot, "--identity", tmp_path / "identity"),
+            ):
+                command = (PROGRAMS / "planekeeper", "audit", *source, "-ojson")
                 done = await Cli()("-c", _MEASURE, *command, program=sys.executable)
                 assert (done.json["passed"], done.json["checked"]) == (True, 100_000)
                 report(f"audit {source[0]} of 100,000 objects: {int(done.err) >> 10} MiB")

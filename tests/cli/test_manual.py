@@ -156,12 +156,11 @@ def test_each_command_has_the_flags_that_it_is_shown_with():
             assert flags_in(line) <= flags, line
 
 
-@pytest.mark.parametrize(("name", "command"), [("audit.md", "audit"), ("keyring.md", "keyring")])
-def test_a_commands_page_has_each_of_its_flags_and_no_other(name, command):
-    group = cli.main.get_command(click.Context(cli.main), command)
-    params = [
-        param for each in getattr(group, "commands", {command: group}).values() for param in each.params
-    ]
+@pytest.mark.parametrize(("name", "words"), [("audit.md", "audit rescue"), ("keyring.md", "keyring")])
+def test_a_commands_page_has_each_of_its_flags_and_no_other(name, words):
+    groups = [cli.main.get_command(click.Context(cli.main), word) for word in words.split()]
+    commands = [each for group in groups for each in getattr(group, "commands", {"": group}).values()]
+    params = [param for each in commands for param in each.params]
     options = [set(param.opts) for param in params if isinstance(param, click.Option)]
     shown = flags_in(re.sub("`(age|pytest) .*?`", "", page(name))) | {"--kubeconfig", "--context", "-n"}
     assert shown - set().union(*options) == set()

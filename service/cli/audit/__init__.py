@@ -16,6 +16,7 @@ from service.cli.audit import view
 from service.cli.common import files
 from service.cli.common.cluster import ClusterFlags, cluster_flags, output_flag, target_argument
 from service.cli.common.exits import CommandError, Exit, finish
+from service.cli.common.keys import KeyFlags, key_flags
 from service.cli.common.selection import selection_flags
 from service.cli.common.terminal import Terminal, warn
 from service.etcd.values import Access
@@ -25,6 +26,7 @@ from service.keys.keyring import Phase
 from service.kube.resources import DEPLOYMENTS, HOSTED_CONTROL_PLANES, STATEFUL_SETS
 from service.operations import snapshots
 from service.operations.auditing import sources, verdict
+from service.operations.auditing.decrypting import decrypt_snapshot
 from service.operations.auditing.fleet import audit_fleet
 from service.operations.auditing.sources import AuditEvidence, AuditSubject
 from service.operations.targets import Selection, Target
@@ -108,8 +110,10 @@ class _Connection:
 @click.command("audit")
 @target_argument(HOSTED_CONTROL_PLANES, DEPLOYMENTS, STATEFUL_SETS, required=False)
 @selection_flags(changes=False)
-@click.option("--snapshot", type=click.Path(), metavar="FILE", help="Read this backup, not a running etcd.")
+@click.option("--snapshot", type=click.Path(), metavar="FILE", help="A backup: plain, gzip, zip, or -.")
 @click.option("--erased", is_flag=True, help="Judge a snapshot's history and free pages too.")
+@click.option("--decrypt", is_flag=True, help="Decrypt each object of a snapshot, and trust no key's name.")
+@key_flags
 @click.option("--endpoints", type=_endpoints, metavar="URL,URL", help="Tried in order. Else the policy's.")
 @click.option("--cacert", type=_FILE, help="The CA of etcd's serving certificate.")
 @click.option("--cert", type=_FILE, help="A client certificate.")
@@ -136,6 +140,8 @@ def command(
     selection: Selection,
     snapshot: str | None,
     erased: bool,
+    decrypt: bool,
+    keys: KeyFlags,
     prefix: str | None,
     expect: StoredKey | None,
     key_id: str | None,
@@ -150,6 +156,8 @@ def command(
     With NAME, each object must be under the key that the keyring writes it with or, in a snapshot, under any
     key in today's config. With --expect, no cluster is asked. It exits with 1 if an object is under another
     key, or if it finds nothing to check. -A and -l audit each policy that has spec.datastore.
+
+    With --decrypt, each object must open with a key from --identity, --keyring, --config or --kms.
     """
     fleet = bool(selection)
     mistakes = {
@@ -160,6 +168,10 @@ def command(
         "--resources needs --expect.": resources and not expect,
         "--key-id needs --expect kms:NAME.": key_id is not None and not (expect and expect.provider == "kms"),
         "--snapshot reads a file, so give no flag for a running etcd.": snapshot and any(connection.values()),
+        "--decrypt needs --snapshot, and takes neither NAME nor --expect.": (
+            decrypt and (target or expect or not snapshot)
+        ),
+        "--identity, --keyring, --config and --kms need --decrypt.": keys and not decrypt,
         "--erased needs --snapshot, and NAME or --expect.": erased and not (snapshot and (target or expect)),
         "Give NAME, --endpoints, --snapshot, -A or -l.": not (
             fleet or target or snapshot or connection["endpoints"]
@@ -195,8 +207,14 @@ def command(
             claim = AuditClaim.ERASED if erased else AuditClaim.READABLE if target else AuditClaim.EXPECTED
             # The event loop's handler would keep Ctrl-C waiting until the end of the file.
             signal.signal(signal.SIGINT, signal.default_int_handler)
+            given_keys = keys.read(snapshot)
             with snapshots.opened(snapshot) as file:
-                return _show(sources.read_snapshot(file, subject, max_offenders, claim), output, everything)
+                evidence = (
+                    decrypt_snapshot(file, prefix, given_keys, max_offenders)
+                    if decrypt
+                    else sources.read_snapshot(file, subject, max_offenders, claim)
+                )
+            return _show(evidence, output, everything)
         if not access.endpoints:
             raise CommandError(
                 Exit.BAD_INPUT, f"{target} has no spec.datastore; pass --endpoints or --snapshot"
@@ -213,4 +231,6 @@ def _show(evidence: AuditEvidence, output: str | None, everything: bool) -> Exit
         Terminal().dump(verdict.document(evidence), output)
     else:
         Terminal().show(view.lines(evidence, everything=everything))
+    if evidence.unanswered:
+        return Exit.UNKNOWN
     return Exit.NO if verdict.problem(evidence.findings) else Exit.OK

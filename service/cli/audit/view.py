@@ -22,6 +22,7 @@ _HELD: dict[Held | None, Part] = {
     Held.REVOKED: ("revoked", _RED),
     Held.NOWHERE: ("not in the keyring", _RED),
 }
+_TITLES = {AuditClaim.READABLE: "Not readable with today's config", AuditClaim.DECRYPTED: "Not decrypted"}
 _PLACES = {Place.LIVE: "live", Place.HISTORY: "history", Place.FREE_PAGES: "free pages"}
 
 
@@ -31,15 +32,10 @@ def lines(evidence: AuditEvidence, *, everything: bool) -> list[Text]:
     offenders = table((_offender(path, row, found) for path, row in found.offenders), indent=2)
     if offenders and found.offending > len(offenders):
         offenders.append(line(f"  and {found.offending - len(offenders):,} more"))
-    title = (
-        "Not readable with today's config"
-        if found.claim is AuditClaim.READABLE
-        else "Not under the expected key"
-    )
     return [
         *_objects(found, everything),
         *(_snapshot_sections(found, everything) if evidence.snapshot else ()),
-        *section(title, offenders),
+        *section(_TITLES.get(found.claim, "Not under the expected key"), offenders),
         *([line()] if found.rows else ()),
         *(
             line(f"Not seen: {name}, which the apiserver keeps in another etcd.")
@@ -71,11 +67,13 @@ def _offender(path: str, row: Row, found: AuditFindings) -> list[str]:
 def _conclusion(found: AuditFindings) -> Text:
     if why := problem(found):
         return line(("Failed", _RED), f": {why}.")
-    if not found.expected.judges:
+    if not found.judged:
         return line("Counted only. To check the keys too, name a policy or pass --expect.")
     shown = f"{counted(found.checked, 'object')} under the expected key"
     if found.claim is AuditClaim.READABLE:
         shown = "today's config names every key that this snapshot needs"
+    elif found.claim is AuditClaim.DECRYPTED:
+        shown = f"{counted(found.checked, 'object')} decrypted, and no other needs a key"
     elif found.claim is AuditClaim.ERASED:
         shown += ", and none under another in history or free pages"
     return line(("Passed", "bold green"), f": {shown}.")
@@ -137,6 +135,8 @@ def _remedy(key: StoredKey, held: Held | None) -> str:
 
 
 def _verdict(row: Row, found: AuditFindings) -> Part:
+    if row.why_not:
+        return row.why_not, _RED
     wanted = found.expected.key_for(row.resource)
     if row.ok or not wanted:
         return ("ok", "green") if row.ok else "-"

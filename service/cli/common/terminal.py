@@ -47,9 +47,12 @@ class Terminal:
         else:
             self.write(yaml.safe_dump(json.loads(json.dumps(document)), sort_keys=False))
 
-    def write(self, text: str) -> None:
+    def write(self, content: str | bytes) -> None:
         try:
-            self._stream.write(text)
+            if isinstance(content, bytes):
+                self._stream.buffer.write(content)
+            else:
+                self._stream.write(content)
             self._stream.flush()
         except BrokenPipeError:
             raise

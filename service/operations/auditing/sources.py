@@ -7,7 +7,7 @@ from datetime import UTC, datetime
 from service.api.blockers import Blocked
 from service.api.meta import Json
 from service.api.policy import Datastore, EncryptionPolicy
-from service.census.audit import Audit, AuditClaim, AuditFindings, Expected
+from service.census.audit import Audit, AuditClaim, AuditFindings, Expected, Trial
 from service.etcd.client import connect
 from service.etcd.values import Access, Compacted, EtcdError, InvalidAccess, Refused
 from service.kube.resources import ENCRYPTION_POLICIES, HOSTED_CONTROL_PLANES
@@ -42,6 +42,7 @@ class AuditEvidence:
     endpoint: str | None = None
     snapshot: Json | None = None
     warnings: tuple[str, ...] = ()
+    unanswered: bool = False  # a KMS plugin could not be asked, so a failure may pass
     time: datetime = field(default_factory=lambda: datetime.now(UTC))
 
 
@@ -140,10 +141,14 @@ async def _read_member(access: Access, subject: AuditSubject, max_offenders: int
 
 
 def read_snapshot(
-    snapshot: Snapshot, subject: AuditSubject, max_offenders: int, claim: AuditClaim
+    snapshot: Snapshot,
+    subject: AuditSubject,
+    max_offenders: int,
+    claim: AuditClaim,
+    trial: Trial | None = None,
 ) -> AuditEvidence:
     def under(prefix: str) -> AuditEvidence:
-        audit = Audit(prefix, subject.expected, max_offenders, claim)
+        audit = Audit(prefix, subject.expected, max_offenders, claim, trial)
         with snapshot.reading(prefix) as file:
             for place, stored in file:
                 audit.add(stored.key.decode(errors="replace"), stored.value, place)

@@ -13,6 +13,7 @@ _FAULTS = {
     AuditClaim.EXPECTED: ("object", "not under the expected key"),
     AuditClaim.READABLE: ("object", "that today's config cannot read"),
     AuditClaim.ERASED: ("value", "not under the expected key, history and free pages included"),
+    AuditClaim.DECRYPTED: ("object", "that these keys do not decrypt"),
 }
 
 
@@ -33,9 +34,9 @@ def problem(found: AuditFindings) -> str | None:
 def document(evidence: AuditEvidence) -> Json:
     found, why = evidence.findings, problem(evidence.findings)
     common = {
-        "passed": None if not (why or found.expected.judges) else not why,
+        "passed": None if not (why or found.judged) else not why,
         "problem": why,
-        "claim": found.claim if found.expected.judges else None,
+        "claim": found.claim if found.judged else None,
         "time": timestamp(evidence.time),
         "policy": evidence.subject.identity,
         "endpoint": evidence.endpoint,
@@ -81,6 +82,10 @@ def _key_id(key_id: str | None) -> Json:
     return {"keyId": key_id} if key_id else {}
 
 
+def _why(row: Row) -> Json:
+    return {"why": row.why_not} if row.why_not else {}
+
+
 def _count(row: Row) -> Json:
     return {
         "resource": row.resource,
@@ -88,6 +93,7 @@ def _count(row: Row) -> Json:
         **_key_id(row.key_id),
         "count": row.values,
         "ok": row.ok,
+        **_why(row),
     }
 
 
@@ -95,4 +101,5 @@ def _offender(offender: Offender, found: AuditFindings) -> Json:
     path, row = offender
     wanted = found.expected.key_for(row.resource) or PLAIN
     place = {"place": row.place} if found.claim is AuditClaim.ERASED else {}
-    return {"path": path, "key": row.key.label, **_key_id(row.key_id), "expected": wanted.label, **place}
+    fault = _why(row) or {"expected": wanted.label}
+    return {"path": path, "key": row.key.label, **_key_id(row.key_id), **fault, **place}
