@@ -1,7 +1,6 @@
 """Opens an etcd snapshot as people keep it, and finds the guests in it and their sealed keys."""
 
 import gzip
-import lzma
 import os
 import sys
 import tempfile
@@ -154,6 +153,8 @@ def _database_in(archive: zipfile.ZipFile) -> IO[bytes]:
     for member in archive.infolist():
         if member.flag_bits & 1:
             raise BadSnapshot("it has a password; pipe it from `unzip -p`")
+        if member.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):
+            raise NotImplementedError  # zipfile unpacks the others with no bound on memory
         with archive.open(member) as file:
             if bolt.is_database(file.read(bolt.MAGIC_END)):
                 found.append(member)
@@ -174,7 +175,7 @@ def _explained(name: str) -> Iterator[None]:
         raise BadInput(f"{unusable}: {error}") from None
     except NotImplementedError:
         raise BadInput(f"{unusable}: its kind of zip is not supported; pipe it from `unzip -p`") from None
-    except (EOFError, UnicodeDecodeError, gzip.BadGzipFile, zipfile.BadZipFile, zlib.error, lzma.LZMAError):
+    except (EOFError, UnicodeDecodeError, gzip.BadGzipFile, zipfile.BadZipFile, zlib.error):
         raise BadInput(f"{unusable}: the archive is damaged or cut off") from None
     except OSError as error:
-        raise BadInput(f"cannot read {name}: {error.strerror or 'it is damaged'}") from None
+        raise BadInput(f"cannot read {name}: {error.strerror}") from None

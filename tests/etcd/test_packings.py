@@ -132,6 +132,7 @@ def test_what_cannot_be_used_says_why(plain, give):
         (zipped({"db": plain})[:-20], "damaged or cut off"),
         (zipped({"a": plain, "b": plain}), "2 databases; pipe one from `unzip -p`: a, b"),
         (zipped({"notes": b"none"}), "no etcd database"),
+        (zipped({"db": plain}, zipfile.ZIP_BZIP2), "kind of zip is not supported"),
         (bytes(locked), "has a password"),
         (gzip.compress(gzip.compress(plain)), "packed twice"),
         (tarred(plain), "tar -xOf"),
@@ -154,7 +155,7 @@ def test_an_archive_is_not_unpacked_beyond_what_its_start_allows(plain, give, mo
 
 
 def test_a_damaged_archive_gives_the_same_copies_or_our_own_error(plain, tmp_path):
-    methods = (zipfile.ZIP_DEFLATED, zipfile.ZIP_BZIP2, zipfile.ZIP_LZMA)
+    methods = (zipfile.ZIP_DEFLATED, zipfile.ZIP_STORED)
     packed = [gzip.compress(plain), *(zipped({"é": b"", "db": plain}, method) for method in methods)]
     rng, outcomes = random.Random(1), Counter()
     for _ in range(200):
