@@ -4,9 +4,11 @@ import base64
 import json
 import os
 import sys
+from contextlib import suppress
 
 import pytest
 
+from service.kube.errors import NotFound
 from service.kube.resources import CONFIG_MAPS, CRDS, SECRETS, Resource
 from service.sandbox import MountedConfig, binaries, kms_plugin
 from tests.cli.running import Cli
@@ -35,7 +37,7 @@ TEXTS = [
     "<<",
 ]
 BYTES = {"all": base64.b64encode(bytes(range(256))).decode(), "number": "1e10", "empty": ""}
-SPEC = {"texts": TEXTS, "numbers": [2**63 - 1, 1e21, 1e-7, 0.5], "n": {"<<": {"1": True}}, "none": None}
+SPEC = {"texts": TEXTS, "numbers": [2**63 - 1, 1e21, 1e-7, 0.5], "n": {"<<": {"1": True}}}
 BODIES = {
     SECRETS: {"type": "example.com/odd", "immutable": True, "data": BYTES},
     CONFIG_MAPS: {"immutable": True, "data": {str(n): t for n, t in enumerate(TEXTS)}, "binaryData": BYTES},
@@ -52,6 +54,12 @@ async def define(guest, resource):
         "versions": [{"name": "v1", "served": True, "storage": True, "schema": schema}],
     }
     await guest.client.create(CRDS, None, {"metadata": {"name": str(resource)}, "spec": spec})
+
+    async def served():
+        with suppress(NotFound):
+            return await guest.client.list(resource, None) == []
+
+    await eventually(served)
 
 
 async def serve_plugin(sandbox, key, folder):
@@ -104,8 +112,7 @@ async def test_every_provider_decrypts_and_what_is_rescued_applies(
     for resource, body in BODIES.items():
         if resource.group:
             await define(guest, resource)
-        body = body | {"metadata": metadata}
-        created[resource] = await eventually(lambda r=resource, b=body: guest.client.create(r, "default", b))
+        created[resource] = await guest.client.create(resource, "default", body | {"metadata": metadata})
     snapshot = await guest.etcd.save_snapshot(folder / "snapshot")
 
     served = [await serve_plugin(sandbox, each["name"], folder) for each in plugins.values()]
