@@ -56,6 +56,7 @@ class Reason(StrEnum):
     KEY_NOT_FOUND = "KeyNotFound"
     KEYRING_LOST = "KeyringLost"
     KEYRING_UNREADABLE = "KeyringUnreadable"
+    CONFIG_NOT_OURS = "ConfigNotOurs"
     CONFIG_UNREADABLE = "ConfigUnreadable"
     UNKNOWN_CONFIG = "UnknownConfig"
     CONFIG_NOT_EXPRESSIBLE = "ConfigNotExpressible"

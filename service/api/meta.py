@@ -50,9 +50,28 @@ class FieldManager(Model, frozen=True):
     subresource: str = ""
 
 
+class OwnerReference(Model, frozen=True):
+    api_version: str = ""
+    kind: str = ""
+    name: str = ""
+    controller: bool | None = None
+
+    @property
+    def group(self) -> str:
+        return self.api_version.rpartition("/")[0]
+
+    @property
+    def version(self) -> str:
+        return self.api_version.rpartition("/")[2]
+
+    def __str__(self) -> str:
+        return f"{self.kind} {self.name}"
+
+
 class ManagedMetadata(Metadata, frozen=True):
     creation_timestamp: str = ""
     managed_fields: tuple[FieldManager, ...] = ()
+    owner_references: tuple[OwnerReference, ...] = ()
 
     def last_writer(self, other_than: str) -> str:
         """A write that only removes fields leaves no entry, so one from before ours is not to blame."""

@@ -203,12 +203,18 @@ class NodeAddress(Model, frozen=True):
     address: str
 
 
+class NodeInfo(Model, frozen=True):
+    kubelet_version: str = ""
+    os_image: str = ""
+
+
 class NodeStatus(Model, frozen=True):
     addresses: tuple[NodeAddress, ...] = ()
     conditions: tuple[PodCondition, ...] = ()
+    node_info: NodeInfo = NodeInfo()
 
 
-class ControlPlaneNode(Named, frozen=True):
+class ControlPlaneNode(Object, frozen=True):
     status: NodeStatus = NodeStatus()
 
     @property

@@ -30,6 +30,9 @@ from service.reconcilers.encryption.reader import Reader
 @click.option("--image", metavar="IMAGE", help="The plugin's. Else that of the key before.")
 @click.option("--kms-secret", type=flags.object_name, metavar="NAME", help="The plugin's credentials.")
 @click.option(
+    "--kms-ca", metavar="SECRET[/KEY]", help="Vault's private CA. For kubeadm, a file on the nodes."
+)
+@click.option(
     "-f", "--filename", type=click.Path(), metavar="FILE", help="A policy to print the next key for."
 )
 @click.option("--snippet", is_flag=True, help="Print only the change that the workload's owner needs.")
@@ -40,6 +43,7 @@ def command(
     key: str | None,
     image: str | None,
     kms_secret: str | None,
+    kms_ca: str | None,
     filename: str | None,
     snippet: bool,
     **choices: Any,
@@ -52,7 +56,8 @@ def command(
         raise click.UsageError(
             "With -f only the key changes; for WORKLOAD, --name or the kubeconfig, edit the file."
         )
-    wish = Wish.of(kms, key, image, kms_secret) if kms or key or image or kms_secret else None
+    of_the_key = (kms, key, image, kms_secret, kms_ca)
+    wish = Wish.of(*of_the_key) if any(of_the_key) else None
     given = _policy_in(filename) if filename else None
 
     async def main() -> Exit:

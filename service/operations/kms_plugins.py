@@ -25,6 +25,8 @@ class KnownPlugin:
     socket_form: str = "unix://{}"
     fixed: Flags = field(default_factory=dict)
     image: str = ""  # empty if its makers publish none under a name that works everywhere
+    runs_by_itself: bool = False  # its images keep the program in different places, so name no command
+    ca_flag: str = ""  # for a file with the CA of its KMS
     secret: str = ""  # the default name of the Secret with its credentials; empty if it may need none
     secret_holds: str = ""
     env_prefix: str = ""  # if each flag has a variable too
@@ -87,6 +89,8 @@ PLUGINS = {
             "listen-addr",
             "/opt/azurekms.socket",
             {"healthz-port": 8787, "metrics-addr": 8095},
+            image="mcr.microsoft.com/oss/v2/azure/kms/keyvault:v0.11.0",
+            runs_by_itself=True,
             secret="azure-kms",
             secret_holds="azure.json",
         ),
@@ -101,6 +105,7 @@ PLUGINS = {
             {"health-port": 8080},
             fixed={"force-socket-overwrite": "true"},  # else it cannot start again after a crash
             image="falcosuessgott/vault-kubernetes-kms:v1.4.0",
+            ca_flag="vault-ca-cert",
             secret="vault-kms",
             secret_holds="VAULT_KMS_AUTH_METHOD and that method's variables, such as VAULT_KMS_TOKEN",
             env_prefix="VAULT_KMS_",

@@ -105,7 +105,7 @@ class Host:
 
     @property
     def reads_the_file(self) -> bool:
-        return self._source()[0] == PurePosixPath(self.path)
+        return self.source == PurePosixPath(self.path)
 
     @property
     def miswired(self) -> str:
@@ -113,7 +113,7 @@ class Host:
         spec = self.pod.spec
         if not self.reads_the_file:
             return f"does not read {self.path}"
-        if self._source()[1]:
+        if self.own_mount:
             return f"mounts {self.path} by itself, which never updates, and not its folder"
         if not podspec.reloads(self.container):
             return f"lacks {podspec.RELOAD_FLAG}=true"
@@ -121,16 +121,36 @@ class Host:
             return f"runs as user {user}, and only root may read the file that the agent writes"
         return ""
 
-    def _source(self) -> tuple[PurePosixPath | None, bool]:
-        """The host's file that the flag names, and whether it is a mount of its own."""
+    @property
+    def source(self) -> PurePosixPath | None:
+        """The node's file that the flag names."""
+        path = podspec.flag_value(self.container, podspec.CONFIG_FLAG)
+        return self.on_node(path) if path else None
+
+    @property
+    def own_mount(self) -> Json | None:
+        """The mount of that file, if it is mounted by itself."""
         path = podspec.flag_value(self.container, podspec.CONFIG_FLAG)
         if path and (found := podspec.mount_of(self.container, path)):
-            mount, inside = found
-            alone = PurePosixPath(mount["mountPath"]) == PurePosixPath(path)
-            for volume in self.pod.spec.volumes:
-                if volume["name"] == mount["name"] and "hostPath" in volume:
-                    return PurePosixPath(volume["hostPath"]["path"], inside), alone
-        return None, False
+            return found[0] if PurePosixPath(found[0]["mountPath"]) == PurePosixPath(path) else None
+        return None
+
+    def on_node(self, path: str) -> PurePosixPath | None:
+        """Where a path in the container leads, if that is to the node."""
+        mount, inside = podspec.mount_of(self.container, path) or ({}, "")
+        for volume in self.pod.spec.volumes:
+            if volume["name"] == mount.get("name") and "hostPath" in volume:
+                return PurePosixPath(volume["hostPath"]["path"], inside)
+        return None
+
+    def in_container(self, file: PurePosixPath) -> str | None:
+        """Where the container sees a file of the node's, through a folder that it mounts."""
+        for mount in self.container.get("volumeMounts", []):
+            if (folder := self.on_node(mount["mountPath"])) and folder in file.parents:
+                path = str(mount["mountPath"] / file.relative_to(folder))
+                if self.on_node(path) == file:  # no other mount lies over it
+                    return path
+        return None
 
 
 @dataclass(frozen=True, slots=True)

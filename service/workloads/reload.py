@@ -10,7 +10,7 @@ from service.api.workloads import Pod, Workload
 from service.keys import config
 from service.keys.keyring import Keyring
 from service.keys.revision import FoundConfig, Revision, for_reload, serial_in
-from service.workloads import copies, podspec, rollout
+from service.workloads import copies, owners, podspec, rollout
 from service.workloads.attestation import Attestations, loaded_by
 from service.workloads.delivery import Delivery, Refusal
 from service.workloads.podspec import CONFIG_FLAG, RELOAD_FLAG, SecretFile
@@ -152,10 +152,12 @@ class Reload(Delivery):
         flags = f"flags {CONFIG_FLAG}={mount['mountPath'].rstrip('/')}/{path}"
         if self._config_path() and self._mounts_in_use() and not podspec.reloads(self._container):
             flags = "flag"
+        owner = owners.owner_of(self._workload.metadata)
+        where = f", through {owner} or its owner, as `planekeeper init --snippet` shows" if owner else ""
         return Blocker(
             Reason.NOT_MOUNTED,
             f"{self._workload} does not reload its config from Secret {self._file.secret}; add "
-            f"{'' if whole else volume}the {flags} {RELOAD_FLAG}=true",
+            f"{'' if whole else volume}the {flags} {RELOAD_FLAG}=true{where}",
         )
 
     def _write(self, content: bytes) -> WriteSecret:

@@ -32,7 +32,7 @@ from service.api.workloads import (
     WorkloadSpec,
     WorkloadStatus,
 )
-from service.workloads import podspec
+from service.workloads import installers, podspec
 from service.workloads.replicas import Departure, Watched
 
 NAMESPACE = "kube-system"
@@ -79,9 +79,10 @@ def pods(name: str, nodes: Mapping[str, ControlPlaneNode], mirrors: Mapping[str,
 
     def pod(node: str, address: str) -> Pod:
         mirror = mirrors.get(node)
-        metadata = PodMetadata(f"{name}-{node}", NAMESPACE, uid=f"node/{node}")
+        metadata = mirror.metadata if mirror else PodMetadata(f"{name}-{node}", NAMESPACE, uid=f"node/{node}")
+        annotations = metadata.annotations | installers.marks_of(nodes.get(node))
         return Pod(
-            replace(mirror.metadata, deletion_timestamp=None) if mirror else metadata,
+            replace(metadata, annotations=annotations, deletion_timestamp=None),
             mirror.spec if mirror else PodSpec(node, host_network=True),
             PodStatus("Unknown", message=trouble(node), pod_ip=address if uses[address] == 1 else ""),
         )

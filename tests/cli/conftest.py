@@ -4,6 +4,9 @@ import pytest
 
 from tests.cli.running import Cli
 from tests.support.rotation import Policy
+from tests.walks.scenario import start
+
+__all__ = ["start"]
 
 
 @pytest.fixture

@@ -7,6 +7,7 @@ from service.kube.resources import CONFIG_MAPS, DEPLOYMENTS, NODES, PODS, SECRET
 from service.sandbox import kms
 from service.sandbox.manifests import secret
 from service.sandbox.pki import Authority
+from service.workloads.installers import BY_KUBEADM
 from service.workloads.kubeadm import HOST_PATH
 from service.workloads.podspec import CONFIG_FLAG
 from service.workloads.staticpods import CONTROL_PLANE, MIRROR, NAMESPACE
@@ -130,7 +131,7 @@ async def test_kubeadms_policy_comes_with_its_one_time_change_from_init_and_from
     guest = await make_guest(replicas=1)
     node = {"metadata": {"name": "cp-1", "labels": {CONTROL_PLANE: ""}}}
     container = {"name": "kube-apiserver", "image": "it", "command": ["kube-apiserver"]}
-    metadata = {"name": "kube-apiserver-cp-1", "annotations": {MIRROR: "it"}}
+    metadata = {"name": "kube-apiserver-cp-1", "annotations": {MIRROR: "it", BY_KUBEADM: "it"}}
     await guest.client.create(NODES, None, node)
     await guest.client.create(
         PODS, NAMESPACE, {"metadata": metadata, "spec": {"nodeName": "cp-1", "containers": [container]}}

@@ -1,5 +1,6 @@
 """What `init` prints for each kind of control plane and plugin, with no cluster."""
 
+import dataclasses
 import re
 
 import msgspec
@@ -8,15 +9,17 @@ import yaml
 
 from service.api.meta import ManagedMetadata, Secret
 from service.api.policy import EncryptionPolicy
-from service.api.workloads import PodSpec, Workload
+from service.api.workloads import Pod, PodMetadata, PodSpec, Workload
 from service.operations import kms_plugins
-from service.operations.drafting import draft, planes
+from service.operations.drafting import discovery, draft, planes
 from service.operations.drafting.keys import Wish
 from service.operations.errors import BadInput, Impossible
 from service.operations.policy_file import policies_in
 from service.operations.preflight import plugins
 from service.sandbox.kms import plugin_settings
 from service.sandbox.pki import Authority
+from service.workloads import podspec
+from service.workloads.installers import BY_KUBEADM
 from service.workloads.podspec import CONFIG_FLAG, RELOAD_FLAG, SecretFile
 from tests.support.controller import ROOT
 from tests.support.rotation import config_text
@@ -51,7 +54,9 @@ def plane_of(shape, volumes=(), **more):
 
 
 def found_in(plane, file=None, content=None):
-    return draft.Discovered(plane, plane.workload.spec.template.spec.containers[0], {}, file, content, None)
+    spec = plane.workload.spec.template.spec
+    pod = Pod(PodMetadata("it", annotations={BY_KUBEADM: "it"}), spec)
+    return draft.Discovered(plane, spec.containers[0], {}, file, content, None, pods=[pod])
 
 
 def wish(kind, number=1, image="plugin:v1", secret=None):
@@ -214,3 +219,110 @@ def test_new_credentials_replace_the_old_secret_and_nothing_else(kind):
     key = spec_of(draft.following(old, found_in(plane), wish(kind, 2, secret="new"), "").policy).key.kms
     assert plugins.secrets_needed(key) == {"new"}
     assert settings in key.sidecars[0]["envFrom"]
+
+
+def sidecar_for(plane, wished):
+    return spec_of(first(plane, wished).policy).key.kms.sidecars[0]
+
+
+@pytest.mark.parametrize("kind", KEYS)
+def test_a_plugin_has_resources_and_the_restricted_profile(kind):
+    sidecar = sidecar_for(plane_of("plain"), wish(kind))
+    assert [list(sidecar["resources"][part]) for part in ("requests", "limits")] == [["cpu", "memory"]] * 2
+    assert sidecar["securityContext"] == {
+        "allowPrivilegeEscalation": False,
+        "capabilities": {"drop": ["ALL"]},
+        "readOnlyRootFilesystem": True,
+        "seccompProfile": {"type": "RuntimeDefault"},
+        "runAsNonRoot": True,
+        "runAsUser": 65532,
+    }
+
+
+@pytest.mark.parametrize(
+    ("shape", "of_pod", "of_container", "admitted", "user"),
+    [
+        ("plain", {"runAsUser": 7}, {}, None, 7),
+        ("plain", {"runAsUser": 7}, {"runAsUser": 8}, None, 8),
+        ("plain", {}, {"capabilities": {"drop": ["ALL"]}}, None, 0),  # such a root opens only its own sockets
+        ("plain", {}, {"capabilities": {"drop": ["ALL"], "add": ["DAC_OVERRIDE"]}}, None, 65532),
+        ("plain", {"runAsNonRoot": True}, {}, None, None),
+        ("plain", {}, {}, 1000650000, None),
+        ("k0smotron", {}, {}, None, 101),
+        ("k0smotron", {"runAsUser": 7}, {}, None, 7),
+    ],
+)
+def test_the_apiserver_can_open_the_plugins_socket(shape, of_pod, of_container, admitted, user):
+    plane = plane_of(shape, securityContext=of_container)
+    spec = plane.workload.spec.template.spec
+    msgspec.structs.force_setattr(spec, "security_context", of_pod)
+    pods = [Pod(PodMetadata("it"), PodSpec(security_context={"runAsUser": admitted}))]
+    found = dataclasses.replace(found_in(plane), pods=pods)
+    text = draft.first(found, "main", {"secretName": "admin"}, wish("vault")).text()
+    assert re.findall(r"runAsUser: (\d+)", text) == ([] if user is None else [str(user)])
+    assert f"runAsNonRoot: {str(user != 0).lower()}" in text
+
+
+def test_azures_plugin_is_its_public_image_with_its_own_entry_point():
+    sidecar = sidecar_for(plane_of("plain"), wish("azure", image=None))
+    assert (sidecar["image"].startswith("mcr.microsoft.com/"), "command" in sidecar) == (True, False)
+
+
+def vault(number, ca):
+    return Wish.of(None, KEYS["vault"].format(number), None, None, ca)
+
+
+def ca_of(sidecar, volumes):
+    path = kms_plugins.flags_of(sidecar)["vault-ca-cert"]
+    return podspec.files_at(PodSpec(volumes=list(volumes)), sidecar, path)
+
+
+def test_vaults_ca_is_mounted_carries_over_and_can_be_replaced():
+    plane = plane_of("plain")
+    policy = first(plane, vault(1, "first")).policy
+    for number, given, file in ((2, None, ("first", "ca.crt")), (3, "next/root.pem", ("next", "root.pem"))):
+        policy = draft.following(policy, found_in(plane), vault(number, given), "").policy
+        key = spec_of(policy).key.kms
+        assert ca_of(key.sidecars[0], key.volumes) == [SecretFile(*file)]
+        assert plugins.secrets_needed(key) == {"vault-kms", file[0]}
+
+
+def test_in_reload_the_ca_carries_over_from_the_plugin_that_runs():
+    def change_in(made):
+        deployment = yaml.safe_load(made.snippet_text())["spec"]["controlPlane"]["deployment"]
+        return deployment["additionalInitContainers"][0], deployment["additionalVolumes"]
+
+    made = first(plane_of("Kamaji"), vault(1, "private"))
+    sidecar, volumes = change_in(made)
+    plane = plane_of("Kamaji", volumes)
+    plane.workload.spec.template.spec.init_containers.append(sidecar)
+    following = draft.following(made.policy, found_in(plane), vault(2, None), "")
+    assert ca_of(*change_in(following)) == [SecretFile("private", "ca.crt")]
+
+
+@pytest.mark.parametrize(
+    ("shape", "key", "ca"),
+    [
+        ("plain", KEYS["aws"].format(1), "ca"),
+        ("plain", "http://vault/v1/transit/keys/a", "ca"),
+        ("plain", KEYS["vault"].format(1), "Not a name"),
+        ("plain", KEYS["vault"].format(1), "ca/.."),
+        ("plain", KEYS["vault"].format(1), "/etc/ca.pem"),
+        ("kubeadm", KEYS["vault"].format(1), "ca"),
+    ],
+)
+def test_a_ca_that_could_not_be_used_is_refused(shape, key, ca):
+    with pytest.raises(BadInput, match=r"^--kms-ca"):
+        first(plane_of(shape), Wish.of(None, key, "it", None, ca))
+
+
+def test_no_policy_is_printed_for_a_revoked_key_or_a_guest_that_is_too_old_for_kms():
+    plane = plane_of("k0smotron")
+    policy = first(plane).policy
+    policy["spec"]["revokedKeys"] = [wish("aws").name]
+    with pytest.raises(BadInput, match="revoked"):
+        draft.following(policy, found_in(plane), wish("aws"), "")
+    version = discovery._version({"image": "quay.io/k0sproject/k0s:v1.27.9-k0s.0"})
+    with pytest.raises(Impossible, match=r"runs Kubernetes 1\.27"):
+        draft.following(policy, dataclasses.replace(found_in(plane), version=version), wish("vault"), "")
+    assert discovery._version({"image": "example.com/my-apiserver:v1.2.0"}) is None

@@ -50,7 +50,7 @@ async def test_plan_writes_nothing_to_either_cluster(plan, sandbox, guest):
         assert "write secrets as kms:vault-1" in text
     # The controller would create this Secret at once.
     code, text = await plan(delivery={"mode": "Reload", "reload": {"secretName": "enc"}})
-    assert code == 1
+    assert code == 0, text
     assert "NotMounted" in text
     assert await everything() == before
 

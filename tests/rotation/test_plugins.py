@@ -1,17 +1,10 @@
 """A KMS key's trial, and what becomes of one whose settings or key_id change, or whose plugin is refused."""
 
-from types import SimpleNamespace
-
-import msgspec
 import pytest
 
-from service.api.policy import EncryptionPolicy
-from service.kube.client import connect
-from service.operations.preflight.checks import examine
-from service.operations.preflight.plan import Plan
 from tests.oracle import configs
+from tests.support.commands import planned
 from tests.walks.scenario import GENERATED, IDLE, PROMOTE, READ_ONLY, kms, own
-from tests.walks.world.controller import MANAGEMENT
 from tests.walks.world.world import Setup
 
 A = kms("a")
@@ -23,18 +16,6 @@ def with_sidecar(**fields):
 
 def socket_in_force(it):
     return configs.providers(it.config, "secrets")[0].endpoint
-
-
-def planned(it):
-    """What `planekeeper plan` says of the policy as it stands."""
-
-    async def examined():
-        async with connect(SimpleNamespace(server=MANAGEMENT)) as client:
-            await examine(plan, msgspec.convert(it.plane.policy, EncryptionPolicy), client, None)
-
-    plan = Plan("main")
-    it.run(examined)
-    return plan.document()
 
 
 def with_a_key_id_that_does_not_decrypt(start, replicas):

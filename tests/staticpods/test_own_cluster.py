@@ -23,6 +23,7 @@ from service.sandbox import binaries, manifests
 from service.sandbox.network import free_port
 from service.sandbox.pki import write_private
 from service.workloads.hosts import REPORTS_SECRET
+from service.workloads.installers import VOUCHED
 from service.workloads.staticpods import CONTROL_PLANE, NAMESPACE
 from tests.staticpods.objects import NAME, mirror, node_object
 from tests.support import eventually
@@ -61,6 +62,7 @@ async def cluster(sandbox, namespace, tmp_path):
             pod = msgspec.to_builtins(mirror("cp-1", flags, {"mountPath": folder}, folder))
             pod["spec"]["containers"][0]["image"] = NAME
             del pod["metadata"]["labels"], pod["metadata"]["uid"]  # as in a manifest that is not kubeadm's
+            pod["metadata"]["annotations"][VOUCHED] = "true"
             await it.client.create(PODS, NAMESPACE, pod)
             await it.client.create(SECRETS, NAMESPACE, {"metadata": {"name": REPORTS_SECRET}})
             yield it

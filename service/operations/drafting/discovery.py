@@ -1,19 +1,24 @@
 """Finds the control plane in a namespace, and reads what a draft needs to know of it."""
 
+import re
+from collections.abc import Sequence
+from contextlib import suppress
 from datetime import UTC, datetime
 
 from service import documents
+from service.api.blockers import Blocked, Reason
 from service.api.meta import Json, Secret, timestamp
 from service.api.policy import STATIC_POD
-from service.api.workloads import Workload
+from service.api.workloads import Pod, Workload
 from service.kube.errors import KubeError, NotFound
 from service.kube.resources import ENCRYPTION_POLICIES, SECRETS, WORKLOADS
-from service.operations.drafting import draft, planes
+from service.operations.drafting import draft, ownership, planes
 from service.operations.drafting.draft import Discovered, PolicyDraft
 from service.operations.drafting.keys import Wish
 from service.operations.drafting.planes import Plane, Vendor
 from service.operations.errors import BadInput, Impossible
 from service.operations.policy_file import as_written
+from service.reconcilers.encryption.hosts import refuse_a_distribution
 from service.reconcilers.encryption.reader import Reader
 from service.reconcilers.encryption.sources import apiserver_container, config_in_template
 from service.reconcilers.encryption.store import KeyringStore
@@ -32,6 +37,8 @@ async def for_namespace(
 ) -> PolicyDraft:
     """A first policy or, if the workload has one, that with its next key."""
     there = await _planes(reader)
+    if not there:
+        await _name_the_distribution(reader)
     plane = _chosen(there, workload, reader.namespace)
     if policy := await _policy_of(reader, plane.workload):
         existing = policy["metadata"]["name"]
@@ -50,6 +57,8 @@ async def for_namespace(
 async def for_policy(reader: Reader, policy: Json, wish: Wish | None) -> PolicyDraft:
     kind, name = _names(policy)
     if (workload := await reader.workload(kind, name)) is None:
+        if kind == STATIC_POD:
+            await refuse_a_distribution(reader, name)
         raise Impossible(f"there is no {kind} {name} in namespace {reader.namespace}")
     container = policy["spec"]["apiServer"].get("container", "kube-apiserver")
     plane = planes.recognise(workload) or Plane(Vendor.PLAIN, workload, container, name)
@@ -83,6 +92,18 @@ async def _planes(reader: Reader) -> list[Plane]:
     return list(filter(None, map(planes.recognise, workloads)))
 
 
+async def _name_the_distribution(reader: Reader) -> None:
+    """Only for a better error, so a user who may not list Nodes gets the usual one."""
+    try:
+        with suppress(KubeError):
+            await refuse_a_distribution(Reader(reader.client, staticpods.NAMESPACE), "kube-apiserver")
+    except Blocked as blocked:
+        if blocked.blocker.reason is Reason.CONFIG_NOT_OURS:
+            raise Impossible(
+                f"no workload in namespace {reader.namespace} runs kube-apiserver. {blocked}"
+            ) from None
+
+
 def _chosen(there: list[Plane], asked: str | None, namespace: str) -> Plane:
     kind, _, name = (asked or "").lower().rpartition("/")
     kind = _SHORT_KINDS.get(kind, kind.removesuffix(".apps").removesuffix("s"))
@@ -108,14 +129,24 @@ async def _look(reader: Reader, plane: Plane) -> Discovered:
     ring = (await KeyringStore.read(reader, workload.kind, workload.name)).ring
     if plane.vendor is Vendor.KUBEADM:
         version = versions.parse((await reader.client.fetch("/version", dict)).get("gitVersion", ""))
-        return Discovered(plane, container, {}, None, None, ring, version)
+        return Discovered(plane, container, {}, None, None, ring, version, await reader.pods(workload))
     secrets = await _secrets(reader)
     if podspec.shows_its_flags(container):
         file, content = await config_in_template(reader, workload, container) or (None, None)
     else:
         file = planes.mounted_config(plane, secrets)
         content = secrets[file.secret].data[file.key] if file else None
-    return Discovered(plane, container, secrets, file, content, ring)
+    pods: Sequence[Pod] = ()
+    with suppress(Blocked):  # they only show whether admission chooses their user
+        pods = await reader.pods(workload)
+    owner = await ownership.owner_of(reader, plane)
+    return Discovered(plane, container, secrets, file, content, ring, _version(container), pods, owner)
+
+
+def _version(container: Json) -> versions.Version | None:
+    """From the tag of an image that is known to be numbered as Kubernetes is."""
+    match = re.search(r"(?:^|/)(?:kube-apiserver|k0s):(v1\.[^@]+)", container.get("image", ""))
+    return versions.parse(match[1]) if match else None
 
 
 async def _secrets(reader: Reader) -> dict[str, Secret]:

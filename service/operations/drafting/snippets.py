@@ -7,8 +7,11 @@ import yaml
 
 from service.api.meta import Json
 from service.keys.key import Plugin
+from service.operations.drafting.ownership import Owner
 from service.operations.drafting.planes import Plane, Vendor
 from service.workloads import kubeadm
+from service.workloads.hosts import Host
+from service.workloads.installers import CLUSTER_API
 from service.workloads.podspec import CONFIG_FLAG, RELOAD_FLAG, SecretFile
 from service.workloads.reload import CONFIG_FOLDER
 from service.workloads.versions import Version
@@ -35,7 +38,9 @@ def dump(document: Json) -> str:
     return yaml.dump(document, Dumper=_SnippetDumper, sort_keys=False, width=1000)
 
 
-def for_workload(plane: Plane, file: SecretFile | None, plugin: Plugin, *, mounted: bool) -> Snippet:
+def for_workload(
+    plane: Plane, owner: Owner, file: SecretFile | None, plugin: Plugin, *, mounted: bool
+) -> Snippet:
     """`file` is the config, unless it is reloaded already. With `mounted`, only a flag is missing."""
     volumes, mounts, flags = list(plugin.volumes), list(plugin.volume_mounts), dict[str, str]()
     sidecars = [each | {"restartPolicy": "Always"} for each in plugin.sidecars]
@@ -51,10 +56,17 @@ def for_workload(plane: Plane, file: SecretFile | None, plugin: Plugin, *, mount
     pod = {"initContainers": sidecars, "containers": [{"name": plane.container, "volumeMounts": mounts}]}
     patch = _pruned({"spec": {"template": {"spec": pod | {"volumes": volumes}}}}) if volumes else {}
     keeping = "keeping what its lists hold already"
+    how = f"Add this to {owner.title}, {keeping}."
     body: Json
     match plane.vendor:
+        case Vendor.KAMAJI if owner.is_cluster_api:
+            body = {
+                "spec": {
+                    "apiServer": {"extraArgs": words, "extraVolumeMounts": mounts},
+                    "deployment": {"extraInitContainers": sidecars, "extraVolumes": volumes},
+                }
+            }
         case Vendor.KAMAJI:
-            how = f"Add this to TenantControlPlane {plane.name}, {keeping}."
             deployment = {
                 "additionalInitContainers": sidecars,
                 "additionalVolumes": volumes,
@@ -63,8 +75,9 @@ def for_workload(plane: Plane, file: SecretFile | None, plugin: Plugin, *, mount
             }
             body = {"spec": {"controlPlane": {"deployment": deployment}}}
         case Vendor.K0SMOTRON:
-            version = " as k0smotron.io/v1beta2" if patch else ""
-            how = f"Add this to Cluster {plane.name}{version}, {keeping}."
+            if patch:  # earlier versions have no patches
+                group = f"controlplane.{CLUSTER_API}" if owner.is_cluster_api else "k0smotron.io"
+                how = f"Add this to {owner.title} as {group}/v1beta2, {keeping}."
             api = {"extraArgs": {flag.removeprefix("--"): value for flag, value in flags.items()}}
             k0s = {"apiVersion": "k0s.k0sproject.io/v1beta1", "kind": "ClusterConfig", "spec": {"api": api}}
             target = {"kind": "StatefulSet", "component": "control-plane"}
@@ -77,7 +90,8 @@ def for_workload(plane: Plane, file: SecretFile | None, plugin: Plugin, *, mount
                 }
             }
         case Vendor.VCLUSTER:
-            how = f"Add this to the values of release {plane.name}, {keeping}."
+            if owner.is_cluster_api:
+                how = f"Add this to spec.helmRelease.values of {owner.title}, {keeping}."
             persistence = {"addVolumes": volumes, "addVolumeMounts": mounts}
             body = {
                 "controlPlane": {
@@ -87,38 +101,39 @@ def for_workload(plane: Plane, file: SecretFile | None, plugin: Plugin, *, mount
             }
         case Vendor.PLAIN | Vendor.KUBEADM:
             steps = []
-            if patch:
+            if patch and owner.title:
+                steps.append(f"add this to {plane.workload}")
+            elif patch:
                 steps.append(f"apply this to {plane.workload} with `kubectl patch --patch-file`")
             if words:
                 steps.append(f"make container {plane.container} give kube-apiserver {' '.join(words)}")
-            how, body = f"Now {', then '.join(steps)}.", patch
+            start = f"{owner.title} would undo an edit, so have it" if owner.title else "Now"
+            how, body = f"{start} {', then '.join(steps)}.", patch
         case _:
             assert_never(plane.vendor)
-    return Snippet(how, dump(_pruned(body)) if body else "")
+    return Snippet(f"{how} {owner.caveat}".rstrip(), dump(_pruned(body)) if body else "")
 
 
-def for_kubeadm(host_path: str, version: Version | None, plugin: Plugin, *, reloads: bool) -> list[Snippet]:
+def for_kubeadm(path: str, host: Host | None, version: Version | None, plugin: Plugin) -> list[Snippet]:
     """A plugin is a static pod of its own, since the apiserver needs it before anything else can start."""
-    change = kubeadm.cluster_configuration(host_path, kubeadm.api_for(version))
+    api = kubeadm.api_for(version)
     if not plugin.sidecars:
-        return [] if reloads else [Snippet("Change kubeadm's configuration once.", change)]
+        change = kubeadm.Change.of(path, host)
+        return [Snippet("Change kubeadm's configuration once.", change.text(api))] if change else []
     (sidecar,), (mount,) = plugin.sidecars, plugin.volume_mounts
-    folder, document = mount["mountPath"], yaml.safe_load(change)
+    folder = mount["mountPath"]
     socket = {"name": mount["name"], "hostPath": folder, "mountPath": folder, "pathType": "DirectoryOrCreate"}
-    if reloads:
-        document["apiServer"] = {"extraVolumes": []}
-    document["apiServer"]["extraVolumes"].append(socket)
-    steps = "".join(f"# {step}\n" for step in kubeadm.STEPS[reloads:])
+    change = kubeadm.Change.of(path, host, [socket])
 
-    # A static pod can use no Secret, and only root may make a socket in the kubelet's folder.
-    volumes = [
-        {"name": each["name"], "hostPath": {"path": f"/etc/kubernetes/{each['secret']['secretName']}"}}
-        if "secret" in each
-        else {"name": each["name"], "hostPath": {"path": folder, "type": "DirectoryOrCreate"}}
-        for each in plugin.volumes
-    ]
+    # A static pod can use no Secret.
+    volumes, logins = [], []
+    for each in plugin.volumes:
+        source = each.get("hostPath") or {"path": folder, "type": "DirectoryOrCreate"}
+        if "secret" in each:
+            source = {"path": f"/etc/kubernetes/{each['secret']['secretName']}"}
+            logins.append(source["path"])
+        volumes.append({"name": each["name"], "hostPath": source})
     container = {field: value for field, value in sidecar.items() if field != "envFrom"}
-    container["securityContext"] = container["securityContext"] | {"runAsUser": 0}
     if any(word.startswith("--vault-address") for word in container["args"]):
         certificate = "/etc/kubernetes/vault-kms"
         container["args"] = [
@@ -129,6 +144,7 @@ def for_kubeadm(host_path: str, version: Version | None, plugin: Plugin, *, relo
         login = {"name": "login", "mountPath": certificate, "readOnly": True}
         container["volumeMounts"] = [*container["volumeMounts"], login]
         volumes.append({"name": "login", "hostPath": {"path": certificate}})
+        logins.append(certificate)
     pod = {
         "apiVersion": "v1",
         "kind": "Pod",
@@ -140,14 +156,16 @@ def for_kubeadm(host_path: str, version: Version | None, plugin: Plugin, *, relo
             "volumes": volumes,
         },
     }
-    logins = [each["hostPath"]["path"] for each in volumes[1:]]
+    where = "on every control-plane node"
+    if change.control_plane:
+        where = "through the KubeadmControlPlane's kubeadmConfigSpec.files"
     credentials = f", with its credentials in {logins[0]}" if logins else ""
-    return [
-        Snippet(
-            f"Put this in /etc/kubernetes/manifests on every control-plane node{credentials}.", dump(pod)
-        ),
-        Snippet("Then change kubeadm's configuration.", steps + dump(document)),
-    ]
+    manifest = Snippet(f"Put this in /etc/kubernetes/manifests {where}{credentials}.", dump(pod))
+    return (
+        [manifest, Snippet("Then change kubeadm's configuration.", change.text(api))]
+        if change
+        else [manifest]
+    )
 
 
 def _pruned(document: Json) -> Json:

@@ -1,6 +1,6 @@
 """Asks the controller's own code what it would do with a policy, through a client that cannot write."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
 
@@ -26,7 +26,7 @@ from service.operations.preflight.controller import (
 from service.operations.preflight.escrow import Rights, check_escrow, to_preview
 from service.operations.preflight.forecast import Action, forecast
 from service.operations.preflight.guest import check_guest
-from service.operations.preflight.plan import Plan
+from service.operations.preflight.plan import Check, Plan
 from service.operations.wording import counted
 from service.reconcilers.encryption.cluster import Cluster
 from service.reconcilers.encryption.reader import Reader
@@ -35,6 +35,7 @@ from service.reconcilers.encryptionpolicy.subject import subject_of
 from service.rotation.decision import Decision
 from service.rotation.facts import Facts, Intervals, Memory
 from service.rotation.gate import Verdict
+from service.rotation.judge import judge
 from service.workloads import kubeadm, podspec, versions
 from service.workloads.delivery import Delivery, Mode
 from service.workloads.replicas import Replicas
@@ -43,7 +44,6 @@ from service.workloads.writes import PatchWorkload
 
 # One look cannot tell a ghost from the Lease of a pod that has exited, and the rest are told elsewhere.
 _NOT_WORTH_TELLING = {Reason.GHOST_APISERVER, Reason.ATTESTATION_FAILED, Reason.GUEST_UNREACHABLE}
-_NEEDS_KUBEADM = {Reason.NOT_MOUNTED, Reason.CONFIG_UNREADABLE}
 _SHOWN_BLOCKERS = 3
 
 
@@ -73,16 +73,23 @@ async def examine(plan: Plan, policy: EncryptionPolicy, client: Client, account:
         if not policy.spec.api_server.kubeconfig:
             rights = await own_escrow_rights(client, controllers)
         plan.note(*check_escrow(policy.spec.escrow, controllers.recipients, plan.forecast.last, rights))
-    reload = policy.spec.delivery.reload
-    unwired = facts.replicas is not None and not podspec.reloads(facts.replicas.container)
-    if (
-        reload
-        and reload.host_path
-        and (unwired or _NEEDS_KUBEADM & {b.reason for b in decision.status.blockers})
-    ):
-        version = versions.parse((await client.fetch("/version", Json)).get("gitVersion", ""))
-        plan.change = kubeadm.cluster_configuration(reload.host_path, kubeadm.api_for(version))
+    reload, replicas = policy.spec.delivery.reload, facts.replicas
+    if reload and reload.host_path and replicas and facts.delivery and not _is_foreign(decision):
+        await _check_kubeadm(plan, reload.host_path, replicas, client)
     plan.note(*await check_controller(client, policy, controllers, reads_config_maps=CONFIG_MAPS in read))
+
+
+def _is_foreign(decision: Decision) -> bool:
+    return any(each.reason is Reason.CONFIG_NOT_OURS for each in decision.status.blockers)
+
+
+async def _check_kubeadm(plan: Plan, path: str, replicas: Replicas, client: Client) -> None:
+    change = kubeadm.Change.of(path, kubeadm.first_to_change(replicas.hosts.present))
+    if change.hazard:
+        plan.note("warning", change.hazard)
+    if change:
+        version = versions.parse((await client.fetch("/version", Json)).get("gitVersion", ""))
+        plan.change = change.text(kubeadm.api_for(version))
 
 
 async def _look_ahead(
@@ -94,10 +101,17 @@ async def _look_ahead(
         with suppress(documents.DocumentError):
             kms_plugins.check_shape(spec.key.kms.sidecars)
             plan.checks += plugins.check_settings(spec.key.kms, facts.ring)
-    if refusal := _refusal(decision):
+    refusal = _refusal(decision)
+    # Reload is set up in this order: first the policy, which makes the config, and then the mount.
+    unmounted = bool(refusal and refusal.reason is Reason.NOT_MOUNTED and facts.ring is None)
+    if refusal and unmounted and replicas and delivery and intent:
+        plan.note("warning", f"Once applied, it waits for you with {refusal.reason}: {refusal.message}")
+        seen = judge(facts, replicas, delivery, intent.unhindered())
+    elif refusal:
         raise Blocked(refusal.reason, refusal.message)
     assert replicas and delivery and intent and seen and cluster.guest  # noqa: PT018
     _describe_the_gate(plan, seen.verdict, facts.ring)
+    plan.checks += outlook.check_owners(replicas.workload, delivery)
     for notice in decision.status.notices:
         if notice.warning:
             plan.note("warning", notice.message)
@@ -112,7 +126,9 @@ async def _look_ahead(
         await _rehearse(plan, replicas.workload, patches[-1], client)
         plan.checks += outlook.check_strategy(replicas.workload)
     if spec.key.kms:
-        _check_plugins(plan, spec.key.kms, replicas, patches)
+        for result, message in _check_plugins(spec.key.kms, replicas, patches):
+            # The change that mounts the config brings the plugin too.
+            plan.note("warning" if unmounted and result == "failed" else result, message)
     if facts.ring:
         plan.checks += outlook.check_old_keys(spec, facts.ring, ahead)
     if spec.paused:
@@ -123,7 +139,7 @@ async def _look_ahead(
     return await check_guest(plan, cluster.guest, server, spec, swept or ahead.last.swept_patterns())
 
 
-def _check_plugins(plan: Plan, kms: KmsKey, replicas: Replicas, patches: Sequence[Json]) -> None:
+def _check_plugins(kms: KmsKey, replicas: Replicas, patches: Sequence[Json]) -> Iterator[Check]:
     try:
         kms_plugins.check_shape(kms.sidecars)
     except documents.DocumentError as error:
@@ -134,8 +150,8 @@ def _check_plugins(plan: Plan, kms: KmsKey, replicas: Replicas, patches: Sequenc
         pod = documents.convert({name: value for name, value in given.items() if value}, PodSpec)
     mounts = podspec.find_container(pod, replicas.container["name"], str(workload)).get("volumeMounts", [])
     apiserver = replicas.container | {"volumeMounts": mounts}
-    plan.checks += plugins.check_socket(kms, pod, apiserver)
-    plan.checks += plugins.check_ports(pod, apiserver, [each["name"] for each in kms.sidecars])
+    yield from plugins.check_socket(kms, pod, apiserver)
+    yield from plugins.check_ports(pod, apiserver, [each["name"] for each in kms.sidecars])
 
 
 async def _check_references(plan: Plan, spec: PolicySpec, reader: Reader) -> None:
@@ -187,7 +203,9 @@ def _describe(plan: Plan, facts: Facts, replicas: Replicas, delivery: Delivery) 
         plan.note(
             "warning", f"{workload} has no encryption config, but there are keys for it, which it will get"
         )
-    elif not broken:
+    elif source := next(filter(None, (host.source for host in replicas.hosts.present)), None):
+        plan.note("ok", f"{workload} reads its encryption config from {source}")
+    elif not (broken or podspec.flag_value(replicas.container, podspec.CONFIG_FLAG)):
         plan.note("ok", f"{workload} has no encryption config")
     for pod, why in list(broken.items())[:1]:
         plan.note("warning", f"{pod} cannot decrypt what is stored: {why}")
@@ -214,7 +232,7 @@ def _describe_the_gate(plan: Plan, verdict: Verdict, ring: Keyring | None) -> No
         )
     elif verdict.loaded:
         plan.note("ok", f"{counted(len(verdict.loaded), 'pod')} answered at their own address")
-    untold = _NOT_WORTH_TELLING | (set() if ring else {Reason.CONFIG_NOT_LOADED})
+    untold = _NOT_WORTH_TELLING | (set() if ring else {Reason.CONFIG_NOT_LOADED, Reason.NOT_MOUNTED})
     for blocker in [each for each in verdict.blockers if each.reason not in untold][:_SHOWN_BLOCKERS]:
         plan.note(
             "failed" if blocker.reason.stalls else "warning", f"The gate is shut now: {blocker.message}"

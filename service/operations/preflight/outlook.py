@@ -10,6 +10,8 @@ from service.keys.keyring import Keyring
 from service.operations.preflight.forecast import Forecast
 from service.operations.preflight.plan import Check
 from service.rotation.intent import Intent
+from service.workloads import owners
+from service.workloads.delivery import Delivery, Mode
 
 
 def check_strategy(workload: Workload) -> Iterator[Check]:
@@ -22,6 +24,22 @@ def check_strategy(workload: Workload) -> Iterator[Check]:
         yield "warning", f"{workload} has a partition, so no pod below ordinal {partition} will be replaced"
     if workload.spec.paused:
         yield "warning", f"{workload} is paused, so no pod will be replaced until it is resumed"
+
+
+def check_owners(workload: Workload, delivery: Delivery) -> Iterator[Check]:
+    if delivery.mode is Mode.ROLLOUT:
+        if owner := owners.owner_of(workload.metadata):
+            yield (
+                "warning",
+                f"{owner} owns {workload}. If it undoes a Rollout, the apiservers start without their keys; "
+                "use Reload delivery, as `planekeeper init` prints it",
+            )
+    elif delivery.target and (owner := owners.controller_of(delivery.target)):
+        yield (
+            "warning",
+            f"{owner} owns Secret {delivery.target.name}. If it writes that back, the apiservers lose their "
+            "keys; copy the config into a Secret of your own, and mount that",
+        )
 
 
 def check_rules(spec: PolicySpec, intent: Intent) -> Iterator[Check]:

@@ -11,9 +11,17 @@ from service.api.policy import ApiServer
 from service.guest import hosts as questions
 from service.kube.resources import SECRETS
 from service.reconcilers.encryption.cluster import Cluster
+from service.reconcilers.encryption.reader import Reader
+from service.workloads import installers
 from service.workloads.hostfiles import static_replicas
 from service.workloads.hosts import REPORTS_SECRET, Hosts
 from service.workloads.replicas import Replicas
+
+
+async def refuse_a_distribution(reader: Reader, name: str) -> None:
+    """For a cluster with no mirror pod, as in k3s, where only the Nodes tell."""
+    if refusal := installers.refusal(await reader.static_pods(name), managed=False):
+        raise Blocked(refusal.reason, refusal.message)
 
 
 async def with_hosts(cluster: Cluster, spec: ApiServer, path: str, replicas: Replicas) -> Replicas:

@@ -33,19 +33,19 @@ class Reader:
     async def workload(self, kind: str, name: str) -> Workload | None:
         """Of any kind that `spec.apiServer` may name."""
         if kind == STATIC_POD:
-            return staticpods.workload(name, await self._static_pods(name))
+            return staticpods.workload(name, await self.static_pods(name))
         return await self.find(WORKLOADS[kind], name, Workload)
 
     async def pods(self, workload: Workload) -> Sequence[Pod]:
         """Terminating ones included. A list that fails is a blocker, never an empty list."""
         try:
             if workload.is_static:
-                return await self._static_pods(workload.name)
+                return await self.static_pods(workload.name)
             return await self.list(PODS, Pod, str(workload.spec.selector))
         except KubeError as error:
             raise Blocked(Reason.POD_LIST_FAILED, f"Cannot list the pods of {workload}: {error}") from None
 
-    async def _static_pods(self, name: str) -> Sequence[Pod]:
+    async def static_pods(self, name: str) -> Sequence[Pod]:
         if self.namespace != staticpods.NAMESPACE:  # it acts on the whole cluster, with our own rights
             message = f"A policy for a StaticPod must stand in {staticpods.NAMESPACE}, not {self.namespace}"
             raise Blocked(Reason.INVALID_SPEC, message)

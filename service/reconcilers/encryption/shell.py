@@ -11,7 +11,7 @@ from service.keys.keyring import Keyring, Owner
 from service.kube.errors import KubeError
 from service.kube.resources import SECRETS, Resource
 from service.reconcilers.encryption.cluster import Cluster
-from service.reconcilers.encryption.hosts import with_hosts
+from service.reconcilers.encryption.hosts import refuse_a_distribution, with_hosts
 from service.reconcilers.encryption.reader import Reader
 from service.reconcilers.encryption.sources import apiserver_container
 from service.reconcilers.encryption.store import KeyringStore, still_claims
@@ -98,6 +98,8 @@ async def _observe(subject: Subject, cluster: Cluster, facts: Facts) -> Facts:
             )
         facts = replace(facts, ring=store.ring, ring_version=store.version or None)
         if workload is None:
+            if subject.host_path:
+                await refuse_a_distribution(reader, spec.name)
             raise Blocked(Reason.WORKLOAD_NOT_FOUND, f"{spec.kind} {spec.name} does not exist")
         container = await apiserver_container(reader, workload, spec.container)
         replicas = Replicas(workload, container, *await cluster.pods(workload))

@@ -1,12 +1,13 @@
 """Translates an EncryptionPolicy for the engine."""
 
-from service.api.blockers import Blocker, Reason
+from service.api.blockers import Blocked, Blocker, Reason
 from service.api.meta import Secret
 from service.api.policy import EncryptionPolicy, EscrowSpec, approvals
 from service.api.workloads import Pod
 from service.keys import patterns, sealing
-from service.keys.key import Generated, KeyRef
+from service.keys.key import PLAINTEXT, Generated, KeyRef
 from service.keys.keyring import Keyring, Phase
+from service.keys.revision import serial_in
 from service.kube.resources import ENCRYPTION_POLICIES, PODS
 from service.reconcilers.encryption.reader import Reader
 from service.reconcilers.encryption.shell import Subject
@@ -15,7 +16,7 @@ from service.reconcilers.encryptionpolicy.intent import intent_of
 from service.reconcilers.encryptionpolicy.status import last_check
 from service.rotation.facts import OwnerRequest
 from service.rotation.intent import Intent
-from service.workloads import copies
+from service.workloads import copies, installers
 from service.workloads.delivery import Delivery
 from service.workloads.hostfiles import HostFiles
 from service.workloads.hosts import ORDER_SECRET
@@ -36,6 +37,7 @@ def subject_of(policy: EncryptionPolicy, recipients: tuple[str, ...] = ()) -> Su
         intent = await intent_of(reader, policy, container, ring)
         clearing = await clearing_of_copies(reader, replicas, ring)
         if workload.is_static:
+            intent = _unless_another_writes(intent, replicas, ring)
             return HostFiles(replicas.hosts, target, clearing), _guarding_the_keyring(intent)
         if reload:
             file = SecretFile(reload.secret_name, reload.data_key)
@@ -65,6 +67,16 @@ def subject_of(policy: EncryptionPolicy, recipients: tuple[str, ...] = ()) -> Su
     )
     edited, host_path = (reload.secret_name or ORDER_SECRET, reload.host_path) if reload else (None, "")
     return Subject(ENCRYPTION_POLICIES, policy, spec.api_server, request, edited, read, host_path)
+
+
+def _unless_another_writes(intent: Intent, replicas: Replicas, ring: Keyring | None) -> Intent:
+    """Raises `Blocked` if nothing is written yet. Later our keys stay in place, and one may still decrypt."""
+    files = (host.file.content or b"" for host in replicas.hosts.present if host.file)
+    managed = ring is not None or any(map(serial_in, files))
+    refusal = installers.refusal(replicas.pods, managed=managed)
+    if refusal and not managed:
+        raise Blocked(refusal.reason, refusal.message)
+    return intent.refused(refusal) if refusal and intent.key != PLAINTEXT else intent
 
 
 def _guarding_the_keyring(intent: Intent) -> Intent:
