@@ -74,7 +74,7 @@ def parse(stored: bytes) -> Copy:
         given = msgspec.json.decode(spec, type=dict[str, msgspec.Raw])
         for each in msgspec.structs.fields(Copy):
             with suppress(KeyError, msgspec.DecodeError):
-                fields[each.name] = msgspec.json.decode(given[each.name], type=each.type)
+                fields[each.name] = msgspec.json.decode(given[each.encode_name], type=each.type)
         for id_, raw in msgspec.json.decode(spec, type=_Keys).keys.items():
             with suppress(msgspec.DecodeError):
                 keys[msgspec.convert(id_, _Id)] = msgspec.json.decode(raw, type=SealedKey)

@@ -133,15 +133,26 @@ def repair_of_escrow(seen: Judgement) -> Seal | None:
         return None
     if seen.standing.doubts or sealing.refusal(request.escrow, None):
         return None
-    restored = canary.is_restored(ring, seen.answers.mark) or seen.stale_reads(ring)
-    swept = seen.at_rest and seen.verdict.open and not (ring.sweep_owed or ring.imported or restored)
-    copy = sealing.wanted(ring, request.escrow, found.copy, prunes=swept and seen.reads_all)
+    copy = sealing.wanted(ring, request.escrow, found.copy, prunes=_needs_only_its_config(seen, ring))
     return None if copy is found.copy else Seal(pods[0] if request.attest else None, copy, found.version)
+
+
+def _needs_only_its_config(seen: Judgement, ring: Keyring) -> bool:
+    """With neither the pods' counts nor a mark to tell of a restore, only a sweep shows that."""
+    if not (seen.facts.request.attest or seen.answers.mark or revocation.forgettable(ring)):
+        return seen.verdict.open and bool(seen.background.whole(None))
+    owed = (
+        ring.sweep_owed
+        or ring.imported
+        or canary.is_restored(ring, seen.answers.mark)
+        or seen.stale_reads(ring)
+    )
+    return seen.at_rest and seen.verdict.open and seen.reads_all and not owed
 
 
 def _escrow_matters(seen: Judgement) -> bool:
     """A revoked key has to leave the copy even if escrow has been turned off since."""
-    return sealing.is_on(seen.facts.request.escrow) or bool(seen.ring and revocation.held(seen.ring))
+    return sealing.is_on(seen.facts.request.escrow) or bool(seen.ring and seen.ring.revoked)
 
 
 def _may_open(seen: Judgement) -> bool:

@@ -102,6 +102,24 @@ mended:
     - [use_kubeconfig_of, {tenant: two}]
     - [settle, {seed: 329}]
 
+  the sealed copy is written again at every check, as its pending trigger is not read back:
+    setup: {escrow: true}
+    steps:
+    - [rotate, {trigger: 1}]
+    - [move_to_a_kms, {name: a}]
+    - [edit, {path: key.kms.endpoint, value: 'unix:///nothing.sock'}]
+    - [wait_for, {phase: ReadOnlyDeploy, seed: 0}]
+    - [edit, {path: key.generated, value: {}}]
+    - [edit, {path: rotation.trigger, value: null}]
+    - [settle, {seed: 0}]
+  with no safeguard on, a restored etcd loses the sealed key of its values:
+    setup: {escrow: true, previous_keys: 0, resources: [widgets.example.com], disabled: canary}
+    steps:
+    - [edit, {path: apiServer.attestation, value: Disabled}]
+    - [rotate, {trigger: 1}]
+    - [run_on, {seed: 0}]
+    - [restore_etcd, {ago: 5}]
+    - [wait, {ticks: 12, haste: 8, seed: 0}]
 undone:
   unready_pods_are_asked_in_any_phase:
     breaks: true swept
