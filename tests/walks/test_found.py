@@ -8,7 +8,10 @@ import yaml
 
 from tests.walks import undone, walk
 
-FOUND = yaml.safe_load(Path(__file__).with_name("found.yaml").read_text())
+FILES = [yaml.safe_load(file.read_text()) for file in sorted(Path(__file__).parent.glob("found*.yaml"))]
+FOUND = {
+    part: {name: it for each in FILES for name, it in each[part].items()} for part in ("mended", "undone")
+}
 
 
 def rule_broken_by(found):

@@ -1,8 +1,10 @@
 """Mends of past faults, each undone by replacing a function. They measure what the walks can find."""
 
+from msgspec.structs import replace
+
 from service.census import coverage, datastore, witness
 from service.guest import reading
-from service.keys import plugins, recovery
+from service.keys import plugins, recovery, sealing
 from service.rotation import adoption, checks, machine, ownership, trials
 from service.watchers import pods
 from service.workloads import copies, reload, template
@@ -146,3 +148,25 @@ def a_revoked_key_leaves_every_copy(patch):
 def sidecars_outlive_their_apiserver(patch):
     placed = template._placed
     patch.setattr(template, "_placed", lambda sidecar, native: placed(sidecar, False))
+
+
+@undoes
+def a_key_is_sealed_before_it_writes(patch):
+    patch.setattr(sealing, "before_promotion", lambda *_: None)
+
+
+@undoes
+def the_copy_is_pruned_only_after_a_check(patch):
+    wanted = sealing.wanted
+    patch.setattr(sealing, "wanted", lambda *given, prunes: wanted(*given, prunes=True))
+
+
+@undoes
+def the_copy_keeps_what_the_keyring_lacks(patch):
+    wanted = sealing.wanted
+
+    def overwriting(ring, spec, found, *, prunes):
+        known = {id_: each for id_, each in found.keys.items() if id_ in ring.keys}
+        return wanted(ring, spec, found if known == found.keys else replace(found, keys=known), prunes=prunes)
+
+    patch.setattr(sealing, "wanted", overwriting)
