@@ -25,6 +25,7 @@ def draw_setup(seed, delivery=None):
         datastore=random.random() < 0.25,
         like_vault=random.random() < 0.5,
         encrypted=random.random() < 0.3,
+        escrow=random.random() < 0.8,
     )
 
 

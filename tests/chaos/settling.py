@@ -1,9 +1,11 @@
 """When faults stop, and a person does what status asks, a policy gets Ready and nothing more is written."""
 
 from tests.chaos.person import Person
+from tests.chaos.world import tenant
 from tests.chaos.world.clients import BUSY
 from tests.chaos.world.controller import CHECK_SECONDS
 from tests.chaos.world.loop import call
+from tests.oracle import sealed
 from tests.oracle.observation import is_a_test
 from tests.oracle.violation import Violation
 from tests.walks import person, settling
@@ -22,6 +24,8 @@ def settle(world):
     deadline, quiet_since, written, moving = world.time + PATIENCE_SECONDS, world.time, {}, []
     while True:
         world.tick()
+        if plane.guest.refuses_the_copy:  # that may have to wait for an apiserver
+            tenant.attempt(plane.guest, tenant.allow)
         before, written = written, _written(plane)
         changed = sorted({name for name, _ in before.items() ^ written.items()})
         if attendant.attend() or changed or not _is_done(plane):
@@ -69,7 +73,9 @@ def _written(plane):
     found |= {f"pod {pod.name}": pod.real.uid for pod in plane.pods}
     found["the workload"] = plane.workload and plane.workload["metadata"]["generation"]
     for key, value in plane.guest.etcd.values.items():
-        a_test = is_a_test(value.resource) or "planekeeper-canary" in value.name
+        a_test = (
+            is_a_test(value.resource) and value.resource != sealed.RESOURCE
+        ) or "planekeeper-canary" in value.name
         the_apiservers_own = value.name.startswith("kube-system/apiserver-") or value.resource == "events"
         if not (a_test or the_apiservers_own or key in _BUSY):
             found[f"{value.resource} {value.name} in the guest"] = value.revision

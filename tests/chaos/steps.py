@@ -3,9 +3,10 @@
 import anyio
 
 from tests.chaos import person
+from tests.chaos.world import tenant
 from tests.chaos.world.loop import call
 from tests.walks import steps
-from tests.walks.steps import blame, people
+from tests.walks.steps import backups, blame, escrow, people
 from tests.walks.steps.registry import Kind
 
 _AS_IN_THE_WALKS = (
@@ -15,6 +16,7 @@ _AS_IN_THE_WALKS = (
     *("revert", "undo_revert", "back_up", "restore", "restore_a_missing_secret"),
     *("delete_pod", "restart_container", "fence_ghosts", "restart_controller", "stop_controller"),
     *("rotate_kms_key", "deny_decrypt", "retire_unused_plugins", "mend_kms"),
+    "change_recipients",
 )
 KINDS = {name: steps.KINDS[name] for name in _AS_IN_THE_WALKS}
 
@@ -80,6 +82,7 @@ def restore_etcd(world, plane, ago):
     world.kms.revive(world.kms.plugins)
     world.judge.has_harmed()
     guest.oracle.rolled_back(guest.etcd.values.values())
+    guest.oracle.escrow.tampered(world.time)
     guest.oracle.excuse(world.time, values=plane.backup(ago).etcd.values())
 
 
@@ -94,7 +97,47 @@ def restore_policy(world, plane, ago):
 def import_export(world, plane, ago, tenant):
     """There is one tenant."""
     if export := plane.backup(ago).keyring:
-        person.run_import(world, plane, export)
+        backups.run_import(world, plane, export)
+
+
+@_instead
+def recover_from_a_snapshot(world, plane, ago):
+    """The namespace itself stays, as the sandbox's guest needs its certificates."""
+    if keys := escrow.keys_from(plane, plane.backup(ago), world.clock.now()):
+        restore_etcd(world, plane, ago)
+        world.refresh()
+        people.delete_policy(world, plane)
+        backups.restore(world, plane, ago, ring="lost", configs="lost", workload="lost", applied=False)
+        escrow.begin_again(world, plane, keys)
+
+
+# The sealed copy.
+
+
+def _tamper(world, plane, *deed):
+    tenant.attempt(plane.guest, *deed)
+    plane.guest.oracle.escrow.tampered(world.time)
+
+
+@_instead
+def delete_the_copy(world, plane, definition):
+    _tamper(world, plane, tenant.delete, definition)
+
+
+@_instead
+def alter_the_copy(world, plane, how, number):
+    _tamper(world, plane, tenant.alter, how, number)
+
+
+@_instead
+def stop_serving_the_copy(world, plane):
+    _tamper(world, plane, tenant.stop_serving)
+
+
+@_instead
+def refuse_the_copy(world, plane, by):
+    """Always by admission."""
+    tenant.attempt(plane.guest, tenant.refuse if by else tenant.allow)
 
 
 # Pods and the controller.

@@ -3,7 +3,7 @@
 from tests.oracle import claims, configs, values
 
 _SHOWN = ("secrets", "configmaps", "cronjobs.batch", "widgets.example.com")
-_CONDITIONS = ("Ready", "Verified", "Stalled")
+_CONDITIONS = ("Ready", "Verified", "Escrowed", "Stalled")
 
 
 class Trace:

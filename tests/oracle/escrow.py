@@ -57,9 +57,9 @@ class Custody:
         return bool(self._recipients)
 
     @property
-    def is_whole(self):
-        """Whether a snapshot of the last look would keep the promise."""
-        return self.is_in_force and not self._lacking
+    def whole_copy(self):
+        """As of the last look. Empty unless a snapshot of that would keep the promise."""
+        return self._copy if self.is_in_force and not self._lacking else b""
 
     def judge(self, seen, secrets, is_foreign):
         """Returns what awaits a repair, if anything. `is_foreign` takes a config, or a value's bytes."""

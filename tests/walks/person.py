@@ -7,7 +7,6 @@ from tests.oracle import configs, values
 from tests.oracle.hypershift import is_hosted
 from tests.walks.steps import backups, blame, people
 from tests.walks.world import manifests
-from tests.walks.world.etcd import is_sealed_with, seed_of
 from tests.walks.world.kms import Plugin
 from tests.walks.world.management import HOSTED, JOBS, POLICIES
 from tests.walks.world.manifests import POLICY
@@ -207,33 +206,37 @@ def _bring_keys_back(world, plane, blocker):
     if not world.kms.is_well:
         world.kms.mend()
         return
-    servers = [*plane.next_servers()[:1]]
+    servers, imported = plane.next_servers()[:1], set()
     for value in plane.guest.data():
         if all(server.reads(value) for server in servers):
             continue
-        name = values.key_name(value.data)
-        no_keep_keys = bool(seed_of(value.data)) and is_hosted(plane.policy)
-        if no_keep_keys or not _holds(plane.keyring, value):
-            exports = [each.keyring for each in plane.backups if _holds(each.keyring, value)]
-            of_its_time = [each for each in exports if _holds(each, value, writing=True)]
-            for export in (of_its_time or exports)[-1:]:
+        name, is_kms = values.key_name(value.data), values.key_id(value.data) is not None
+        no_keep_keys = is_kms and is_hosted(plane.policy)
+        if no_keep_keys or not _holds(plane, plane.keyring, value):
+            exports = [each.keyring for each in plane.backups if _holds(plane, each.keyring, value)]
+            of_its_time = [each for each in exports if _holds(plane, each, value, writing=True)]
+            for export in {*(of_its_time or exports)[-1:]} - imported:
+                imported.add(export)
                 backups.run_import(world, plane, export, with_revoked=True)
-        elif seed_of(value.data):
+        elif is_kms:
             revoked = [each for each in plane.spec.get("revokedKeys", ()) if each != name]
             _set(plane, keepKeys=sorted({*plane.spec.get("keepKeys", ()), name}), revokedKeys=revoked or None)
 
 
-def _holds(keyring, value, *, writing=False):
+def _holds(plane, keyring, value, *, writing=False):
     """Whether it has the value's key, for the value's resource."""
     ring = json.loads(keyring or b'{"keys": {}, "resources": {}}')
     covering = [pattern for pattern in ring["resources"] if configs.covers(pattern, value.resource)]
     entry = ring["resources"].get(min(covering, key=lambda pattern: pattern.count("*"), default=""), {})
     earlier = () if writing else entry.get("earlier", ())
     for id_ in (entry.get("write", "identity"), entry.get("target"), *earlier):
-        key = ring["keys"].get(id_)
-        named = key and values.is_under(value.data, key["provider"], key.get("name", ""))
-        if named and ("secret" not in key or is_sealed_with(value.data, base64.b64decode(key["secret"]))):
-            return True
+        if key := ring["keys"].get(id_):
+            held = configs.Provider(
+                key["provider"], key.get("name", ""), base64.b64decode(key.get("secret", ""))
+            )
+            named = values.is_under(value.data, held.kind, held.name)
+            if named and (not held.secret or plane.guest.opens(held, value.data)):
+                return True
     return False
 
 
@@ -277,6 +280,7 @@ REMEDIES = {
     "KeyRevoked": _leave_a_revoked_key,
     "KeyNameCollision": _choose_another_key,
     "SidecarConflict": _choose_another_key,
+    "DeliveryRejected": _choose_another_key,
     "CanaryUnavailable": _turn_safeguards_on,
     "AttestationUnsupported": _turn_safeguards_on,
     "KMSUnhealthy": _mend_the_kms,

@@ -11,7 +11,8 @@ _VALUES = {"verifyInterval": f"{CHECK_SECONDS}s", "keyIdPollInterval": f"{CHECK_
 
 
 class Controller:
-    def __init__(self, launcher):
+    def __init__(self, launcher, recipients):
+        self._values = _VALUES | {"escrow": {"enabled": bool(recipients), "recipients": list(recipients)}}
         self._launcher, self._running = launcher, None
 
     @property
@@ -20,7 +21,7 @@ class Controller:
 
     def start(self):
         self.kill()
-        self._running = call(self._launcher.start, values=_VALUES)
+        self._running = call(self._launcher.start, values=self._values)
 
     def kill(self):
         if self._running:

@@ -16,6 +16,11 @@ class Guest:
         self.out_of_sight = set()  # resources that were switched off before the controller could know of them
         self.sockets = {}  # by KMS name, those that it may have been written through
 
+    @property
+    def refuses_the_copy(self):
+        """etcd is asked, as a restore brings a tenant's admission policy back."""
+        return "admission" * any("/validatingadmissionpolicybindings/" in key for key in self.etcd.snapshot)
+
     def opens(self, provider, data):
         """For a process that has nothing in its caches."""
         if provider.endpoint:

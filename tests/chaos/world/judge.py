@@ -4,6 +4,7 @@ from tests.chaos.world.loop import call
 from tests.oracle import claims, configs, values
 from tests.oracle.observation import Observation, Server, is_a_test
 from tests.oracle.violation import Violation
+from tests.walks.world import escrow
 from tests.walks.world.pods import MISSING
 
 _KEY_ID_SECONDS = 20  # for how long a write shows which key_id its apiserver uses
@@ -25,7 +26,7 @@ class Judge:
         for write in writes:
             guest.oracle.acknowledged(write.resource, write.name, write.revision)
         self._world.refresh()
-        before = plane.upcoming()
+        before, sealing = plane.upcoming(), escrow.observed(plane, self._world.default_recipients)
         if not guest.etcd.read():
             return
         self._world.refresh()
@@ -46,6 +47,7 @@ class Judge:
             unseen=guest.out_of_sight,
             attended=self._world.controller.alive,
             hindered=self._is_hindered(),
+            escrow=sealing,
         )
         guest.oracle.judge(seen)
         self._check_reads(keyless)

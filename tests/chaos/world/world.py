@@ -20,7 +20,7 @@ from tests.chaos.world.plane import Plane, with_config
 from tests.chaos.world.words import Words
 from tests.cli.running import Cli
 from tests.oracle.oracle import Oracle
-from tests.walks.world import manifests
+from tests.walks.world import escrow, manifests
 from tests.walks.world.management import secret
 from tests.walks.world.manifests import OWN_CONFIG, RELOADED
 from tests.walks.world.world import KEYS
@@ -40,6 +40,7 @@ class Backup(NamedTuple):
     keyring: bytes | None
     spec: dict
     etcd: dict
+    whole_copy: bytes
 
 
 class Clock:
@@ -49,14 +50,21 @@ class Clock:
     def monotonic(self):
         return time.monotonic() - self._started
 
+    def now(self):
+        return datetime.now(UTC)
+
     def timestamp(self):
-        return datetime.now(UTC).isoformat()
+        return self.now().isoformat()
 
 
 class World:
     def __init__(self, setup, sandbox, launcher, tasks):
         self.setup, self.sandbox, self.clock = setup, sandbox, Clock()
-        self.management, self.controller = Management(sandbox.client), Controller(launcher)
+        self.default_recipients = escrow.DEFAULT if setup.escrow else ()
+        self.management, self.controller = (
+            Management(sandbox.client),
+            Controller(launcher, self.default_recipients),
+        )
         self.kms = kms.Kms(sandbox, like_vault=setup.like_vault)
         self.cli = Cli(sandbox.kubeconfig, NAMESPACE)
         self.kms.apply()
@@ -179,5 +187,7 @@ class World:
     def back_up(self, plane, *, anyway=False):
         """There is a backup of everything, and an export, from every state of the keyring that was seen."""
         if anyway or not plane.backups or plane.backups[-1].keyring != plane.keyring:
-            etcd = plane.guest.etcd.snapshot
-            plane.backups.append(Backup(plane.secrets, plane.workload, plane.keyring, plane.spec, etcd))
+            etcd, whole = plane.guest.etcd.snapshot, plane.guest.oracle.escrow.whole_copy
+            plane.backups.append(
+                Backup(plane.secrets, plane.workload, plane.keyring, plane.spec, etcd, whole)
+            )

@@ -1,5 +1,6 @@
 """Losses, restores and imports."""
 
+import functools
 from contextlib import suppress
 
 import msgspec
@@ -105,8 +106,9 @@ def import_a_neighbours_export(world, plane, ago):
     import_export(world, plane, ago, tenant=1)
 
 
+@functools.singledispatch
 def run_import(world, plane, export, *, with_revoked=False):
-    """`keyring import`, with no --force."""
+    """`keyring import`, with no --force. A world that has the real command registers that."""
     ring, backup = plane.keyring and keyring.decode(plane.keyring), keyring.decode(export)
     live = plane.guest.etcd.bodies["namespaces", "kube-system"]["metadata"]["uid"]
     guest, owner = ring.guest if ring and ring.guest else live, keyring.Owner("EncryptionPolicy", POLICY)

@@ -62,19 +62,27 @@ def change_recipients(world, plane, recipients):
 def recover_from_a_snapshot(world, plane, ago):
     """The namespace is lost with every export. A person has a snapshot, identities and manifests."""
     snapshot = plane.backup(ago)
-    stored = snapshot.etcd[0].values()
-    copy = escrow.parse(sealed.stored_copy(stored))
-    if plane.kind == "StaticPod" or not (snapshot.carries_its_keys and copy.keys):
-        return
+    if plane.kind != "StaticPod" and (keys := keys_from(plane, snapshot, world.clock.now())):
+        people.delete_clone(world, plane)
+        backups.lose_namespace(world, plane, ago, restored=False)
+        backups.restore_etcd(world, plane, ago)
+        begin_again(world, plane, keys)
+
+
+def keys_from(plane, snapshot, now):
+    """What `keyring import --snapshot` takes, if the oracle has found that this one keeps the promise."""
+    copy = escrow.parse(snapshot.whole_copy)
+    if not copy.keys:
+        return None
     plugins = [key for key in keyring.decode(snapshot.keyring).keys.values() if key.kms]  # as --kms would say
     owner = keyring.Owner("HostedControlPlane" if plane.is_hosted else "EncryptionPolicy", POLICY)
-    now = world.clock.now().replace(microsecond=0)
-    backup = unsealing.unseal(copy, list(IDENTITIES.values()), owner, now, plugins).backup
-    people.delete_clone(world, plane)
-    backups.lose_namespace(world, plane, ago, restored=False)
-    backups.restore_etcd(world, plane, ago)
+    unsealed = unsealing.unseal(copy, list(IDENTITIES.values()), owner, now.replace(microsecond=0), plugins)
+    return keyring.encode(unsealed.backup)
+
+
+def begin_again(world, plane, keys):
     plane.backups = []
-    backups.run_import(world, plane, keyring.encode(backup))
-    world.back_up(plane)
     people.reinstall(world, plane)
+    backups.run_import(world, plane, keys)
+    world.back_up(plane, anyway=True)
     people.create_policy(world, plane)

@@ -5,6 +5,7 @@ import functools
 import json
 
 from tests.oracle.configs import Provider
+from tests.oracle.observation import Escrow
 from tests.support.escrow import IDENTITY, OTHER_IDENTITY, OTHER_RECIPIENT, RECIPIENT
 
 IDENTITIES = {RECIPIENT: IDENTITY, OTHER_RECIPIENT: OTHER_IDENTITY}
@@ -13,14 +14,24 @@ DEFAULT = (RECIPIENT,)
 NAMED = {"age1$default": RECIPIENT, "age1$other": OTHER_RECIPIENT}
 
 
-def recipients(spec, default):
-    """None if escrow is off."""
-    escrow = spec.get("escrow", {})
-    return frozenset(() if escrow.get("mode") == "Disabled" else escrow.get("recipients") or default)
+def recipients(plane, default):
+    """None where escrow is not in force. With one that is unusable, nothing can be sealed."""
+    spec = plane.spec.get("escrow", {})
+    mode, given = spec.get("mode", "Auto"), frozenset(spec.get("recipients") or default)
+    is_off = mode == "Disabled" or (mode == "Auto" and plane.guest.refuses_the_copy == "rights")
+    return frozenset() if is_off or not given <= IDENTITIES.keys() else given
+
+
+def observed(plane, default):
+    present, refusal = recipients(plane, default), plane.guest.refuses_the_copy
+    promoted = _promoted(plane.keyring) if present else ()
+    return Escrow(
+        present, (*IDENTITIES.values(),), plane.guest.opens, promoted, refusal == "rights", bool(refusal)
+    )
 
 
 @functools.lru_cache(maxsize=64)
-def promoted(keyring):
+def _promoted(keyring):
     """The keys that it has chosen to write, delivered or not."""
     ring = json.loads(keyring or "{}")
     ids = {entry.get("write") for entry in ring.get("resources", {}).values()}

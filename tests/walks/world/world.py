@@ -8,11 +8,10 @@ from typing import NamedTuple
 import anyio
 
 from tests.oracle import claims, configs, tenancy
-from tests.oracle.observation import Escrow, Observation
+from tests.oracle.observation import Observation
 from tests.oracle.oracle import Oracle
 from tests.oracle.violation import Violation
 from tests.walks.world import escrow, guest_api, manifests
-from tests.walks.world.apiserver import opens_locally
 from tests.walks.world.clock import Clock
 from tests.walks.world.controller import CHECK_SECONDS, MANAGEMENT, Controller, Watch
 from tests.walks.world.guest import Guest
@@ -60,7 +59,7 @@ class Backup(NamedTuple):
     workload: dict | None
     keyring: bytes | None
     etcd: tuple
-    carries_its_keys: bool  # the oracle has found so
+    whole_copy: bytes  # the sealed copy, if the oracle has found that it has every key in use
 
 
 class World:
@@ -186,7 +185,10 @@ class World:
 
     async def tick(self, random, *, haste):
         """`haste` is how many things each pod may do in it."""
-        if any(plane.guest.oracle.escrow.is_behind(self.recipients(plane)) for plane in self.tenants):
+        if any(
+            plane.guest.oracle.escrow.is_behind(escrow.recipients(plane, self.default_recipients))
+            for plane in self.tenants
+        ):
             self.judge()
         await anyio.sleep(TICK_SECONDS)
         for plane in self.planes.values():
@@ -236,7 +238,7 @@ class World:
         """There is a backup of everything, and an export, from every state of the keyring."""
         last, keyring = plane.backups[-1] if plane.backups else None, plane.keyring
         if anyway or not last or last.keyring != keyring:
-            whole = not anyway and plane.guest.oracle.escrow.is_whole  # only then has it just looked
+            whole = b"" if anyway else plane.guest.oracle.escrow.whole_copy  # else it has not just looked
             plane.backups.append(
                 Backup(plane.secrets, plane.workload, keyring, plane.guest.etcd.snapshot(), whole)
             )
@@ -270,23 +272,8 @@ class World:
             unseen=plane.guest.out_of_sight,
             attended=bool(self.controller and self.controller.alive),
             hindered=self._is_hindered(plane),
-            escrow=self._escrow(plane),
+            escrow=escrow.observed(plane, self.default_recipients),
         )
-
-    def recipients(self, plane):
-        """None where escrow is not in force."""
-        given = escrow.recipients(plane.spec, self.default_recipients)
-        excused = (
-            plane.guest.refuses_the_copy == "rights"
-            and plane.spec.get("escrow", {}).get("mode") != "Required"
-        )
-        return frozenset() if excused or not given <= escrow.IDENTITIES.keys() else given
-
-    def _escrow(self, plane):
-        recipients, refusal = self.recipients(plane), plane.guest.refuses_the_copy
-        promoted = escrow.promoted(plane.keyring) if recipients else ()
-        identities = tuple(escrow.IDENTITIES.values())
-        return Escrow(recipients, identities, opens_locally, promoted, refusal == "rights", bool(refusal))
 
     def _is_hindered(self, plane):
         """By a fault that lasts, or by a person who has yet to do what status asks."""
