@@ -10,9 +10,10 @@ from dataclasses import dataclass, field
 
 from service.api.blockers import Blocker, Reason
 from service.api.workloads import Pod
-from service.keys import canary, patterns
+from service.keys import canary, config, patterns
 from service.keys.key import PLAINTEXT
-from service.keys.keyring import Keyring
+from service.keys.keyring import Keyring, Providers
+from service.keys.revision import with_escrow
 from service.workloads.attestation import Attestation, Read
 
 _NO_KEY_HELPS = (
@@ -95,21 +96,19 @@ def process(pod: Pod) -> str:
 
 def _stale(ring: Keyring, answer: Attestation) -> dict[str, int]:
     counts, held = Counter[str](), {key.name for key in ring.keys.values() if key.kms}
+    providers = with_escrow(ring, ring.providers())
     for read, count in (answer.reads or {}).items():
-        if _is_stale(ring, read, answer.key_ids):
+        if _is_stale(providers, read, answer.key_ids):
             counts.update(dict.fromkeys({"", read.key if read.key in held else ""}, count))
     return dict(sorted(counts.items()))
 
 
-def _is_stale(ring: Keyring, read: Read, key_ids: Mapping[str, str]) -> bool:
+def _is_stale(providers: Providers, read: Read, key_ids: Mapping[str, str]) -> bool:
     if canary.is_ours(read.key):
         return False
-    spared = ring.spares_escrow and patterns.EVERYTHING in ring.resources
-    if spared and not read.key and read.resource in (patterns.ESCROW, ""):
-        return False  # each check reads the sealed copy, which is plaintext by design
     if read.key_id:
         return read.key_id != key_ids.get(read.key, read.key_id)
-    # Before Kubernetes 1.34 the resource may not be told.
-    entry = patterns.lookup(ring.resources, read.resource, None) if read.resource else None
-    writers = [ring.keys[each.write] for each in ([entry] if entry else ring.resources.values())]
+    # Before Kubernetes 1.34 the resource may not be told. It is then any that the config names.
+    told = patterns.lookup(providers, read.resource, None) if read.resource else None
+    writers = [keys[0] for keys in ([told] if told else config.listed(providers).values())]
     return not any(key.is_called(read.key) for key in writers or [PLAINTEXT])

@@ -126,11 +126,7 @@ def write(providers: Providers, *, reloads: bool = False) -> bytes:
 @functools.lru_cache(maxsize=16)  # a reconcile renders one config several times
 def _write(encoded: bytes, reloads: bool) -> bytes:
     providers = msgspec.json.decode(encoded, type=Providers)
-    needed = {
-        pattern: keys
-        for pattern, keys in providers.items()
-        if _ids(keys) != (PLAINTEXT.id,) or any(patterns.masks(other, pattern) for other in providers)
-    } or {"secrets": (PLAINTEXT,)}
+    needed = listed(providers) or {"secrets": (PLAINTEXT,)}
     try:
         sections = _sections(needed, stands_once=lambda kms: True)
     except Blocked:
@@ -142,6 +138,15 @@ def _write(encoded: bytes, reloads: bool) -> bytes:
         "resources": [{"providers": _providers(s.keys), "resources": s.resources} for s in sections],
     }
     return yaml.dump(document, Dumper=Dumper, encoding="utf-8", width=1 << 20)
+
+
+def listed(providers: Providers) -> Providers:
+    """Those that a config has to name. A resource that is only plaintext needs that only under a wildcard."""
+    return {
+        pattern: keys
+        for pattern, keys in providers.items()
+        if _ids(keys) != (PLAINTEXT.id,) or any(patterns.masks(other, pattern) for other in providers)
+    }
 
 
 def _ids(keys: tuple[Key, ...]) -> tuple[str, ...]:

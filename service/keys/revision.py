@@ -116,10 +116,14 @@ def for_reload(ring: Keyring) -> Revision:
 
 def written(ring: Keyring, providers: Providers, *, reloads: bool = False) -> bytes:
     """The config of these providers, with the sections for a trial and for the sealed copy."""
-    if ring.spares_escrow:  # which changes no byte unless a wildcard covers it
-        providers = providers | {patterns.ESCROW: (PLAINTEXT,)}
+    providers = with_escrow(ring, providers)
     samples = f"# Canary sample {ring.trial.samples}.\n" if ring.trial and ring.trial.samples else ""
     return samples.encode() + config.write(providers | canary.trial_section(ring, providers), reloads=reloads)
+
+
+def with_escrow(ring: Keyring, providers: Providers) -> Providers:
+    """It changes no byte of a config, unless a wildcard covers the sealed copy."""
+    return providers | {patterns.ESCROW: (PLAINTEXT,)} if ring.spares_escrow else providers
 
 
 def serial_in(content: bytes) -> int:

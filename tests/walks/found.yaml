@@ -120,6 +120,13 @@ mended:
     - [run_on, {seed: 0}]
     - [restore_etcd, {ago: 5}]
     - [wait, {ticks: 12, haste: 8, seed: 0}]
+  before 1.34, a resource that has left the config hides restored plaintext:
+    setup: {kind: HostedControlPlane, key: kms, previous_keys: 0, disabled: canary, minor: 33}
+    steps:
+    - [edit, {path: key.generated, value: {}}]
+    - [settle, {seed: 0}]
+    - [restore_etcd, {ago: 1000}]
+    - [settle, {seed: 0}]
 undone:
   unready_pods_are_asked_in_any_phase:
     breaks: true swept

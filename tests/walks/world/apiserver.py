@@ -79,6 +79,12 @@ class Apiserver:
         self._uncached = {key for key in self._uncached if key in stored and not self._cache(stored[key])}
         self.synced = self.synced or not any(resource in _INFORMED for resource, _ in self._uncached)
 
+    def serve_reads(self):
+        """After a reload, only a client's read shows that a KMS has stopped decrypting."""
+        for value in self.guest.data():
+            if seed_of(value.data) and not self.as_seen().reads(value):
+                self._read(value)
+
     def notice(self, value):
         if not self._cache(value):
             self._uncached.add((value.resource, value.name))

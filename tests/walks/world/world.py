@@ -205,6 +205,8 @@ class World:
         for pod in (pod for pod in plane.pods if pod.process):
             pod.renew_lease()
             pod.process.ask_plugins()
+            if not self.kms.is_well:
+                pod.process.serve_reads()
         leases = plane.guest.etcd.leases
         for hostname in [name for name, time in leases.items() if self.time - time > _LEASE_SECONDS]:
             del leases[hostname]
