@@ -148,7 +148,7 @@ def test_a_reference_names_one_live_object_or_is_told_what_there_is(run):
     for reference, code, words in (
         ("widgets/db", 1, "any of widgets.a.example.com/db, widgets.b.example.com/db"),
         ("secrets/default/gone", 1, "has no secrets/default/gone under /ours/\n"),
-        ("secrets/colon", 1, "it has secrets/default/colon"),
+        ("secrets/db", 1, "it has secrets/default/db, "),
         ("secret/default/colon", 1, "it has secrets/default/colon"),
         ("secrets", 2, "is not RESOURCE/NAMESPACE/NAME"),
         ("pods/default/db", 2, "only as raw bytes"),

@@ -68,7 +68,10 @@ def _path_of(wanted: Reference, guest: StoredGuest) -> str:
     short = [each for each in namesakes if (each.resource.partition(".")[0], each.name) == wanted]
     if len(short) == 1:
         return namesakes[short[0]]
-    others = first_few([str(each) for each in short or namesakes], _SHOWN)
+    nearest = sorted(
+        short or namesakes, key=lambda each: (not each.resource.startswith(wanted.resource), each)
+    )
+    others = first_few([str(each) for each in nearest], _SHOWN)
     if short:
         raise Impossible(f"{wanted} could be any of {others}")
     hint = f"; it has {others}" if others else ""
