@@ -38,6 +38,16 @@ def restore(
     A `foreign` backup gives a keyring only keys to read with, and never its guest. The result has no home, so
     the controller takes the one that it finds it in.
     """
+    if ring and ring.phase is Phase.READ_ONLY_DEPLOY:
+        with suppress(Blocked):
+            return _joined(ring, backup, now, with_revoked, foreign)
+        ring = ring.interrupted(now)  # its target has not written, and may be what no config has room for
+    return _joined(ring, backup, now, with_revoked, foreign)
+
+
+def _joined(
+    ring: Keyring | None, backup: Keyring, now: datetime, with_revoked: bool, foreign: bool
+) -> Keyring:
     ring = replace(ring, home=None) if ring else None
     backup = replace(backup, home=None, guest="" if foreign else backup.guest)
     whole = ring is None or (not foreign and _is_behind(ring, backup))

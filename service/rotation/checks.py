@@ -117,8 +117,10 @@ def suspects(seen: Judgement) -> ReadAll | None:
         )
     ]
     configured = (pattern for each in seen.delivery.configs for pattern in each.providers)
-    patterns = list(dict.fromkeys(ring.resources if ring else configured)) or ["secrets"]
-    return ReadAll(pods, patterns) if pods else None
+    patterns = [*(ring.resources if ring else configured)] or ["secrets"]
+    if seen.stuck:  # the keyring may be too old to know of what keeps that pod from starting
+        patterns += [*(seen.intent.resources or ()), "configmaps"]
+    return ReadAll(pods, list(dict.fromkeys(patterns))) if pods else None
 
 
 def repair_of_escrow(seen: Judgement) -> Seal | None:

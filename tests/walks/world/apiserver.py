@@ -111,7 +111,9 @@ class Apiserver:
     def read(self, value):
         """Returns whether the value is stale."""
         if not (provider := self._read(value)):
-            named = (p for p in configs.every_provider(self.config) if p.endpoint and _fits(p, value))
+            named = (
+                p for p in configs.providers(self.config, value.resource) if p.endpoint and _fits(p, value)
+            )
             why = "failed to decrypt DEK" if any(named) else "no matching prefix found"
             path = f"/registry/{value.resource}/{value.name}"
             if self.guest.version >= (1, 37):
