@@ -148,10 +148,10 @@ async def _kms_failures(pod: Client) -> dict[str, str]:
         try:
             await pod.send(Request("GET", path, accept="text/plain", timeout=TIMEOUT, quote=True))
         except ApiError as error:
+            if error.code == 500 and path == "/readyz":  # which also fails in a pod that is shutting down
+                return {"": "its /readyz fails"} if "[-]kms-provider" in error.cause else {}
             if error.code == 500:
-                return (
-                    {"": "its /readyz fails"} if path == "/readyz" else attestation.kms_failures(error.cause)
-                )
+                return attestation.kms_failures(error.cause)
             if error.code not in (403, 404) or path == "/readyz":
                 raise
         else:

@@ -41,7 +41,11 @@ def restore(
     if ring and ring.phase is Phase.READ_ONLY_DEPLOY:
         with suppress(Blocked):
             return _joined(ring, backup, now, with_revoked, foreign)
-        ring = ring.interrupted(now)  # its target has not written, and may be what no config has room for
+        # A KMS name may stand only once. The target's gives way, as this keyring has not promoted it.
+        unread = {
+            p: replace(e, read=tuple(k for k in e.read if k != e.target)) for p, e in ring.resources.items()
+        }
+        ring = replace(ring, resources=unread).interrupted(now)
     return _joined(ring, backup, now, with_revoked, foreign)
 
 

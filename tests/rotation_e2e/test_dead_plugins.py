@@ -2,10 +2,13 @@
 
 import pytest
 
+from service.guest import questions
 from service.kube.resources import SECRETS
+from service.rotation.actions import AskPods
 from service.sandbox import MountedConfig
 from tests.rotation_e2e import plugins, steps
 from tests.rotation_e2e.steps import RELOAD, THEIR_CONFIG
+from tests.rotation_e2e.test_canary_rights import SWEEP_ONLY, limit_to
 from tests.support import canary, eventually
 from tests.support.rotation import GENERATED
 
@@ -97,3 +100,27 @@ async def test_a_config_that_a_pod_refused_is_taken_back_until_there_is_cause_to
     async with plugins.loading_at_once(plane):
         await plane.policy.ready(completed=1, timeout=300)
     await plane.assert_all_under("kms:main")
+
+
+async def test_a_failing_readyz_is_blamed_on_a_plugin_only_if_it_names_one(
+    sandbox, make_plane, start_controller, namespace
+):
+    plane, asked = await make_plane(secrets=1), AskPods((), gate=False, thorough=False, kms_health=True)
+    (old,) = plane.guest.servers()
+    old.pod.hold()
+    await plane.guest.delete_pod(old.pod_name)
+    await eventually(lambda: _is_unready(sandbox, old))
+    assert (await questions.attest(old.client, asked)).unhealthy == {}
+    old.pod.release()
+
+    await start_controller()
+    await plane.apply(key=plane.kms(namespace))
+    await plane.policy.ready(completed=1)
+    await limit_to(plane, SWEEP_ONLY)  # which may not ask the check itself
+    sandbox.refuse_kms(namespace, "Status", "this key has been deleted")
+    await plane.policy.set(rotation={"trigger": "now"})
+    await canary.says(plane.policy, "KMSUnhealthy", "its /readyz fails")
+
+
+async def _is_unready(sandbox, server):
+    return not await sandbox.node.probe(f"{server.url}/readyz")

@@ -54,7 +54,7 @@ def handle(server, request):
 def _health(server, path):
     if path == "/readyz":
         if not server.ready:
-            raise Refusal(500, "readyz check failed")
+            raise Refusal(500, f"[-]{'kms-providers' if server.unhealthy else 'informer-sync'} failed")
     elif not (server.envelopes or server.reloads):
         raise Refusal(404)
     elif server.unhealthy:
