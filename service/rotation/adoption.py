@@ -128,6 +128,7 @@ def adopt(ring: Keyring, found: Findings, now: datetime) -> Keyring:
     if restored and recovery.was_about_to_promote(ring) and not found.working:
         # The export was made just before the promotion, which has very likely happened since.
         ring = ring.promoted().entering(Phase.WRITE_PROMOTE, now)
+    dropped = set() if ring.imported else _dropped_since(ring, found)
     ring = _with_newer_settings(replace(ring, imported=None), found)
     ring = _reading_what_is_written(ring, found, now)
     foreign = [each for each in found.configs if each.hash not in ring.issued]
@@ -155,8 +156,11 @@ def adopt(ring: Keyring, found: Findings, now: datetime) -> Keyring:
         retired = (key for key in ids if key not in (entry.write, *entry.earlier))
         # A pod that is only starting may yet write with one, and then a failed read brings it back.
         writers = (key for each in sources if each.in_use and (key := each.keys_of(pattern)[0]) in dormant)
-        leaving = tuple(dict.fromkeys((*entry.leaving, *writers)))
-        resources[pattern] = replace(entry, earlier=(*entry.earlier, *retired), leaving=leaving)
+        gone = [key for key in entry.read if key in dropped]
+        leaving = tuple(dict.fromkeys((*entry.leaving, *writers, *gone)))
+        earlier = (*(key for key in entry.earlier if key not in gone), *gone, *retired)
+        read = tuple(key for key in entry.read if key not in gone)
+        resources[pattern] = replace(entry, read=read, earlier=earlier, leaving=leaving)
     issued = tuple(dict.fromkeys([*ring.issued, *(each.hash for each in foreign)]))
     ring = replace(ring.with_resources(resources), sweep_owed=True, issued=issued, adding=())
     collisions.refuse_new_aescbc_namesakes(before, ring)
@@ -195,6 +199,20 @@ def _dormant(ring: Keyring, found: Findings) -> set[str]:
             retired = not each.in_use or key.id in ring.keys or ring.is_revoked(key)
             (dormant if old and retired else needed).add(key.id)
     return dormant - needed
+
+
+def _dropped_since(ring: Keyring, found: Findings) -> set[str]:
+    """The KMS keys of a restored keyring that we went on to sweep and retire, as every working pod shows."""
+    running = found.run_by(found.working)
+    if (
+        not running
+        or len(found.working) < len(found.servers)
+        or any(each.serial <= ring.serial for each in running)
+    ):
+        return set()
+    in_use = (each for each in found.configs if each.in_use or each in running)
+    kept = {key.id for each in in_use for keys in each.providers.values() for key in keys}
+    return {id_ for id_, key in ring.keys.items() if key.kms} - kept
 
 
 def _reading_what_is_written(ring: Keyring, found: Findings, now: datetime) -> Keyring:

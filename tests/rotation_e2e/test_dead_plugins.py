@@ -105,13 +105,14 @@ async def test_a_config_that_a_pod_refused_is_taken_back_until_there_is_cause_to
 async def test_a_failing_readyz_is_blamed_on_a_plugin_only_if_it_names_one(
     sandbox, make_plane, start_controller, namespace
 ):
-    plane, asked = await make_plane(secrets=1), AskPods((), gate=False, thorough=False, kms_health=True)
+    plane, asked = (
+        await make_plane(secrets=1, grace=10),
+        AskPods((), gate=False, thorough=False, kms_health=True),
+    )
     (old,) = plane.guest.servers()
-    old.pod.hold()
     await plane.guest.delete_pod(old.pod_name)
     await eventually(lambda: _is_unready(sandbox, old))
     assert (await questions.attest(old.client, asked)).unhealthy == {}
-    old.pod.release()
 
     await start_controller()
     await plane.apply(key=plane.kms(namespace))

@@ -127,22 +127,31 @@ mended:
     - [settle, {seed: 0}]
     - [restore_etcd, {ago: 1000}]
     - [settle, {seed: 0}]
-  a restored keyring does not know of the resource that keeps the pods from starting:
-    setup: {key: kms, reloads: true}
-    steps:
-    - [edit, {path: resources, value: [configmaps]}]
-    - [edit, {path: key.generated, value: {}}]
-    - [edit, {path: previousKeysLimit, value: 0}]
-    - [settle, {seed: 0}]
-    - [restore, {ago: 1000, ring: old, configs: old, workload: old, applied: false}]
-    - [restore_etcd, {ago: 0}]
-    - [settle, {seed: 0}]
   a new keyring's target leaves no room for the export's alias of the same KMS key:
     setup: {key: kms, encrypted: true, previous_keys: 0, resources: [secrets, configmaps]}
     steps:
     - [edit, {path: resources, value: ['*.*']}]
     - [settle, {seed: 0}]
     - [lose_namespace, {ago: 0, restored: false}]
+    - [settle, {seed: 0}]
+  a restored keyring does not know of the resource that keeps the pods from starting:
+    setup: {escrow: true}
+    steps:
+    - [recover_from_a_snapshot, {ago: 0}]
+    - [settle, {seed: 506}]
+    - [edit, {path: resources, value: [cronjobs.batch, configmaps]}]
+    - [wait_for, {phase: Idle, seed: 157}]
+    - [restore, {ago: 1000, ring: old, configs: old, workload: old, applied: false}]
+    - [settle, {seed: 975}]
+  a restored keyring brings back a KMS key that has been retired since:
+    setup: {key: kms, kind: StatefulSet, disabled: attestation}
+    steps:
+    - [edit, {path: key.generated, value: {}}]
+    - [settle, {seed: 0}]
+    - [rotate, {trigger: 1}]
+    - [settle, {seed: 0}]
+    - [restore, {ago: 6, ring: old, configs: kept, workload: kept, applied: false}]
+    - [retire_unused_plugins, {}]
     - [settle, {seed: 0}]
 undone:
   unready_pods_are_asked_in_any_phase:

@@ -49,7 +49,8 @@ class Kms:
         """Whether the test has done anything to this key that could make a value under it unreadable."""
         key = version[0]
         return version in self.cannot_decrypt or any(
-            (key == plugin.key and not plugin.alive) or key in plugin.former_keys - plugin.also_decrypts
+            (key in (plugin.key, *plugin.also_decrypts) and not plugin.alive)
+            or key in plugin.former_keys - plugin.also_decrypts
             for plugin in self.plugins.values()
         )
 
