@@ -27,6 +27,7 @@ class Custody:
         self._recipients, self._copy, self._configs = frozenset(), b"", ()  # as last seen
         self._held, self._names = set(), set()  # those in use that it had, and the names of all that it had
         self._lacking = {}  # by label, what uses it
+        self._adoptable = set()  # the write keys of those configs, as last seen
         self._excused = {}  # when the test's hand last did so
         self._disturbed_at = self._tampered_at = -math.inf
         self._is_disturbed = self._is_tampered = False  # since the last look
@@ -102,6 +103,8 @@ class Custody:
             known = (repr(key) for config in self._configs for key in _real_keys(config))
             self._excused |= dict.fromkeys([*known, *lacking], self._disturbed_at)
         foreign = {label for label, is_held, _, source in uses if not is_held and is_foreign(source)}
+        foreign |= self._adoptable
+        self._adoptable = {repr(key) for each in escrow.adoptable for key in _real_keys(each, writing=True)}
         for label, use in lacking.items():
             if not (label in self._lacking or label in self._excused or label in foreign):
                 raise Violation("escrowed", f"the copy lacks {label}, though {_why(use)}")

@@ -116,6 +116,12 @@ def test_a_foreign_config_excuses_its_key(oracle, look):
     assert look(0, [under("a")], on("a")) is None
 
 
+@pytest.mark.parametrize(("server", "expected"), [(on("a", "b"), None), (on("b", "a"), "escrowed")])
+def test_a_rebuilt_keyring_may_go_on_only_with_the_key_that_its_source_wrote_with(look, server, expected):
+    assert look(0, [], on(""), adoptable=[on("a", "b").config]) is None
+    assert look(20, [], server) == expected
+
+
 def test_a_key_in_use_stays_in_the_copy_whatever_is_excused(oracle, look):
     oracle.excuse(0, values=[under("lost").data])
     assert look(0, [under("lost"), copy("lost", "unused", "a")], on("a")) is None

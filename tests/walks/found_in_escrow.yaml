@@ -1,5 +1,11 @@
 # As found.yaml, for the sealed copy.
-mended: {}
+mended:
+  a keyring is rebuilt from a restored config whose key has left the copy:
+    setup: {escrow: true, previous_keys: 0, former_key: generated}
+    steps:
+    - [restore, {ago: 6, ring: kept, configs: old, workload: kept, applied: true}]
+    - [restore, {ago: 9, ring: lost, configs: added, workload: lost, applied: false}]
+    - [settle, {seed: 556}]
 undone:
   a_key_is_sealed_before_it_writes:
     breaks: escrowed

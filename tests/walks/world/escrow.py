@@ -7,6 +7,7 @@ import json
 from tests.oracle.configs import Provider
 from tests.oracle.observation import Escrow
 from tests.support.escrow import IDENTITY, OTHER_IDENTITY, OTHER_RECIPIENT, RECIPIENT
+from tests.walks.world.management import data_of
 
 IDENTITIES = {RECIPIENT: IDENTITY, OTHER_RECIPIENT: OTHER_IDENTITY}
 DEFAULT = (RECIPIENT,)
@@ -25,8 +26,15 @@ def recipients(plane, default):
 def observed(plane, default):
     present, refusal = recipients(plane, default), plane.guest.refuses_the_copy
     promoted = _promoted(plane.keyring) if present else ()
+    files = (data_of(each).get("config.yaml") for each in plane.secrets.values()) if plane.damaged else ()
     return Escrow(
-        present, (*IDENTITIES.values(),), plane.guest.opens, promoted, refusal == "rights", bool(refusal)
+        present,
+        (*IDENTITIES.values(),),
+        plane.guest.opens,
+        promoted,
+        forbidden=refusal == "rights",
+        hindered=bool(refusal),
+        adoptable=list(files) if present else (),
     )
 
 
