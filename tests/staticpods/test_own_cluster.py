@@ -28,6 +28,7 @@ from service.workloads.staticpods import CONTROL_PLANE, NAMESPACE
 from tests.staticpods.objects import NAME, mirror, node_object
 from tests.support import eventually
 from tests.support.controller import ROOT, Launcher, mint_token
+from tests.support.escrow import RECIPIENT, escrowed, identity_file
 from tests.support.rotation import Policy
 
 pytestmark = pytest.mark.long
@@ -50,6 +51,14 @@ async def cluster(sandbox, namespace, tmp_path):
     ]
     program = (await binaries.ensure(NAME, kubernetes="1.29"))[NAME]
     process = it.processes.spawn([program, *flags], tmp_path / "apiserver.log")
+
+    async def restart():
+        nonlocal process
+        await process.stop()
+        process = it.processes.spawn([program, *flags], tmp_path / "restarted.log")
+        await process.until(lambda: it.node.probe(f"{it.url}/readyz"))
+
+    it.restart = restart
     try:
         await process.until(lambda: it.node.probe(f"{it.url}/readyz"))
         async with connect(sandbox.client.transport.credentials) as client:
@@ -150,3 +159,31 @@ async def test_a_cluster_rotates_the_key_that_its_own_keyring_is_under(cluster, 
         finally:
             await agent.stop()
             print(agent.log_tail(), controller.process.log_tail(60))
+
+
+async def test_a_snapshot_and_the_identity_start_the_cluster_without_its_host_file(
+    cluster, namespace, tmp_path
+):
+    policy, identity = await create_policy(cluster, NAMESPACE), identity_file(tmp_path)
+    async with Launcher(cluster, namespace) as launcher:
+        static = {"enabled": True, "hostPath": str(cluster.file), "resources": ["*.*"]}
+        await launcher.start(
+            namespaces=[], values={"staticPods": static}, args=[f"--escrow-recipient={RECIPIENT}"]
+        )
+        agent = await start_agent(cluster, tmp_path)
+        try:
+            await policy.ready(completed=1, timeout=600)
+            await policy.until(lambda status: escrowed(status, "Sealed"))
+        finally:
+            await agent.stop()
+    secrets = await cluster.client.list(SECRETS)
+    snapshot = await cluster.etcd.save_snapshot(tmp_path / "snapshot.db")
+    flags = ("-i", str(identity))
+    assert "already" in await planekeeper(cluster, "keyring", "import", "main", "--from-guest", *flags)
+
+    cluster.file.unlink()
+    flags += ("--snapshot", str(snapshot), "--prefix", cluster.prefix)
+    write_private(cluster.file, (await planekeeper(cluster, "keyring", "render", *flags)).encode())
+    await cluster.restart()
+    assert await cluster.client.list(SECRETS) == secrets
+    assert config.parse(cluster.file.read_bytes())["*.*"][0].provider == "secretbox"
