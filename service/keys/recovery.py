@@ -151,7 +151,12 @@ def _is_behind(ring: Keyring, backup: Keyring) -> bool:
     """Whether the export knows better which key writes."""
     if backup.keys.keys() <= ring.keys.keys() and backup.serial <= ring.serial:
         return False
-    rolled_back = backup.serial > ring.serial and len(ring.keys.keys() & backup.keys.keys()) > 1
+    # A key that a policy or a manifest names comes into each new keyring, and its age tells those apart.
+    shared = (key for id_, key in ring.keys.items() if id_ in backup.keys and id_ != PLAINTEXT.id)
+    related = any(
+        backup.keys[key.id].generated or backup.keys[key.id].created == key.created for key in shared
+    )
+    rolled_back = backup.serial > ring.serial and related
     # As when the policy was applied to a rebuilt control plane before the import.
     only_begun = ring.swept_at is None and all(
         entry.write == PLAINTEXT.id for entry in ring.resources.values()

@@ -1,6 +1,7 @@
 """Which key each resource should write with next."""
 
 import itertools
+import zlib
 from collections.abc import Sequence
 
 from msgspec.structs import replace
@@ -101,11 +102,13 @@ def named(ring: Keyring, targets: dict[str, Key]) -> dict[str, Key]:
             groups.setdefault((ring.entry(pattern).configured, alone), []).append(pattern)
     named = dict(targets)
     given: set[str] = set()
-    for (configured, _), members in groups.items():
+    for (configured, wildcard), members in groups.items():
         key = targets[members[0]]
         others = {id_ for p, entry in ring.resources.items() if p not in members for id_ in entry.configured}
         held = (ring.keys[id_] for id_ in configured if ring.keys[id_].base.id == key.id)
-        candidates = itertools.chain(held, map(key.alias, itertools.count(1)))
+        # No other keyring gives a wildcard's alias to another resource, or the two could never be joined.
+        numbers = itertools.count(100 + zlib.crc32(wildcard.encode()) % 9900 if wildcard else 2)
+        candidates = itertools.chain(held, [key], map(key.alias, numbers))
         # A v1 key of the same name is another key, and may not stand before this one.
         v1_names = {k.name for k in ring.keys.values() if k.kms and k.kms.api_version == "v1"}
         alias = next(

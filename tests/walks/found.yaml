@@ -153,6 +153,18 @@ mended:
     - [restore, {ago: 6, ring: old, configs: kept, workload: kept, applied: false}]
     - [retire_unused_plugins, {}]
     - [settle, {seed: 0}]
+  a new keyring gives a wildcard the alias that a lost one gave to another resource:
+    setup: {key: kms, encrypted: true, resources: [secrets]}
+    steps:
+    - [edit, {path: resources, value: [secrets, cronjobs.batch]}]
+    - [settle, {seed: 0}]
+    - [edit, {path: resources, value: [secrets, cronjobs.batch, widgets.example.com]}]
+    - [settle, {seed: 0}]
+    - [edit, {path: key.plaintext, value: {}}]
+    - [edit, {path: resources, value: [widgets.example.com, '*.']}]
+    - [move_to_a_kms, {name: a}]
+    - [lose_namespace, {ago: 0, restored: false}]
+    - [settle, {seed: 0}]
 undone:
   unready_pods_are_asked_in_any_phase:
     breaks: true swept
