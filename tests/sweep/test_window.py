@@ -70,3 +70,9 @@ def test_it_gives_way_while_the_guest_is_busy_and_comes_back_afterwards():
     quiet = settle(window, base=0.003, each=0.001)
     assert settle(window, base=0.003, each=0.001, others=65)[1] <= 10
     assert settle(window, base=0.003, each=0.001) == pytest.approx(quiet, abs=3)
+
+
+def test_it_grows_quickly_only_until_the_guest_first_shows_a_limit():
+    fresh, refused = Window(64), Window(64)
+    refused.back_off()
+    assert answer(fresh, 200).size >= 40 > 21 >= answer(refused, 200).size
