@@ -10,10 +10,9 @@ it also shrinks when requests simply take long.
 import math
 
 _START = 4  # only distress takes the window lower
-_FIRST_GROWTH = 4  # for each round of requests, until the guest first shows a limit; then 1
 _SMOOTHING = 0.05
 _MAX_SECONDS = 0.07  # for a request, unless even the quickest takes half as long
-_MAX_WAITING_REQUESTS = 44
+_MAX_WAITING_REQUESTS = 28
 _SLOW_SECONDS = 0.25  # below this, latency is never taken as distress
 _SLOW_FACTOR = 4
 _CREEP = 1.01  # of the baselines, so that a run of large objects is not held to the pace of small ones
@@ -26,7 +25,6 @@ class Window:
         self._latency: float | None = None
         self._usual = self._quickest = math.inf
         self._in_flight_at_back_off = 0
-        self._growth = _FIRST_GROWTH
 
     @property
     def size(self) -> int:
@@ -46,9 +44,9 @@ class Window:
             or self._size * (latency - self._quickest) > _MAX_WAITING_REQUESTS * latency
         )
         if crowded and self._size >= _START:
-            self._size, self._growth = max(_START, self._size - 1 / self._size), 1
+            self._size = max(_START, self._size - 1 / self._size)
         else:
-            self._size = min(self._maximum, self._size + self._growth / self._size)
+            self._size = min(self._maximum, self._size + 1 / self._size)
 
     def back_off(self) -> None:
         """The requests that were already under way tell of the same distress, and count once."""
@@ -56,4 +54,4 @@ class Window:
             self._in_flight_at_back_off -= 1
         else:
             self._in_flight_at_back_off = self.size - 1
-            self._size, self._growth = max(1.0, self._size / 2), 1
+            self._size = max(1.0, self._size / 2)

@@ -54,10 +54,10 @@ def test_a_lasting_change_of_pace_becomes_the_new_normal():
     assert answer(answer(Window(16), 200), 1500, seconds=2).size == 16
 
 
-@pytest.mark.parametrize("each", [0.0002, 0.001, 0.0014])
+@pytest.mark.parametrize("each", [0.0002, 0.001, 0.002])
 def test_it_stops_growing_once_its_requests_only_queue_however_fast_the_guest(each):
     low, high = settle(Window(1000), base=3 * each, each=each)
-    assert 44 <= low <= high <= 52
+    assert 28 <= low <= high <= 36
 
 
 def test_a_slow_disk_or_a_long_way_gets_as_many_as_keep_the_guest_at_work():
@@ -70,9 +70,3 @@ def test_it_gives_way_while_the_guest_is_busy_and_comes_back_afterwards():
     quiet = settle(window, base=0.003, each=0.001)
     assert settle(window, base=0.003, each=0.001, others=65)[1] <= 10
     assert settle(window, base=0.003, each=0.001) == pytest.approx(quiet, abs=3)
-
-
-def test_it_grows_quickly_only_until_the_guest_first_shows_a_limit():
-    fresh, refused = Window(64), Window(64)
-    refused.back_off()
-    assert answer(fresh, 200).size >= 40 > 21 >= answer(refused, 200).size
