@@ -103,9 +103,9 @@ def _pause(seen: Judgement, step: Step) -> Decision:
     if waiting or not step.settled:
         waiting.insert(0, Blocker(Reason.PAUSED, "The rotation is paused"))
     blockers = [*waiting, *(each for each in step.blockers if each.reason.stalls)]
-    return _report(
-        replace(seen, background=seen.background.stopped()), seen.ring, blockers, settled=not waiting
-    )
+    stopped = replace(seen, background=seen.background.stopped())
+    decision = _report(stopped, seen.ring, blockers, settled=not waiting)
+    return replace(decision, status=replace(decision.status, returned=revocation.held(step.ring)))
 
 
 def _defer(seen: Judgement, step: Step, actions: Sequence[Action]) -> Decision:

@@ -8,7 +8,7 @@ from service.api.blockers import Blocker, Reason
 from service.api.meta import Condition
 from service.api.policy import Progress, Vanished
 from service.keys import sealing
-from service.keys.key import PLAINTEXT
+from service.keys.key import PLAINTEXT, Key
 from service.keys.keyring import COMPLETED, EtcdRecord, Keyring, Phase, Rotation
 
 _UNDER_WAY = {
@@ -58,6 +58,7 @@ class Status:
     verification: Verification | None = None  # None: there is no news of it
     unconfirmed: Verification | None = None  # a check since it settled, which failed or could not tell
     escrowed: Condition = sealing.NOT_CHECKED
+    returned: Sequence[Key] = ()  # revoked, and found in a config that we may not touch while paused
     restarted: str = ""  # why the sweep began again
     vanished: tuple[Vanished, ...] = ()
     terminating: tuple[str, ...] = ()  # pods' uids

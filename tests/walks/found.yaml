@@ -165,6 +165,15 @@ mended:
     - [move_to_a_kms, {name: a}]
     - [lose_namespace, {ago: 0, restored: false}]
     - [settle, {seed: 0}]
+  revokedKeys names a key that a restore has brought back while the policy is paused:
+    setup: {}
+    steps:
+    - [back_up, {}]
+    - [revoke, {key: $active}]
+    - [settle, {seed: 0}]
+    - [edit, {path: paused, value: true}]
+    - [restore, {ago: 3, ring: kept, configs: added, workload: kept, applied: false}]
+    - [wait, {ticks: 16, haste: 1, seed: 0}]
 undone:
   unready_pods_are_asked_in_any_phase:
     breaks: true swept

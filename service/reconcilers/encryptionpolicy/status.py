@@ -50,7 +50,7 @@ def project(policy: EncryptionPolicy, outcome: Status, now: datetime) -> PolicyS
     rotated = ring.history and ring.swept_at and (created is None or created < ring.key_since)
     # A config that could not be read or adopted may have brought a revoked key back.
     revoked = () if outcome.stall and checks.unconfirmed(check) else ring.revoked
-    etcd, held = ring.etcd, {key.material for key in revocation.held(ring)}
+    etcd, held = ring.etcd, {key.material for key in (*revocation.held(ring), *outcome.returned)}
     forgotten = dict.fromkeys(each.ref for each in revoked if each.material not in held)
     return replace(
         status,
