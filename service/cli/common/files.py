@@ -3,11 +3,14 @@
 import os
 import sys
 import tempfile
+from collections.abc import Callable, Sequence
 from pathlib import Path
+from typing import Any
 
 from service import documents
 from service.api.meta import Json
 from service.cli.common.exits import CommandError, Exit
+from service.keys import age
 from service.operations.policy_file import policies_in
 
 
@@ -52,3 +55,21 @@ def write_private(path: Path, content: bytes, *, replace: bool) -> None:
         raise CommandError(Exit.BAD_INPUT, f"{path} exists; choose another name, or pass --force") from None
     except OSError as error:
         raise CommandError(Exit.BAD_INPUT, f"cannot write {path}: {error.strerror}") from None
+
+
+def identities(names: Sequence[str]) -> list[age.Identity]:
+    return _keys(names, age.identities_in, "an identity")
+
+
+def recipients(names: Sequence[str]) -> list[age.Recipient]:
+    return _keys(names, age.recipients_in, "a list of recipients")
+
+
+def _keys(names: Sequence[str], parse: Callable[[bytes], list[Any]], what: str) -> list[Any]:
+    found = []
+    for name in names:
+        try:
+            found += parse(read(name))
+        except age.BadKey as error:
+            raise CommandError(Exit.BAD_INPUT, f"{name} is not {what}: {error}") from None
+    return found

@@ -9,7 +9,7 @@ import click
 
 from service.cli.common import files
 from service.cli.common.kms import kms_flag
-from service.keys import age, exports
+from service.keys import exports
 from service.operations.errors import BadInput
 from service.operations.rescuing.keys import GivenKeys
 
@@ -27,19 +27,12 @@ class KeyFlags:
     def read(self, snapshot: str) -> GivenKeys:
         if [snapshot, *self.identities, *self.keyrings, *self.configs].count("-") > 1:
             raise BadInput("only one of the files can be standard input")
-        keys = GivenKeys([each for name in self.identities for each in _identities(name)], self.sockets)
+        keys = GivenKeys(files.identities(self.identities), self.sockets)
         for name in self.keyrings:
             keys.add_export(name, files.read(name, exports.MAX_BYTES))
         for name in self.configs:
             keys.add_config(name, files.read(name))
         return keys
-
-
-def _identities(name: str) -> list[age.Identity]:
-    try:
-        return age.identities_in(files.read(name))
-    except age.BadKey as error:
-        raise BadInput(f"{name} is not an identity: {error}") from None
 
 
 def key_flags(command: Callable[..., None]) -> Callable[..., None]:

@@ -9,7 +9,7 @@ from service.cli.common.cluster import ClusterFlags, cluster_flags, target_argum
 from service.cli.common.exits import CommandError, Exit, finish
 from service.cli.common.selection import selection_flags
 from service.cli.common.terminal import Terminal, warn
-from service.cli.keyring.inputs import KINDS, keys_from
+from service.cli.keyring.inputs import KINDS
 from service.keys import age, exports, keyring
 from service.keys.keyring import Keyring
 from service.operations.backups import gather, keys_of, named, with_home
@@ -68,7 +68,7 @@ def command(
     """Write a keyring, or a fleet's, to a private file. With no recipient, its keys are in the clear."""
     if not (target or selection):
         raise click.UsageError("Give NAME, or choose keyrings with -l or -A.")
-    recipients = [*recipient, *keys_from(recipients_file, age.recipients_in, "a list of recipients")]
+    recipients = [*recipient, *files.recipients(recipients_file)]
     if filename == "-" and not recipients:
         raise click.UsageError("An export is never printed in the clear; name a file, or pass --recipient.")
     if armor and not recipients:

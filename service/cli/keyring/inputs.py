@@ -3,7 +3,7 @@
 import functools
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, TypeVar
+from typing import Any
 
 import click
 
@@ -15,8 +15,6 @@ from service.kube.resources import DEPLOYMENTS, HOSTED_CONTROL_PLANES, STATEFUL_
 from service.operations import snapshots
 from service.operations.backups import Export
 from service.operations.escrowed import Escrowed
-
-T = TypeVar("T")
 
 KINDS = (HOSTED_CONTROL_PLANES, DEPLOYMENTS, STATEFUL_SETS)
 
@@ -50,7 +48,7 @@ class Source:
     kms: Mapping[str, str] = field(default_factory=dict)
 
     def identities(self) -> list[age.Identity]:
-        return keys_from(self.identity, age.identities_in, "an identity")
+        return files.identities(self.identity)
 
     def export(self) -> Export:
         assert self.filename is not None
@@ -100,13 +98,3 @@ def _check(source: Source, choices: str) -> None:
         raise click.UsageError("--kms is for a sealed copy; an export has its KMS keys' settings.")
     if [source.filename, source.snapshot, *source.identity].count("-") > 1:
         raise CommandError(Exit.BAD_INPUT, "only one of the files can be standard input")
-
-
-def keys_from(names: Sequence[str], parse: Callable[[bytes], list[T]], what: str) -> list[T]:
-    found = []
-    for name in names:
-        try:
-            found += parse(files.read(name))
-        except age.BadKey as error:
-            raise CommandError(Exit.BAD_INPUT, f"{name} is not {what}: {error}") from None
-    return found
