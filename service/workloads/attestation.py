@@ -40,11 +40,15 @@ class Sieve:
     def __init__(self) -> None:
         self._rest = b"\n"  # from the last line end on
         self._count = 0
+        self._recognised = False  # or a proxy's page would pass for an apiserver with no config
 
     def feed(self, chunk: bytes) -> list[bytes]:
         """The lines that this chunk completes. An empty one ends the stream."""
         data = self._rest + (chunk or b"\n")
         end = data.rfind(b"\n")
+        self._recognised = self._recognised or b"\napiserver_" in data
+        if not (chunk or self._recognised):
+            raise UnreadableMetrics("its reply is not an apiserver's metrics")
         lines: list[bytes] = _SERIES.findall(data, 0, end)
         self._rest, self._count = data[end : end + _MAX_LINE + 2], self._count + len(lines)
         # Those lines cost CPU, on the event loop that all guests share.

@@ -15,9 +15,9 @@ from msgspec.structs import replace
 from service.keys import keyring
 from service.keys.key import Key
 from service.keys.keyring import Entry, Owner, Vanished
-from service.kube.resources import DEPLOYMENTS, ENCRYPTION_POLICIES, HOSTED_CONTROL_PLANES
-from service.operations import backups
-from service.operations.targets import Target
+from service.kube.resources import ENCRYPTION_POLICIES, HOSTED_CONTROL_PLANES
+from service.operations import backups, imports
+from service.operations.destinations import Destination
 from service.reconcilers.encryption.reader import Reader
 from service.reconcilers.encryption.store import KeyringStore
 from service.sandbox import OWN_CRDS, binaries
@@ -186,17 +186,17 @@ async def test_an_import_stores_a_first_keyring_and_after_that_only_adds(cli, po
 async def test_an_import_keeps_a_key_that_the_controller_adds_meanwhile(policy, sandbox, monkeypatch):
     theirs = await store_in(sandbox, policy.namespace)
     await theirs.write(ring_with(A))
-    read = backups.keyring_of
+    read = Destination.store
 
-    async def read_and_be_overtaken(*arguments):
-        store = await read(*arguments)
+    async def read_and_be_overtaken(destination):
+        store = await read(destination)
         await theirs.write(theirs.ring.with_keys([C], NOW))
         monkeypatch.undo()
         return store
 
-    monkeypatch.setattr(backups, "keyring_of", read_and_be_overtaken)
-    target = Target(DEPLOYMENTS, "kube-apiserver")
-    await backups.restore(Reader(sandbox.client, policy.namespace), target, ring_with(B))
+    monkeypatch.setattr(Destination, "store", read_and_be_overtaken)
+    destination = Destination(Reader(sandbox.client, policy.namespace), "Deployment", "kube-apiserver")
+    await imports.restore(destination, backups.Backup(ring_with(B), "a file"))
     assert {A.id, B.id, C.id} <= (await store_in(sandbox, policy.namespace)).ring.keys.keys()
 
 

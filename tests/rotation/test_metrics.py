@@ -45,3 +45,8 @@ async def test_forty_mebibytes_are_read_to_their_end():
 
     answer = await questions.attest(SimpleNamespace(server="", transport=SimpleNamespace(open=open_)))
     assert (answer.config_hash, list(chunks)) == (HASH, [])
+
+
+def test_a_reply_that_is_no_apiservers_metrics_is_refused():
+    with pytest.raises(UnreadableMetrics, match="not an apiserver's"):
+        sifted(b"<html>Please sign in</html>")

@@ -30,6 +30,7 @@ async def test_a_kms_key_whose_plugin_never_starts_is_backed_out(make_plane, sta
     await plane.assert_all_under("aescbc:key1")
 
 
+@pytest.mark.long
 async def test_a_new_key_replaces_one_that_has_not_written_and_waits_for_one_that_has(
     make_plane, start_controller
 ):

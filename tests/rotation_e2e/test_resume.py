@@ -1,5 +1,7 @@
 """The keyring alone is enough to go on from: not the process, the status or the policy."""
 
+import pytest
+
 from service.keys.keyring import Phase
 from service.kube.resources import ENCRYPTION_POLICIES
 from service.sandbox import MountedConfig
@@ -10,6 +12,7 @@ from tests.support.rotation import Policy
 from tests.support.webhooks import WEBHOOKS, on_secret_updates
 
 
+@pytest.mark.long
 async def test_a_controller_killed_in_each_phase_resumes(make_plane, start_controller):
     plane = await make_plane(config=MountedConfig(THEIR_CONFIG))
     # Each phase is pinned while the controller dies: three by a pod that lingers, the sweep by a webhook.

@@ -128,7 +128,17 @@ def _mend_the_kms(world, plane, blocker):
     elif people.redirects(world, plane, plane.spec) or _names_no_plugin(world, plane):
         _choose_another_key(world, plane, blocker)
     else:
+        if plane.damaged:  # a restored keyring may need a plugin that has been retired since
+            world.kms.revive(key.endpoint for key in configs.every_provider(plane.delivered))
         _approve(world, plane, blocker)
+
+
+def _reach_the_guest(world, plane, blocker):
+    """Without attestation, a guest with no Ready pod cannot be asked anything."""
+    before = world.management.version
+    _correct_access(world, plane, blocker)
+    if world.management.version == before and not any(pod.ready for pod in plane.pods):
+        _turn_safeguards_on(world, plane, blocker)
 
 
 def _look_at_the_pod(world, plane, blocker):
@@ -270,7 +280,7 @@ REMEDIES = {
     "WrongCluster": _correct_access,
     "ContainerNotFound": _correct_access,
     "AttestationFailed": _correct_access,
-    "GuestUnreachable": _correct_access,
+    "GuestUnreachable": _reach_the_guest,
     "SweepFailed": _correct_access,
     "SecretNotFound": _correct_spec,
     "InvalidSpec": _correct_spec,

@@ -23,6 +23,7 @@ def _line(name, labels, value):
 
 def _series(server):
     recent = server.guest.version >= (1, 34)
+    yield "apiserver_request_total", {}, 1
     for status, time in server.reload_outcomes.items():
         yield f"{_CONFIG}_automatic_reload_last_timestamp_seconds", {"status": status}, time
     if server.config and recent:
