@@ -190,10 +190,12 @@ class Census:
         return f"etcd holds {self.counts[stray]} of {stray.resource} {under}, such as {self.examples[stray]}"
 
 
-def wants_a_census(ring: Keyring, datastore: Datastore | None) -> bool:
+def wants_a_sweep(ring: Keyring, datastore: Datastore | None) -> bool:
     """A datastore that is new is tried at once. Nothing is erased in one that has not proven to be ours."""
     record = ring.etcd
-    if datastore is None or isinstance(datastore.access, Blocker) or not ring.swept_at:
+    if datastore is None:  # its record goes, and was all that told of objects which the last sweep missed
+        return bool(record and record.unswept)
+    if isinstance(datastore.access, Blocker) or not ring.swept_at:
         return False
     if record and not record.checked_at:
         return datastore.erase or record.source != datastore.attempt
@@ -202,7 +204,7 @@ def wants_a_census(ring: Keyring, datastore: Datastore | None) -> bool:
 
 def owes_erasure(ring: Keyring, datastore: Datastore | None) -> bool:
     record = ring.etcd
-    proven = record and record.checked_at and not (ring.sweep_owed or wants_a_census(ring, datastore))
+    proven = record and record.checked_at and not (ring.sweep_owed or wants_a_sweep(ring, datastore))
     return bool(
         datastore and datastore.erase and record and proven and not (record.erased_at or record.remains)
     )

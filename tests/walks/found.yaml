@@ -174,6 +174,16 @@ mended:
     - [edit, {path: paused, value: true}]
     - [restore, {ago: 3, ring: kept, configs: added, workload: kept, applied: false}]
     - [wait, {ticks: 16, haste: 1, seed: 0}]
+  removing the datastore forgets that a sweep missed a group that is switched off:
+    setup: {datastore: true, resources: [secrets, cronjobs.batch]}
+    steps:
+    - [switch_batch_group, {'on': false}]
+    - [run_on, {seed: 0}]
+    - [rotate, {trigger: 1}]
+    - [run_on, {seed: 0}]
+    - [run_on, {seed: 0}]
+    - [edit, {path: datastore, value: null}]
+    - [settle, {seed: 0}]
 undone:
   unready_pods_are_asked_in_any_phase:
     breaks: true swept
