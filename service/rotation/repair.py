@@ -32,11 +32,14 @@ def undo_unconfirmed_progress(step: Step) -> Step:
     gate_stands = step.seen.verdict.open and not ring.imported
     if waiting := step.found.not_yet_promoted(ring, gate_stands=gate_stands, delivered=step.was_overwritten):
         ring = ring.unpromoted(waiting, step.now)
-    if not step.found.working and step.seen.delivery.config_hash not in ring.issued:
+    replaced = step.seen.delivery.config_hash not in ring.issued  # rather than not yet delivered
+    if replaced and not step.found.working:
         # The keyring may be older than that config, and no pod can show what its target went on to do.
         ring = retention.with_written_target(ring, {key.name for key in ring.keys.values()})
     step = step.with_ring(ring)
-    return step.noting(sweep_owed=True, settled="") if ring.settled == step.revision_before.name else step
+    if ring.settled == step.revision_before.name:
+        return step.noting(sweep_owed=True, settled="")
+    return step.noting(sweep_owed=True) if replaced else step
 
 
 def adopt_configs(step: Step) -> Step:

@@ -57,7 +57,8 @@ async def test_an_unreadable_canary_harms_neither_the_guest_nor_a_later_rotation
     await plane.policy.set(key=plane.kms("another"), resources=["*.*"])
     await plane.policy.ready(completed=1, timeout=300)
     await plane.assert_all_under("kms:another")
-    await plane.assert_all_under("kms:another~2", "configmaps")
+    ring = await plane.keyring()
+    await plane.assert_all_under(f"kms:{ring.keys[ring.entry('*.*').write].name}", "configmaps")
     await canary.assert_it_tidies_up(plane.guest, "1.29")
 
 

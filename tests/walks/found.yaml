@@ -184,6 +184,16 @@ mended:
     - [run_on, {seed: 0}]
     - [edit, {path: datastore, value: null}]
     - [settle, {seed: 0}]
+  swept stays true when an older keyring is restored and its config is lost:
+    setup: {reloads: true, previous_keys: 0}
+    steps:
+    - [rotate, {trigger: 1}]
+    - [wait_for, {phase: Retiring, seed: 0}]
+    - [edit, {path: key.plaintext, value: {}}]
+    - [settle, {seed: 0}]
+    - [connect_guest, {reachable: false}]
+    - [restore, {ago: 4, ring: old, configs: lost, workload: kept, applied: false}]
+    - [wait, {ticks: 16, haste: 8, seed: 0}]
 undone:
   unready_pods_are_asked_in_any_phase:
     breaks: true swept
