@@ -140,8 +140,8 @@ def repair_of_escrow(seen: Judgement) -> Seal | None:
 
 
 def _needs_only_its_config(seen: Judgement, ring: Keyring) -> bool:
-    """With neither the pods' counts nor a mark to tell of a restore, only a sweep shows that."""
-    if not (seen.facts.request.attest or seen.answers.mark or revocation.forgettable(ring)):
+    """Where the pods are not asked what they can read, only a sweep shows that."""
+    if not (seen.facts.request.attest or revocation.forgettable(ring)):
         return seen.verdict.open and bool(seen.background.whole(None))
     owed = (
         ring.sweep_owed

@@ -112,7 +112,7 @@ mended:
     - [edit, {path: key.generated, value: {}}]
     - [edit, {path: rotation.trigger, value: null}]
     - [settle, {seed: 0}]
-  with no safeguard on, a restored etcd loses the sealed key of its values:
+  without attestation, a restored etcd loses the sealed key of its values:
     setup: {escrow: true, previous_keys: 0, resources: [widgets.example.com], disabled: canary}
     steps:
     - [edit, {path: apiServer.attestation, value: Disabled}]
