@@ -41,7 +41,7 @@ class Backup:
 
 def live(path, prefix):
     with snapshots.opened(str(path)) as snapshot:
-        return snapshot.live(lambda each: each.startswith(prefix.encode()))
+        return snapshot.live(prefix, [""])
 
 
 @asynccontextmanager
