@@ -74,7 +74,7 @@ def _report(name: str, restored: Restored) -> Exit:
     for sentence in _sentences(name, restored):
         Terminal().say(sentence)
     if returned := [key for key in keys_of(backup.ring) if after.is_revoked(key) and key.id in after.keys]:
-        warn(f"revoked, and back in use by {name} until the next sweep: {named(returned)}")
+        warn(f"{name}: revoked, and back in use until the next sweep: {named(returned)}")
     for why in backup.left_out:
         Terminal(stderr=True).say(f"Error: {name} may still lack the {why}")
     return Exit.NO if backup.left_out else Exit.OK
