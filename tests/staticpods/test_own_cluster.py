@@ -176,10 +176,10 @@ async def test_a_snapshot_and_the_identity_start_the_cluster_without_its_host_fi
             await policy.until(lambda status: escrowed(status, "Sealed"))
         finally:
             await agent.stop()
-    secrets = await cluster.client.list(SECRETS)
     snapshot = await cluster.etcd.save_snapshot(tmp_path / "snapshot.db")
     flags = ("-i", str(identity))
     assert "already" in await planekeeper(cluster, "keyring", "import", "main", "--from-guest", *flags)
+    secrets = await cluster.client.list(SECRETS)  # an import writes the keyring
 
     cluster.file.unlink()
     flags += ("--snapshot", str(snapshot), "--prefix", cluster.prefix)
