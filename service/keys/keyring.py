@@ -236,7 +236,7 @@ class Keyring(Model, frozen=True, kw_only=True):
         return replace(self, keys=self.keys | {id_: key for id_, key in new.items() if id_ not in self.keys})
 
     def with_resources(self, resources: dict[str, Entry]) -> "Keyring":
-        """A KMS name may stand only once, so a new resource stays part of a wildcard that has one."""
+        """A KMS name may stand only once, so a new resource stays part of a wildcard that shares one."""
         resources = dict(resources)
         for pattern in [each for each in resources if each not in self.resources]:
             wider = next((each for each in patterns.coverers(pattern) if each in self.resources), pattern)
@@ -244,7 +244,7 @@ class Keyring(Model, frozen=True, kw_only=True):
             if (
                 wider != pattern
                 and new.write == old.write
-                and any(self.keys[id_].kms for id_ in old.configured)
+                and any(self.keys[id_].kms for id_ in old.configured if id_ in new.configured)
             ):
                 old = old.reading(*resources.pop(pattern).read)
                 earlier = (*old.earlier, *(id_ for id_ in new.earlier if id_ not in old.earlier))

@@ -1,12 +1,13 @@
 """What is done with a keyring and no cluster, and what no single EncryptionPolicy can show."""
 
-from datetime import timedelta
+from datetime import UTC, datetime, timedelta
 
 import pytest
 
 from service.api.blockers import Blocked
 from service.keys import keyring, targets
-from service.keys.key import Key
+from service.keys.key import Key, Kms
+from service.keys.keyring import Entry, Owner, new_keyring
 from service.keys.recovery import rescue_config, restore
 from service.rotation.intent import Schedule
 from tests.walks.scenario import GENERATED, by_hand, keys_in, kms, own
@@ -42,3 +43,14 @@ def test_a_fleet_on_one_schedule_is_spread_over_an_hour(start):
     minutes = {(delay - timedelta(days=90)) // timedelta(minutes=1) for delay in delays}
     assert minutes <= set(range(60))
     assert len(minutes) > 40
+
+
+@pytest.mark.parametrize(("name", "stays_apart"), [("a", True), ("a~2", False)])
+def test_a_new_resource_joins_its_wildcard_only_if_they_share_a_kms_name(name, stays_apart):
+    now, settings = datetime(2026, 1, 1, tzinfo=UTC), Kms("unix:///a.sock")
+    wide, own = Key("kms", "a~2", kms=settings), Key("kms", name, kms=settings)
+    ring = new_keyring(Owner("EncryptionPolicy", "main"), "", now).with_keys([wide, own], now)
+    ring = ring.with_resources({"*.*": Entry().reading(wide.id)})
+    joined = ring.with_resources(ring.resources | {"configmaps": Entry().reading(own.id)})
+    assert ("configmaps" in joined.resources) is stays_apart
+    assert own.id in joined.entry("configmaps").read
