@@ -5,7 +5,7 @@ Everything has a default, since not every CRD in use has a schema. What is missi
 
 import msgspec
 
-from service.api.meta import Json, Model, Object
+from service.api.meta import Condition, Json, Model, Object
 
 AWS_IMAGE_ANNOTATION = "hypershift.openshift.io/aws-kms-provider-image"
 IBM_IMAGE_ANNOTATION = "hypershift.openshift.io/ibmcloud-kms-provider-image"
@@ -139,6 +139,14 @@ class EncryptionStatus(Model, frozen=True):
 class ControlPlaneStatus(Model, frozen=True):
     secret_encryption: EncryptionStatus = EncryptionStatus()
     conditions: tuple[Json, ...] = ()  # left as JSON: other controllers' are written back
+
+    def condition(self, kind: str) -> Condition | None:
+        fields = ("status", "reason", "message", "lastTransitionTime")
+        for each in self.conditions:
+            if each.get("type") == kind:
+                status, reason, message, since = (str(each.get(name) or "") for name in fields)
+                return Condition(kind, status, reason, message, since)
+        return None
 
 
 class HostedControlPlane(Object, frozen=True):

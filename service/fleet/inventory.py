@@ -268,11 +268,7 @@ def _of_plane(plane: HostedControlPlane) -> Entry:
         key_creation_time=next((each.started_time or None for each in completed), None),
         findings=tuple(findings),
     )
-    for each in plane.status.conditions:
-        if managed and each.get("type") == sealing.CONDITION:
-            value, reason, message = (str(each.get(name, "")) for name in ("status", "reason", "message"))
-            return _with_escrow(entry, Condition(sealing.CONDITION, value, reason, message))
-    return entry
+    return _with_escrow(entry, plane.status.condition(sealing.CONDITION) if managed else None)
 
 
 def _judged(entry: Entry, found: Found | None, now: datetime, max_key_age: timedelta | None) -> Entry:

@@ -10,7 +10,7 @@ from service.api.blockers import Blocked
 from service.keys import canary, collisions, config, patterns
 from service.keys.key import PLAINTEXT, Key
 from service.keys.keyring import Entry, Imported, Keyring, Owner, Phase, Providers
-from service.keys.revision import SOME_SERIAL, Renderer, for_rollout
+from service.keys.revision import SOME_SERIAL, Renderer, for_rollout, with_escrow
 
 _SERIALS_TRIED = 6  # on either side of the keyring's; a rotation takes three
 
@@ -86,7 +86,7 @@ def rescue_config(ring: Keyring) -> bytes:
     ring = _reading(ring, ring, ring.phase_since)
     providers = (ring.promoted() if was_about_to_promote(ring) else ring).providers()
     providers = {p: keys if PLAINTEXT in keys else (*keys, PLAINTEXT) for p, keys in providers.items()}
-    return config.write(providers | ({patterns.ESCROW: (PLAINTEXT,)} if ring.spares_escrow else {}))
+    return config.write(with_escrow(ring, providers))
 
 
 def was_about_to_promote(ring: Keyring) -> bool:

@@ -49,9 +49,7 @@ class OwnerRequest:
     paused: bool = False
     attest: bool = True
     canary: CanaryUse = "Disabled"
-    escrow: EscrowSpec = field(
-        default_factory=EscrowSpec
-    )  # with the controller's recipients, if it names none
+    escrow: EscrowSpec = field(default_factory=EscrowSpec)  # with the default recipients filled in
     previewing: bool = False  # for `plan`, which wants all that the pods can say, and may not reach them
     approvals: frozenset[str] = frozenset()
     # From its status, which outlives a restart and a lost keyring, and is written while it is paused.

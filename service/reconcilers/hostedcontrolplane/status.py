@@ -7,7 +7,7 @@ import msgspec
 from msgspec.structs import replace
 
 from service.api.hypershift import EncryptionStatus, HostedControlPlane
-from service.api.meta import Condition, Json
+from service.api.meta import Json
 from service.hypershift import status
 from service.keys.keyring import COMPLETED, Phase
 from service.rotation.status import Status
@@ -44,21 +44,14 @@ def samples(outcome: Status, failures: int) -> Iterator[Sample]:
             break
 
 
-def condition(plane: HostedControlPlane, kind: str) -> Condition | None:
-    for each in plane.status.conditions:
-        if each.get("type") == kind and each.get("lastTransitionTime"):
-            texts = (each.get(name, "") for name in ("status", "reason", "message", "lastTransitionTime"))
-            return Condition(kind, *texts)
-    return None
-
-
 def _conditions(plane: HostedControlPlane, outcome: Status, now: datetime) -> tuple[Json, ...]:
     up_to_date, conditions = outcome.up_to_date, {each.get("type"): each for each in plane.status.conditions}
     if plane.spec.secret_encryption is None and not outcome.settled and not outcome.stall:
         message = "spec.secretEncryption is not set, so the rotation stands still"
         up_to_date = replace(up_to_date, message=message)
     for ours in (up_to_date, outcome.escrowed):
-        earlier = tuple(filter(None, [condition(plane, ours.type)]))
+        last = plane.status.condition(ours.type)
+        earlier = (last,) if last and last.last_transition_time else ()
         dated = replace(ours, observed_generation=plane.metadata.generation).following(earlier, now)
         conditions[ours.type] = msgspec.to_builtins(dated)
     return tuple(conditions.values())

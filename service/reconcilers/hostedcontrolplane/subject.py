@@ -23,7 +23,6 @@ from service.kube.resources import HOSTED_CONTROL_PLANES, SECRETS
 from service.reconcilers.encryption.reader import Reader
 from service.reconcilers.encryption.shell import Subject
 from service.reconcilers.encryption.sources import clearing_of_copies, config_secrets
-from service.reconcilers.hostedcontrolplane import status
 from service.reconcilers.secretproviderclass import identities
 from service.rotation.facts import OwnerRequest
 from service.rotation.intent import Intent
@@ -65,7 +64,7 @@ class Translation:
             canary=canary,
             escrow=EscrowSpec(recipients or self._recipients, mode),
             approvals=approvals(plane),
-            escrowed=status.condition(plane, sealing.CONDITION),
+            escrowed=plane.status.condition(sealing.CONDITION),
         )
         return Subject(HOSTED_CONTROL_PLANES, plane, API_SERVER, request, CONFIG_SECRET, self._read)
 
