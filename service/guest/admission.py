@@ -14,6 +14,7 @@ _GROUP = "admissionregistration.k8s.io"
 WEBHOOKS = Resource(_GROUP, "v1", "mutatingwebhookconfigurations", "MutatingWebhookConfiguration", False)
 _POLICIES = "mutatingadmissionpolicies"
 _SHOWN, _NAME_LENGTH = 3, 120
+_REMEMBERED_CHANGES = 100_000
 
 
 class _Rule(Model, frozen=True):
@@ -98,8 +99,13 @@ class Changes:
     count: int = 0
     examples: list[str] = field(default_factory=list)
     resources: set[Resource] = field(default_factory=set)
+    _counted: set[int] = field(default_factory=set)  # a blocked sweep meets each object in every pass
 
     def add(self, resource: Resource, key: ObjectKey) -> None:
+        if (each := hash((resource, key))) in self._counted:
+            return
+        if len(self._counted) < _REMEMBERED_CHANGES:
+            self._counted.add(each)
         self.count += 1
         self.resources.add(resource)
         if len(self.examples) < _SHOWN:

@@ -57,9 +57,14 @@ class Pace:
                 self._until = anyio.current_time() + _BATCH_SECONDS
             yield batch(first)
 
+    def end_batch(self) -> None:
+        """The next object waits for a new look at etcd."""
+        self._left, self._is_fresh = 0, False
+
     async def refused(self) -> None:
         """etcd is out of space, which shows its quota. Its alarm outlasts a defragmentation."""
-        self._left, self._is_fresh, earlier = 0, False, self._marker.refusal
+        self.end_batch()
+        earlier = self._marker.refusal
         with suppress(KubeError):
             await self._look()
         size = max(self._size, earlier.size if earlier.stated == self._stated else 0)

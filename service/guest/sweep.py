@@ -138,8 +138,10 @@ class Sweep:
             access = access if isinstance(access, Access) else None
             # kine keeps an object's previous bytes in its live row, until the next write.
             self._twice = not (await gauges_of(access) if access else guest.shows_etcd)
-            writes, size = 2 if self._twice else 1, 0 if plan.delay else plan.etcd_size
+            writes, size = 2 if self._twice else 1, plan.etcd_size
             pace = self._pace = Pace(servers[0], self._marker, access, guest.etcd_quota, writes, size)
+            if plan.delay:
+                pace.end_batch()
             while True:
                 try:
                     if listed_at is None or self._must_list_again():
@@ -169,6 +171,8 @@ class Sweep:
                     self._tell_of(rewriter.changes)
                 if self._whole_at is not None:
                     return
+                # A batch has room for each object once, and admission may make every pass store it again.
+                pace.end_batch()
                 if self._gaps:
                     self._headway.failed(self._position, anyio.current_time())
                 else:

@@ -1,8 +1,7 @@
 """Whole rotations on real apiservers, judged by etcd's bytes and by reading every value back."""
 
-import asyncio
 import json
-from contextlib import asynccontextmanager, suppress
+from contextlib import suppress
 
 import pytest
 
@@ -13,23 +12,7 @@ from service.keys.key import PLAINTEXT
 from service.kube.errors import Conflict
 from service.kube.resources import SECRETS
 from tests.hostedcontrolplane.planes import THEIR_IMAGES, aescbc, aws, azure, azure_key, chain, ibm, key
-from tests.support import eventually
-
-
-@asynccontextmanager
-async def meanwhile(step, interval):
-    async def repeat():
-        while True:
-            await step()
-            await asyncio.sleep(interval)
-
-    task = asyncio.create_task(repeat())
-    try:
-        yield
-    finally:
-        task.cancel()
-        with suppress(asyncio.CancelledError):
-            await task
+from tests.support import eventually, meanwhile
 
 
 @pytest.mark.parametrize("replicas", [1, pytest.param(3, marks=pytest.mark.long)])

@@ -1,7 +1,9 @@
 """Helpers shared by the tests."""
 
+import asyncio
 import inspect
-from collections.abc import Awaitable, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import asynccontextmanager, suppress
 from typing import TypeVar
 
 import anyio
@@ -24,3 +26,21 @@ async def eventually(
             if anyio.current_time() > deadline:
                 raise
         await anyio.sleep(interval)
+
+
+@asynccontextmanager
+async def meanwhile(step: Callable[[], Awaitable[object]], interval: float) -> AsyncIterator[None]:
+    """Repeat `step` until the block ends. If it has failed, that is raised then."""
+
+    async def repeat() -> None:
+        while True:
+            await step()
+            await asyncio.sleep(interval)
+
+    task = asyncio.create_task(repeat())
+    try:
+        yield
+    finally:
+        task.cancel()
+        with suppress(asyncio.CancelledError):
+            await task

@@ -18,7 +18,7 @@ from service.kube.resources import CONFIG_MAPS
 from service.operations.preflight.sweep import about_room
 from service.sandbox import MountedConfig
 from tests.cli.running import Cli, manifest
-from tests.support import eventually
+from tests.support import eventually, meanwhile
 from tests.support.rotation import config_text, local_provider, policy_body
 from tests.sweep.helpers import Sweeping, guest_of
 
@@ -104,25 +104,16 @@ async def taking_writes(plane):
     outcomes = []
 
     async def write():
-        while True:
-            await asyncio.sleep(0.3)
-            for server in plane.guest.servers():
-                with suppress(TransportError):  # it is being replaced
-                    try:
-                        await server.client.create(
-                            CONFIG_MAPS, "default", {"metadata": {"generateName": "w-"}}
-                        )
-                        outcomes.append(None)
-                    except ApiError as error:
-                        outcomes.append(error.out_of_space and error)
+        for server in plane.guest.servers():
+            with suppress(TransportError):  # it is being replaced
+                try:
+                    await server.client.create(CONFIG_MAPS, "default", {"metadata": {"generateName": "w-"}})
+                    outcomes.append(None)
+                except ApiError as error:
+                    outcomes.append(error.out_of_space and error)
 
-    task = asyncio.create_task(write())
-    try:
+    async with meanwhile(write, 0.3):
         yield
-    finally:
-        task.cancel()
-        with suppress(asyncio.CancelledError):
-            await task
     assert (None in outcomes, list(filter(None, outcomes))) == (True, [])
     assert await plane.guest.etcd.ctl("alarm", "list") == ""
 
