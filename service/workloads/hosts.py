@@ -9,6 +9,7 @@ import hmac
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import PurePosixPath
+from typing import TypeVar
 
 import msgspec
 
@@ -23,7 +24,17 @@ ORDER_SECRET, REPORTS_SECRET = "planekeeper-host-config", "planekeeper-host-repo
 MAX_FILE_BYTES = 64 << 10  # every node's has to fit into one Secret
 PROOF_PATH = "/proof"
 REWIRE = "make the change to kubeadm's ClusterConfiguration that `planekeeper plan` prints"
-_CONFIG, _REPLACES = "config.yaml", "replaces.json"
+CONFIG, _REPLACES = "config.yaml", "replaces.json"  # the order's data keys
+
+T = TypeVar("T")
+
+
+def decoded(data: bytes, into: type[T]) -> T | None:
+    """None if it is damaged: its writer then writes it again."""
+    try:
+        return msgspec.json.decode(data, type=into)
+    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError):
+        return None
 
 
 class Report(Model, frozen=True):
@@ -45,10 +56,7 @@ class Report(Model, frozen=True):
 
     @classmethod
     def decode(cls, data: bytes) -> "Report | None":
-        try:
-            return msgspec.json.decode(data, type=cls)
-        except (msgspec.DecodeError, UnicodeDecodeError, RecursionError):
-            return None  # the agent writes it again
+        return decoded(data, cls)
 
 
 @dataclass(frozen=True, slots=True)
@@ -59,14 +67,11 @@ class Order:
     @classmethod
     def of(cls, secret: Secret | None) -> "Order":
         data = secret.data if secret else {}
-        try:
-            return cls(data.get(_CONFIG), msgspec.json.decode(data.get(_REPLACES, b""), type=dict[str, str]))
-        except (msgspec.DecodeError, UnicodeDecodeError, RecursionError):
-            return cls(data.get(_CONFIG))
+        return cls(data.get(CONFIG), decoded(data.get(_REPLACES, b""), dict[str, str]) or {})
 
     @property
     def data(self) -> dict[str, bytes]:
-        return {_CONFIG: self.config or b"", _REPLACES: msgspec.json.encode(self.replaces, order="sorted")}
+        return {CONFIG: self.config or b"", _REPLACES: msgspec.json.encode(self.replaces, order="sorted")}
 
     def applies_to(self, node: str, file: Report) -> bool:
         """The agent's rule. As a stamp never comes round again, an order is carried out at most once."""

@@ -156,11 +156,6 @@ class Change:
         return comments + yaml.safe_dump(document, sort_keys=False)
 
 
-def cluster_configuration(host_path: str = HOST_PATH, api: Api = "v1beta4") -> str:
-    """For apiservers that have no config yet."""
-    return Change.of(host_path).text(api)
-
-
 def first_to_change(hosts: Sequence[Host]) -> Host | None:
     """Nodes are changed one at a time, so the first of them may need nothing more."""
     shown = [host for host in hosts if host.container]

@@ -15,7 +15,7 @@ from msgspec.structs import replace
 from service.api.meta import Model, Secret
 from service.keys import age, keyring
 from service.keys.identities import Identities
-from service.workloads.hosts import ORDER_SECRET, REPORTS_SECRET, Report
+from service.workloads.hosts import CONFIG, ORDER_SECRET, REPORTS_SECRET, Report, decoded
 from service.workloads.staticpods import NAMESPACE
 
 EXCHANGE_SECRET = "planekeeper-host-exchange"
@@ -24,7 +24,7 @@ PUBLISHED_PATH = "/published"
 KEYRING_PREFIX = "planekeeper-keyring-staticpod-"
 RECIPIENT, OFFER, OUTLINE = "recipient", "identities.age", "outline.json"  # data keys
 _KEYRING, _SEALED = "keyring.json", ".age"
-_WITH_KEYS = (_KEYRING, "config.yaml")
+_WITH_KEYS = (_KEYRING, CONFIG)
 _MOST_BORROWERS = 64
 
 Patch = dict[str, bytes | None]  # of a Secret's data
@@ -54,10 +54,7 @@ def sealed(data: Mapping[str, bytes], recipient: str) -> Patch:
 
 def outline_of(secret: Secret) -> keyring.Keyring | None:
     """A sealed keyring less its keys' bytes, for those who need only names. No import would take it."""
-    with suppress(msgspec.DecodeError, UnicodeDecodeError, RecursionError):
-        if recipient_of(secret):
-            return msgspec.json.decode(secret.data.get(OUTLINE, b""), type=keyring.Keyring)
-    return None
+    return decoded(secret.data.get(OUTLINE, b""), keyring.Keyring) if recipient_of(secret) else None
 
 
 def recipient_of(secret: Secret | None) -> str:
@@ -106,10 +103,7 @@ class Published(Model, frozen=True):
 
     @classmethod
     def decode(cls, data: bytes) -> "Published | None":
-        try:
-            return msgspec.json.decode(data, type=cls)
-        except (msgspec.DecodeError, UnicodeDecodeError, RecursionError):
-            return None
+        return decoded(data, cls)
 
     def encode(self) -> bytes:
         return msgspec.json.encode(self)

@@ -57,7 +57,7 @@ async def set_up(nodes):
     await plane.blocked("NotMounted", "Every node has the file")
     assert all(file_of(member).exists() for member in nodes.members)
     assert set(await plane.stored_under()) == {"identity"}
-    await nodes.reconfigure(yaml.safe_load(kubeadm.cluster_configuration()))
+    await nodes.reconfigure(yaml.safe_load(kubeadm.Change.of(kubeadm.HOST_PATH).text("v1beta4")))
     return plane
 
 

@@ -121,7 +121,7 @@ async def test_the_chart_refuses_what_cannot_work_or_is_not_safe(values, said):
 
 @pytest.mark.parametrize("version", [(1, 30), (1, 31)])
 async def test_kubeadm_accepts_the_change_in_the_form_of_that_version(version, tmp_path):
-    text = kubeadm.cluster_configuration(api=kubeadm.api_for(version))
+    text = kubeadm.Change.of(kubeadm.HOST_PATH).text(kubeadm.api_for(version))
     init = {"apiVersion": yaml.safe_load(text)["apiVersion"], "kind": "InitConfiguration"}
     init |= {
         "localAPIEndpoint": {"advertiseAddress": "192.0.2.1"},
@@ -135,6 +135,6 @@ async def test_kubeadm_accepts_the_change_in_the_form_of_that_version(version, t
 
 
 def test_the_manual_has_the_change_that_plan_prints():
-    document = yaml.safe_load(kubeadm.cluster_configuration())
+    document = yaml.safe_load(kubeadm.Change.of(kubeadm.HOST_PATH).text("v1beta4"))
     block = (ROOT / "docs" / "static-pods.md").read_text().split("```yaml\n")[1].partition("```")[0]
     assert yaml.safe_load(block)["apiServer"] == document["apiServer"]
