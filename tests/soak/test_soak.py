@@ -19,7 +19,10 @@ ALLOWED_GROWTH = {"rss_mib": 2, "descriptors": 2, "tasks": 2, "series": 3}
 
 
 class Tenant:
-    """A policy whose workload never runs, so that it gets a keyring and a config but costs no apiserver."""
+    """A policy whose workload never runs, so that it gets a keyring and a config but costs no apiserver.
+
+    It borrows the one real guest, so it does without the canary, whose mark names that guest's owner.
+    """
 
     def __init__(self, sandbox, namespace, kubeconfig):
         self.sandbox, self.client, self.namespace = sandbox, sandbox.client, namespace
@@ -31,7 +34,7 @@ class Tenant:
         container = {"name": "kube-apiserver", "image": "none", "command": ["kube-apiserver"]}
         template = {"metadata": {"labels": labels}, "spec": {"containers": [container]}}
         await self.sandbox.create_namespace(self.namespace)
-        await self.policy.create()
+        await self.policy.create(api_server={"canary": "Disabled"})
         await self.policy.blocked("WorkloadNotFound")
         await self._create(SECRETS, "admin-kubeconfig", data={"kubeconfig": self._kubeconfig})
         spec = {"replicas": 0, "selector": {"matchLabels": labels}, "template": template}
