@@ -53,6 +53,8 @@ def command(
     cannot be decrypted, and still prints the others.
     """
     path = Path(filename) if filename and filename != "-" else None
+    if path and path.resolve() == Path(snapshot).resolve():
+        raise click.UsageError("--filename is the snapshot itself; choose another name.")
 
     async def main() -> Exit:
         # The event loop's handler would keep Ctrl-C waiting until the end of the file.

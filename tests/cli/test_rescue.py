@@ -168,6 +168,12 @@ def test_another_kind_is_raw_bytes_and_a_file_is_private(run, tmp_path):
     assert path.stat().st_mode & 0o777 == 0o600
 
 
+def test_force_replaces_neither_an_identity_nor_the_snapshot(run):
+    for name in ("identity", "one"):
+        assert run(f"rescue --snapshot one -i identity secrets/default/db -f {name} --force").code == 2
+    assert HUNTER2 in run("rescue --snapshot one -i identity secrets/default/db").out
+
+
 def test_wrong_files_and_flags_are_named_and_never_quoted(run):
     for line, words in (
         ("rescue a/b --snapshot one --config identity", "identity is not an EncryptionConfiguration"),

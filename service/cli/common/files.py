@@ -4,7 +4,7 @@ import os
 import sys
 import tempfile
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext, suppress
 from pathlib import Path
 from typing import Any
 
@@ -58,6 +58,8 @@ def private(path: Path, *, replace: bool) -> Iterator[Callable[[bytes], object]]
             descriptor, written = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600), path
         elif path.is_symlink() or (path.exists() and not path.is_file()):
             raise CommandError(Exit.BAD_INPUT, f"{path} is not a regular file")
+        elif _is_an_identity(path):
+            raise CommandError(Exit.BAD_INPUT, f"{path} is an identity, and may be all that opens a backup")
         else:
             descriptor, name = tempfile.mkstemp(dir=path.parent, prefix=f".{path.name}.")
             written = Path(name)
@@ -74,6 +76,12 @@ def private(path: Path, *, replace: bool) -> Iterator[Callable[[bytes], object]]
         raise CommandError(Exit.BAD_INPUT, f"{path} exists; choose another name, or pass --force") from None
     except OSError as error:
         raise CommandError(Exit.BAD_INPUT, f"cannot write {path}: {error.strerror}") from None
+
+
+def _is_an_identity(path: Path) -> bool:
+    with suppress(age.BadKey, CommandError):
+        return bool(age.identities_in(read(str(path))))
+    return False
 
 
 def identities(names: Sequence[str]) -> list[age.Identity]:
