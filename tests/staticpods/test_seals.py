@@ -191,6 +191,19 @@ async def test_a_copy_of_a_nodes_folder_opens_no_later_key(it):
 
 
 @scenario
+async def test_a_write_that_keeps_failing_costs_one_identity(it):
+    await it.rotate(A)
+    held = []
+    for key in (B, C, B):
+        await it.keeper.sealed(it.api, NAMESPACE, KEYRING, {"keyring.json": keyring.encode(ring_of(key, A))})
+        held.append(it.identities("x"))
+    assert len(set(held)) == 1
+    await it.rotate(B, A)
+    await it.rotate(C, B, A)
+    assert it.given_away(held[0]) == [A, B]
+
+
+@scenario
 async def test_at_rest_nothing_is_written(it):
     await it.rotate(A)
     writes = len(it.api.history)

@@ -1,5 +1,6 @@
 """The controller's part in sealing: it spreads the identities, and makes a new one for each new key."""
 
+import hashlib
 import time
 from collections.abc import Mapping
 from contextlib import suppress
@@ -29,6 +30,8 @@ _PATIENCE = 15  # seconds: an agent's round to lend, one to take, and one to spa
 class Keeper(Seals):
     """It holds only identities that some agent has on its disk, so a restart loses none."""
 
+    _renewed_beside: bytes | None = None  # a digest of the keys that were stored then, until they change
+
     async def settle(self, client: Client, keyring: str) -> None:
         reports, exchange = await find(client, REPORTS_SECRET), await find(client, EXCHANGE_SECRET)
         if exchange and not reports:  # the reconcile would put it back, but only with the keyring open
@@ -51,11 +54,15 @@ class Keeper(Seals):
         if DATA_KEY in data:
             stored = await find(client, name)
             before = _secrets_in(seals.opened(stored, self._held).data if stored else {})
-            if not _secrets_in(data) <= before:
+            beside = hashlib.sha256(b"".join(sorted(before))).digest()
+            is_unused = beside == self._renewed_beside  # the write that it was made for has failed
+            self._renewed_beside = beside if is_unused else None
+            if not (is_unused or _secrets_in(data) <= before):
                 renewed = self._held.renewed(int(time.time()))
                 await self._spread(client, renewed)
                 if self._lacks({renewed.recipient}):
                     return ""
+                self._renewed_beside = beside
                 await write_exchange(client, {RECIPIENT: self._held.recipient.encode()})
         return self._held.recipient
 
