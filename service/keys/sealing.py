@@ -22,7 +22,7 @@ from service.keys.keyring import Keyring
 from service.keys.patterns import ESCROW
 
 CONDITION = "Escrowed"
-DISABLED = "Disabled"
+DISABLED, NOT_SEALED = "Disabled", "NotSealed"
 
 
 @dataclass(frozen=True, slots=True)
@@ -128,7 +128,7 @@ def verdict(ring: Keyring, spec: EscrowSpec, found: Found) -> Condition:
         return Condition(CONDITION, "Unknown", Reason.GUEST_UNREACHABLE, message)
     if not (missing := _missing(ring, spec, found.copy)):
         return _confirmed(ring, spec)
-    reason = "Forbidden" if found.forbidden else "SealFailed" if found.failure else "NotSealed"
+    reason = "Forbidden" if found.forbidden else "SealFailed" if found.failure else NOT_SEALED
     why = found.failure or "it is written once a pod is on the config, and the guest is known to be ours"
     return Condition(CONDITION, "False", reason, f"The guest's etcd lacks {missing[0].ref}: {why}")
 

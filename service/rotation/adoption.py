@@ -70,7 +70,7 @@ class Findings:
                 why = server.lost or Blocker(
                     Reason.UNKNOWN_CONFIG,
                     f"{server.name} has loaded a config ({server.config}) that cannot be found; "
-                    "put it back where the pod read it, or import an export that holds its keys",
+                    "put it back where the pod read it, or import an export or a snapshot with its keys",
                 )
                 raise Blocked(why.reason, why.message)
 
@@ -108,6 +108,7 @@ class Findings:
         """The resources whose promotion no server has taken up, and that a working one may not be ready for.
 
         Once a server writes with the new key, one that cannot read it is broken, and is mended instead.
+        So is one that cannot read the former key either.
         """
         silent = any(server.config is None for server in self.servers)
         if not self.working or (silent and delivered):
@@ -118,8 +119,12 @@ class Findings:
             for pattern, entry in ring.resources.items()
             if entry.promoting
             and all(found.keys_of(pattern)[0] != entry.write for found in self.run_by(self.servers))
+            and any(self._may_read(server, pattern, entry.earlier[0]) for server in self.servers)
             and not (gate_stands and all(entry.write in found.keys_of(pattern) for found in in_use))
         ]
+
+    def _may_read(self, server: Server, pattern: str, key: str) -> bool:
+        return all(key in found.keys_of(pattern) for found in self.run_by([server]))
 
 
 def adopt(ring: Keyring, found: Findings, now: datetime) -> Keyring:

@@ -236,6 +236,8 @@ def _verdict(seen: Judgement, ring: Keyring) -> tuple[bool | None, str, str]:
     if unreadable := seen.unreadable:
         return False, unreadable.reason, unreadable.message
     if not seen.at_rest:
+        for pod in seen.stuck:  # as after a restore of etcd
+            return None, Reason.POD_NOT_READY, f"{pod.name} is not ready"
         return None, NOT_CHECKED, "The guest is checked once it is idle"
     for doubt in seen.standing.doubts:
         if doubt.reason is not Reason.KEYRING_MOVED:

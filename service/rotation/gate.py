@@ -192,12 +192,13 @@ def check_attestations(evidence: Evidence) -> Iterator[Blocker]:
 def check_kms(evidence: Evidence) -> Iterator[Blocker]:
     """A plugin can report a new key_id while Encrypt fails. The pod then goes on writing with the old one."""
     expected = evidence.expected
+    unready = {p.name for p in evidence.active if not (p.ready or is_outdated(p, expected.annotations))}
     for pod, answer in evidence.answers.items():
-        for name, why in answer.unhealthy.items():
-            if name.removesuffix(TRIAL_SUFFIX) in expected.kms_names or not (
-                name or expected.reads_other_kms
-            ):
-                plugin = f"KMS plugin {name.removesuffix(TRIAL_SUFFIX)}" if name else "a KMS plugin"
+        is_kept_out = pod in unready and answer.config_hash in ("", expected.config_hash)  # by any plugin
+        for full_name, why in answer.unhealthy.items():
+            name = full_name.removesuffix(TRIAL_SUFFIX)
+            if is_kept_out or name in expected.kms_names or not (name or expected.reads_other_kms):
+                plugin = f"KMS plugin {name}" if name else "a KMS plugin"
                 yield Blocker(Reason.KMS_UNHEALTHY, f"{pod} finds {plugin} unhealthy: {why}")
                 break
         name, written = expected.secrets_kms, answer.written_with

@@ -70,6 +70,12 @@ class Judgement:
         return self.delivery.is_awaited and silent and not self.intent.fixed_layout
 
     @property
+    def needs_its_owner(self) -> bool:
+        """Whether a doubt of whose guest it is matters even at rest: it keeps a key from being sealed."""
+        unsealed = self.memory.escrowed and self.memory.escrowed.reason == sealing.NOT_SEALED
+        return self.standing.stalls or bool(unsealed and self.standing.is_doubted)
+
+    @property
     def can_try(self) -> bool:
         """Whether a KMS key can be put on trial."""
         return self.facts.request.attest and not self.no_canary

@@ -75,7 +75,7 @@ def _conclude(step: Step) -> Step:
     awaits_gate = deliver or not (at_rest and _has_settled_on(ring, revision))
 
     # A keyring that has only moved may stay where it is until there is work for it.
-    if not at_rest or ring.sweep_owed or seen.standing.stalls:
+    if not at_rest or ring.sweep_owed or seen.needs_its_owner:
         step = step.blocked_by(*seen.standing.doubts)
     step = step.blocked_by(*(each.blocker for each in step.waits))
     if deliver:
@@ -121,8 +121,8 @@ def _abandons_untried_key(step: Step) -> bool:
 
 
 def _start(step: Step) -> Step:
-    seen, intent, wish = step.seen, step.intent, step.intent.key
-    if seen.has_strays(step.ring) or datastore.wants_a_sweep(step.ring, intent.datastore):
+    intent, wish = step.intent, step.intent.key
+    if datastore.wants_a_sweep(step.ring, intent.datastore):
         step = step.noting(sweep_owed=True)
     if wish is not None and not trials.holds_back_the_wish(step):
         step = step.unless_refused(lambda step: _start_rotation(step, wish))
@@ -290,7 +290,8 @@ def _record_sweep(step: Step, sweep: SweepReport) -> Step:
 
 def _rest(step: Step) -> Step:
     """It starts again at once, so that Ready is never reported while another key waits its turn."""
-    return _start(step.with_ring(retention.archived(step.ring)).entering(Phase.IDLE))
+    step = step.with_ring(retention.archived(step.ring)).entering(Phase.IDLE)
+    return _start(step.noting(sweep_owed=step.ring.sweep_owed or step.seen.has_strays(step.ring)))
 
 
 def _tidy(step: Step) -> Step:
@@ -338,6 +339,7 @@ RULES: tuple[Rule, ...] = (
     repair.adopt_configs,              # Retiring ► Migrating; any ► Idle; after an import, ► WritePromote
     repair.note_revocations,           # after adoption, so that an adopted key is revoked too
     repair.note_the_guest,
+    repair.note_strays,
     repair.put_back_needed_keys,       # Retiring ► Migrating
     repair.refuse_a_revoked_wish,      # before the rules that act on the wish
     trials.apply_settings,

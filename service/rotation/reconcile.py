@@ -56,7 +56,7 @@ def reconcile(facts: Facts) -> Decision | Question:
         seen = replace(seen, memory=checks.after_answers(seen))
     if facts.answers and not facts.request.paused:
         refused = seen.intent.refusal != intent.refusal
-        seen = _remembering(seen, must_ask=refused or seen.standing.stalls)
+        seen = _remembering(seen, must_ask=refused or seen.needs_its_owner)
     try:
         return _plan(seen) if facts.answers and not facts.request.paused else _look(seen)
     except Blocked as refusal:
@@ -156,7 +156,7 @@ def _first_contact(seen: Judgement) -> Iterator[Notice]:
     keys = {key.base.name for each in configs for keys in each.providers.values() for key in keys} - {""}
     ours, active = any(each.serial for each in configs), request.active_key
     if active and active.name and active.name not in keys and not ours:
-        message = f"The keyring is gone, and no config holds {active}; import an export that holds it"
+        message = f"The keyring is gone, and no config holds {active}; import an export or a snapshot"
         raise Blocked(Reason.KEYRING_LOST, message)
     if not keys and (lost := Readings(seen.facts.readings or {}).lost_keyring):
         raise Blocked(lost.reason, lost.message)

@@ -88,6 +88,12 @@ def note_the_guest(step: Step) -> Step:
     return step.noting(names_serial=True) if seen.needs_serial and not seen.no_canary else step
 
 
+def note_strays(step: Step) -> Step:
+    """A sweep that is under way judges that for itself."""
+    seen = step.seen
+    return step.noting(sweep_owed=True) if not seen.background.sweep and seen.has_strays(step.ring) else step
+
+
 def put_back_needed_keys(step: Step) -> Step:
     seen, mark, wish = step.seen, step.seen.answers.mark, step.intent.key
     ring = retention.with_written_target(step.ring, seen.witnessed.keys if seen.witnessed else (), mark)
@@ -116,7 +122,7 @@ def keep_wanted_keys(step: Step) -> Step:
         if name in (each.ref.name for each in step.ring.revoked):
             why = "has been revoked; take it out"
         else:
-            why = "the keyring does not hold; import an export that has it"
+            why = "the keyring does not hold; import an export or a snapshot that has it"
         step = step.blocked_by(Blocker(Reason.KEY_NOT_FOUND, f"keepKeys names {name}, which {why}"))
     return step
 

@@ -209,9 +209,63 @@ mended:
     - [run_on, {seed: 834}]
     - [edit, {path: rotation.window, value: {schedule: never, duration: 2m}}]
     - [settle, {seed: 835}]
+  swept outlasts a restore that leaves no pod Ready:
+    setup: {previous_keys: 0, disabled: attestation}
+    steps:
+    - [restore_etcd, {ago: 4}]
+    - [edit, {path: key.kms, value: {name: kms-a, endpoint: 'unix:///a2.sock', sidecars: [{name: two, image: one}], volumes: [{name: one}, {name: two}]}}]
+    - [wait_for, {phase: WritePromote, seed: 467}]
+    - [run_on, {seed: 230}]
+  a promotion is taken back to a key that no pod can read:
+    setup: {key: kms, previous_keys: 0, disabled: attestation}
+    steps:
+    - [edit, {path: escrow.recipients, value: [age1$default]}]
+    - [edit, {path: key.secretRef, value: {name: key-1}}]
+    - [edit, {path: keepKeys, value: [$active, $previous]}]
+    - [edit, {path: rotation.hooks, value: [{before: Migrating, cronJob: backup}, {before: ReadOnlyDeploy, cronJob: missing}]}]
+    - [settle, {seed: 65}]
+    - [move_to_a_kms, {name: c}]
+    - [revoke, {key: $active}]
+    - [wait_for, {phase: ReadOnlyDeploy, seed: 38}]
+    - [wait_for, {phase: Idle, seed: 75}]
+    - [move_to_a_kms, {name: a}]
+    - [wait_for, {phase: WritePromote, seed: 488}]
+    - [wait_for, {phase: Idle, seed: 651}]
+    - [restore, {ago: 9, ring: old, configs: old, workload: kept, applied: true}]
+    - [wait_for, {phase: Migrating, seed: 551}]
+  nothing names the dead plugin of a key that only reads:
+    setup: {reloads: true, former_key: kms, previous_keys: 0}
+    steps:
+    - [switch_delivery, {}]
+    - [run_on, {seed: 963}]
+    - [restore, {ago: 4, ring: old, configs: old, workload: kept, applied: false}]
+    - [retire_unused_plugins, {}]
+    - [settle, {seed: 599}]
+  an import keeps a target that has no plugin:
+    setup: {}
+    steps:
+    - [edit, {path: key.kms, value: {name: kms-b, endpoint: 'unix:///nothing.sock'}}]
+    - [wait, {ticks: 5, haste: 8, seed: 790}]
+    - [edit, {path: resources, value: [gadgets.example.com]}]
+    - [import_export, {ago: 0, tenant: 0}]
+    - [settle, {seed: 690}]
+  a keyring that has moved is never sealed, and asks for no approval:
+    setup: {escrow: true}
+    steps:
+    - [lose_namespace, {ago: 0, restored: true}]
+    - [delete_the_copy, {definition: false}]
+    - [settle, {seed: 1}]
+  swept outlasts a restore during a hold:
+    setup: {previous_keys: 1}
+    steps:
+    - [edit, {path: rotation.holdBefore, value: [WritePromote]}]
+    - [rotate, {trigger: 1}]
+    - [wait, {ticks: 5, haste: 20, seed: 1}]
+    - [restore_etcd, {ago: 1000}]
+    - [wait, {ticks: 20, haste: 20, seed: 1}]
 undone:
   unready_pods_are_asked_in_any_phase:
-    breaks: true swept
+    breaks: repaired
     setup: {previous_keys: 0, disabled: attestation}
     steps:
     - [edit, {path: key.secretRef, value: {name: key-1}}]

@@ -128,6 +128,8 @@ def _mend_the_kms(world, plane, blocker):
         world.kms.mend()
     elif people.redirects(world, plane, plane.spec) or _names_no_plugin(world, plane):
         _choose_another_key(world, plane, blocker)
+    elif "approval" not in blocker and (dead := _sockets_with_no_plugin(world, plane)):
+        world.kms.plugins |= {socket: Plugin("stand-in") for socket in dead}  # until its key is dropped
     else:
         if plane.damaged:  # a restored keyring may need a plugin that has been retired since
             world.kms.revive(key.endpoint for key in configs.every_provider(plane.delivered))
@@ -148,8 +150,6 @@ def _look_at_the_pod(world, plane, blocker):
         _mend_the_kms(world, plane, blocker)
     elif stuck := _stuck_on_an_old_template(plane):
         stuck.delete()
-    elif dead := _sockets_with_no_plugin(world, plane) - {plane.spec["key"].get("kms", {}).get("endpoint")}:
-        world.kms.plugins |= {socket: Plugin("stand-in") for socket in dead}  # until its key is dropped
     elif plane.has_access:
         _turn_safeguards_on(world, plane, blocker)
     else:
