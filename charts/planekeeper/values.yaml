@@ -6,7 +6,8 @@ image:
   pullPolicy: IfNotPresent
 imagePullSecrets: []
 
-# Any of encryptionpolicy, hostedcontrolplane, secretproviderclass and kubevirt. RBAC follows this list.
+# Any of encryptionpolicy, encryptionpolicyset, hostedcontrolplane, secretproviderclass and kubevirt.
+# RBAC follows this list.
 controllers: [encryptionpolicy]
 # Watch only these namespaces, with a Role in each in place of the ClusterRole. They must exist.
 namespaces: []

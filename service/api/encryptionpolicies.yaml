@@ -252,8 +252,8 @@ spec:
                     properties:
                       name:
                         description: >-
-                          The key's identity, stored with every object. A new name is a rotation; any other
-                          change is a repair and must keep the same key reachable.
+                          The key's identity, stored with every object. A new name is a rotation. Any other
+                          change must reach the same key, and is tried first or needs approval.
                         type: string
                         maxLength: 200
                         pattern: '^[-._a-zA-Z0-9]+$'

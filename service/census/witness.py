@@ -17,8 +17,8 @@ from service.keys.revision import with_escrow
 from service.workloads.attestation import Attestation, Read
 
 _NO_KEY_HELPS = (
-    "Retired keys are put back. If this lasts, import an export from the time of the backup, or name "
-    "a retired KMS key in keepKeys. A forgotten revoked key needs `keyring import --allow-revoked`"
+    "Retired keys are put back. If this lasts, run `keyring import` with --from-guest or an export from the "
+    "time of the backup, or name a retired KMS key in keepKeys. A revoked key needs --allow-revoked"
 )
 
 
@@ -50,7 +50,7 @@ class Readings:
         for pod, reading in self.by_pod.items():
             if reading.unreadable:
                 message = f"{pod} has no key for what is stored ({reading.unreadable})"
-                return Blocker(Reason.KEYRING_LOST, f"{message}; import an export that holds it")
+                return Blocker(Reason.KEYRING_LOST, f"{message}; import an export or a snapshot")
         return None
 
     @property

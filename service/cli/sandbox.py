@@ -18,8 +18,8 @@ def require_extra() -> None:
         )
     if missing := [module for module in EXTRA_MODULES if find_spec(module) is None]:
         raise click.ClickException(
-            f"The sandbox needs {', '.join(missing)}. Install Planekeeper with its `sandbox` extra; "
-            "in a checkout: pip install '.[sandbox]'"
+            f"The sandbox needs {', '.join(missing)}. Install Planekeeper with its `sandbox` extra: "
+            "pip install 'PATH[sandbox]', where PATH is its wheel or a checkout"
         )
 
 

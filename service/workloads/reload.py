@@ -123,7 +123,7 @@ class Reload(Delivery):
             message = (
                 f"{self._workload} uses a config, but Secret {self._file.secret} has no key "
                 f"{self._file.key}; name the Secret that holds the config, copy the config into this one, "
-                "or import an export with its keys"
+                "or import an export or a snapshot with its keys"
             )
             return Refusal(Blocker(Reason.CONFIG_UNREADABLE, message))
         return Refusal(

@@ -200,7 +200,7 @@ class Rollout(Delivery):
         return Blocker(
             Reason.CONFIG_UNREADABLE,
             f"{who} uses {file} as its config, which does not exist; "
-            "restore it, or import an export that holds its keys",
+            "restore it, or import an export or a snapshot that holds its keys",
         )
 
     def _parse(self, file: SecretFile | None, *, in_use: bool) -> FoundConfig | None:

@@ -34,7 +34,7 @@ def _account(text: str) -> Account:
 @output_flag
 @cluster_flags
 def command(cluster: ClusterFlags, filename: str, controller: Account | None, output: str | None) -> None:
-    """Check a policy, or a set and each of its tenants, and show what it would do. Nothing is changed.
+    """Check a policy, or a set and each of its tenants, and show what it would do. It starts nothing.
 
     It exits with 1 if a rotation would stall, and with 2 if the file is not valid.
     """
