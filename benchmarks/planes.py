@@ -21,7 +21,7 @@ from service.api.meta import MANAGED_BY, Json, timestamp
 from service.api.policy import EncryptionPolicy, EscrowSpec
 from service.api.window import Schedule
 from service.api.workloads import Workload
-from service.keys import keyring, sealing
+from service.keys import keyring_format, sealing
 from service.keys.canary import Mark
 from service.keys.escrow import Copy
 from service.keys.key import Generated
@@ -142,7 +142,7 @@ class Planes:
         yield namespace_of(namespace)
         ring, contents = self._contents(rotating=True) if rotating else next(self._at_rest)
         self.rings[namespace], home = ring, Home(namespace, uid_of(namespace))
-        encoded = keyring.encode(msgspec.structs.replace(ring, home=home))
+        encoded = keyring_format.encode(msgspec.structs.replace(ring, home=home))
         labels = MANAGED_BY | {KEYRING_LABEL: "true"}
         for resource, name, body in (
             *contents,

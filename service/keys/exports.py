@@ -16,7 +16,7 @@ import msgspec
 
 from service import documents
 from service.api.meta import Model
-from service.keys import age, keyring
+from service.keys import age, keyring_format
 from service.keys.keyring import Keyring
 
 MAX_BYTES = 2 << 30
@@ -173,6 +173,6 @@ def _past_space(text: str, start: int) -> int:
 
 def _decode_one(data: bytes) -> Keyring:
     try:
-        return keyring.decode(data)
-    except keyring.UnreadableKeyring as error:
+        return keyring_format.decode(data)
+    except keyring_format.UnreadableKeyring as error:
         raise ExportError(str(error)) from None

@@ -1,18 +1,16 @@
 """The keyring: everything that is true of one workload's encryption. Status is a projection of it."""
 
 import hashlib
-import re
 from datetime import datetime
 from enum import StrEnum
 
 import msgspec
 from msgspec.structs import replace
 
-from service import documents
 from service.api.meta import Model
 from service.api.policy import Vanished
 from service.keys import patterns
-from service.keys.key import KEY_LENGTHS, PLAINTEXT, Key, KeyRef, Kms
+from service.keys.key import PLAINTEXT, Key, KeyRef, Kms
 
 FORMAT_VERSION = 4
 HISTORY_LIMIT = 5
@@ -280,22 +278,26 @@ class Keyring(Model, frozen=True, kw_only=True):
     def completed(self, key_ids: dict[str, str], now: datetime) -> "Keyring":
         """After a sweep under these key_ids. Only another key or version makes the key any younger."""
         old, new = self.keys[self.active], self.keys[self.target or self.active]
-        same, in_place = new is old or self.same_key, bool(self.rotation and self.rotation.new_version)
-        if not key_ids:
-            renewed = in_place  # as with IBM's plugin, whose settings tell of its versions
-        elif new is old:
-            renewed = any(self.key_ids.get(name, id_) != id_ for name, id_ in key_ids.items())
-        else:
-            renewed = bool(self.key_ids) and not set(key_ids.values()) <= set(self.key_ids.values())
-        if not renewed and (in_place or self.target is None):
-            return replace(self, target=None, history=self.history[in_place:])
+        in_place, renewed = bool(self.rotation and self.rotation.new_version), self._is_renewed(key_ids)
+        if not renewed and (in_place or self.target is None):  # it was no rotation
+            return replace(self, target=None, history=self.history[1:] if in_place else self.history)
         opened = self.rotation or Rotation(old.ref, new.ref, self.phase, self.phase_since)
-        history = (replace(opened, new_version=renewed and new is old), *self.history[bool(self.rotation) :])
-        ring = replace(self, history=history[:HISTORY_LIMIT]).closing(COMPLETED, now)
-        if same:
+        closed = self.history[1:] if self.rotation else self.history
+        history = (replace(opened, new_version=renewed and new is old), *closed)[:HISTORY_LIMIT]
+        ring = replace(self, history=history).closing(COMPLETED, now)
+        since = None
+        if new is old or self.same_key:  # so it keeps its age
             new = replace(new, created=old.created, renewed=now if renewed else old.renewed)
-        since = self.key_since if same and not renewed else None
+            since = None if renewed else self.key_since
         return replace(ring, active=new.id, keys=self.keys | {new.id: new}, rotated_at=now, renewed_at=since)
+
+    def _is_renewed(self, key_ids: dict[str, str]) -> bool:
+        """Whether these key_ids are of another version than the last sweep's."""
+        if not key_ids:  # as with IBM's plugin, whose settings tell of its versions
+            return bool(self.rotation and self.rotation.new_version)
+        if self.target in (None, self.active):
+            return any(self.key_ids.get(name, id_) != id_ for name, id_ in key_ids.items())
+        return bool(self.key_ids) and not set(key_ids.values()) <= set(self.key_ids.values())
 
     def interrupted(self, now: datetime) -> "Keyring":
         resources = {pattern: replace(entry, target=None) for pattern, entry in self.resources.items()}
@@ -365,61 +367,3 @@ def new_keyring(owner: Owner, trigger: str, now: datetime) -> Keyring:
         rotated_at=now,
         trigger=trigger,
     )
-
-
-class UnreadableKeyring(Exception):
-    pass
-
-
-class _Header(Model, frozen=True):
-    version: int
-
-
-def encode(ring: Keyring) -> bytes:
-    return msgspec.json.encode(ring)
-
-
-def decode(data: bytes) -> Keyring:
-    if len(data) > documents.MAX_BYTES:
-        raise UnreadableKeyring(f"it is larger than the limit of {documents.MAX_BYTES >> 20} MiB")
-    try:
-        version = msgspec.json.decode(data, type=_Header).version
-        if not 1 <= version <= FORMAT_VERSION:
-            raise UnreadableKeyring(
-                f"it has format version {version} but this release knows only 1 to {FORMAT_VERSION}"
-            )
-        # Each version only adds fields, whose defaults say what the one before meant.
-        ring = replace(msgspec.json.decode(data, type=Keyring), version=FORMAT_VERSION)
-    except msgspec.DecodeError as error:
-        raise UnreadableKeyring(documents.explain(error)) from None
-    except (UnicodeDecodeError, RecursionError):
-        raise UnreadableKeyring("it is not valid JSON") from None
-    _check(ring)
-    return ring
-
-
-def _check(ring: Keyring) -> None:
-    for id_, key in ring.keys.items():
-        local = len(key.secret) in KEY_LENGTHS.get(key.provider, ())
-        if key.id != id_ or not (local or key.provider == "identity" or (key.provider == "kms" and key.kms)):
-            raise UnreadableKeyring("one of its keys has been altered")
-        if key.kms and not key.kms.plugin.is_named():
-            raise UnreadableKeyring("one of its sidecars, volumes or mounts has no name")
-    used = {PLAINTEXT.id, ring.active, ring.target, (ring.trial and ring.trial.against) or None}
-    for entry in (*ring.resources.values(), *(ring.imported.resources.values() if ring.imported else ())):
-        used |= {entry.write, entry.target, *entry.earlier}
-        if not {*entry.read, *entry.leaving} <= set(entry.earlier):
-            raise UnreadableKeyring("it lists a read key that is not among the earlier keys")
-    if not used - {None} <= ring.keys.keys():
-        raise UnreadableKeyring("it refers to a key that it does not hold")
-    rotating = ring.phase in (Phase.READ_ONLY_DEPLOY, Phase.WRITE_PROMOTE)
-    dates = (
-        ring.phase_since,
-        ring.rotated_at,
-        ring.key_since,
-        *(rotation.started_time for rotation in ring.history),
-    )
-    if ring.trial and not re.fullmatch(r"trial-[0-9a-f]{10}", ring.trial.resource):
-        raise UnreadableKeyring("its trial has no valid name")
-    if (rotating and not (ring.target and ring.rotation)) or not all(date.tzinfo for date in dates):
-        raise UnreadableKeyring("its phase, target and history do not agree")

@@ -9,7 +9,7 @@ import msgspec
 from service.api.blockers import Blocked
 from service.api.meta import ObjectKey, Secret
 from service.api.policy import EncryptionPolicy
-from service.keys import age, exports, keyring
+from service.keys import age, exports, keyring_format
 from service.keys.exports import ExportError, Member
 from service.keys.key import PLAINTEXT, Key, Plugin
 from service.keys.keyring import Home, Keyring
@@ -46,11 +46,13 @@ async def gather(reader: Reader, selection: Selection) -> FleetExport:
     async def add(secret: Secret) -> None:
         seen.add(secret.key)
         try:
-            ring = keyring.decode((await reader.seals.opened(reader.client, secret)).data.get(DATA_KEY, b""))
-        except (keyring.UnreadableKeyring, Blocked) as error:
+            ring = keyring_format.decode(
+                (await reader.seals.opened(reader.client, secret)).data.get(DATA_KEY, b"")
+            )
+        except (keyring_format.UnreadableKeyring, Blocked) as error:
             fleet.unreadable.append(f"the keyring in Secret {secret.key} is left out: {error}")
         else:
-            fleet.members.append(Member(*secret.key, ring.owner.name, keyring.encode(ring)))
+            fleet.members.append(Member(*secret.key, ring.owner.name, keyring_format.encode(ring)))
 
     if not selection.labels:
         labels = f"{KEYRING_LABEL}=true"

@@ -8,7 +8,7 @@ import msgspec
 
 from service.api.blockers import Blocked
 from service.api.meta import ObjectKey
-from service.keys import keyring, recovery
+from service.keys import keyring_format, recovery
 from service.keys.exports import Member
 from service.keys.keyring import Home, Keyring
 from service.kube.errors import Conflict, KubeError
@@ -67,8 +67,8 @@ async def restore(
         try:
             if after != before:
                 # The controller stops for good at a keyring that it cannot read.
-                await store.write(keyring.decode(keyring.encode(after)))
-        except keyring.UnreadableKeyring as error:
+                await store.write(keyring_format.decode(keyring_format.encode(after)))
+        except keyring_format.UnreadableKeyring as error:
             raise Impossible(f"the two keyrings cannot be joined, as {error}") from None
         except Conflict:
             continue

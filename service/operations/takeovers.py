@@ -6,7 +6,7 @@ from contextlib import suppress
 from service.api.blockers import Reason
 from service.api.meta import ObjectKey, Secret
 from service.api.policy import EncryptionPolicy
-from service.keys import keyring
+from service.keys import keyring_format
 from service.kube.client import Client
 from service.kube.resources import SECRETS
 from service.reconcilers.encryption.store import DATA_KEY, KEYRING_LABEL, keyring_name
@@ -19,8 +19,10 @@ async def guests_by_keyring(client: Client) -> dict[ObjectKey, str]:
     """Of every namespace, whatever the selection: a clone's original is seldom in it."""
     guests = {}
     async for secret in client.each(SECRETS, None, Secret, labels=f"{KEYRING_LABEL}=true"):
-        with suppress(keyring.UnreadableKeyring):
-            guests[secret.key] = (outline_of(secret) or keyring.decode(secret.data.get(DATA_KEY, b""))).guest
+        with suppress(keyring_format.UnreadableKeyring):
+            guests[secret.key] = (
+                outline_of(secret) or keyring_format.decode(secret.data.get(DATA_KEY, b""))
+            ).guest
     return guests
 
 

@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from service.api.blockers import Blocked, Blocker, Reason
 from service.api.meta import FIELD_MANAGER, Json, Secret
 from service.api.workloads import Pod
-from service.keys import keyring, revocation
+from service.keys import keyring_format, revocation
 from service.keys.keyring import Keyring, Phase, workload_slug
 from service.keys.revision import for_reload, serial_in
 from service.workloads.replicas import Replicas
@@ -37,8 +37,8 @@ def leaving(ring: Keyring) -> list[bytes]:
 
 def _has_revoked(secret: Secret, keys: Sequence[bytes]) -> bool:
     """Whether it is a keyring that is about to forget them too. The two would wait for each other."""
-    with suppress(keyring.UnreadableKeyring):
-        ring = keyring.decode(next(iter(secret.data.values())))
+    with suppress(keyring_format.UnreadableKeyring):
+        ring = keyring_format.decode(next(iter(secret.data.values())))
         held = (key for key in ring.keys.values() if base64.b64encode(key.secret) in keys)
         return all(map(ring.is_revoked, held))
     return False

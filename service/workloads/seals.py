@@ -13,7 +13,7 @@ import msgspec
 from msgspec.structs import replace
 
 from service.api.meta import Model, Secret
-from service.keys import age, keyring
+from service.keys import age, keyring, keyring_format
 from service.keys.identities import Identities
 from service.workloads.hosts import CONFIG, ORDER_SECRET, REPORTS_SECRET, Report, decoded
 from service.workloads.staticpods import NAMESPACE
@@ -43,12 +43,12 @@ def sealed(data: Mapping[str, bytes], recipient: str) -> Patch:
     patch: Patch = {**data, RECIPIENT: recipient.encode()}
     for key in data.keys() & _WITH_KEYS:
         patch |= {key: None, key + _SEALED: seal(data[key], [recipient])}
-    with suppress(keyring.UnreadableKeyring):
-        ring = keyring.decode(data.get(_KEYRING, b""))
+    with suppress(keyring_format.UnreadableKeyring):
+        ring = keyring_format.decode(data.get(_KEYRING, b""))
         keys = {
             id_: replace(key, secret=b"", fingerprint=key.ref.fingerprint) for id_, key in ring.keys.items()
         }
-        patch[OUTLINE] = keyring.encode(replace(ring, keys=keys))
+        patch[OUTLINE] = keyring_format.encode(replace(ring, keys=keys))
     return patch
 
 

@@ -12,7 +12,7 @@ import pytest
 import yaml
 from msgspec.structs import replace
 
-from service.keys import keyring
+from service.keys import keyring, keyring_format
 from service.keys.key import Key
 from service.keys.keyring import Entry, Owner, Vanished
 from service.kube.resources import ENCRYPTION_POLICIES, HOSTED_CONTROL_PLANES
@@ -148,7 +148,7 @@ async def test_a_hosted_control_plane_can_be_approved_and_backed_up(cli, sandbox
     plane = await sandbox.client.get(HOSTED_CONTROL_PLANES, namespace, "main")
     assert plane["metadata"]["annotations"] == {"planekeeper.io/approve": "uid-0"}
     await cli("keyring", "export", "hcp/main", "-f", tmp_path / "backup")
-    assert keyring.decode((tmp_path / "backup").read_bytes()) == backups.with_home(ring, namespace)
+    assert keyring_format.decode((tmp_path / "backup").read_bytes()) == backups.with_home(ring, namespace)
 
 
 async def test_an_export_is_private_and_replaces_a_file_only_when_told_to(cli, policy, sandbox, tmp_path):
@@ -163,13 +163,15 @@ async def test_an_export_is_private_and_replaces_a_file_only_when_told_to(cli, p
         done = await cli("keyring", "export", "main", "-f", *arguments)
         assert done.out.startswith("Wrote 1 key of")
         assert stat.S_IMODE(arguments[0].stat().st_mode) == 0o600
-        assert keyring.decode(arguments[0].read_bytes()) == backups.with_home(ring_with(A), policy.namespace)
+        assert keyring_format.decode(arguments[0].read_bytes()) == backups.with_home(
+            ring_with(A), policy.namespace
+        )
     assert sorted(tmp_path.iterdir()) == [new, old]
 
 
 async def test_an_import_stores_a_first_keyring_and_after_that_only_adds(cli, policy, sandbox):
     def backup(ring):
-        return cli("keyring", "import", "main", "-f", "-", stdin=keyring.encode(ring).decode())
+        return cli("keyring", "import", "main", "-f", "-", stdin=keyring_format.encode(ring).decode())
 
     await backup(ring_with(A))
     first = (await store_in(sandbox, policy.namespace)).ring

@@ -18,7 +18,7 @@ from cryptography.hazmat.primitives import serialization
 from cryptography.hazmat.primitives.asymmetric import ec, ed25519, rsa
 from msgspec.structs import replace
 
-from service.keys import age, exports, keyring
+from service.keys import age, exports, keyring, keyring_format
 from service.keys.key import Key, Kms, Plugin
 from service.keys.keyring import Entry, Owner, Revoked
 from service.kube.resources import ENCRYPTION_POLICIES, SECRETS
@@ -36,7 +36,7 @@ def export_of(write, *earlier):
         [write, *earlier], NOW
     )
     entry = Entry(write.id, earlier=tuple(key.id for key in earlier))
-    return keyring.encode(replace(ring, resources={"secrets": entry}, active=write.id)).decode()
+    return keyring_format.encode(replace(ring, resources={"secrets": entry}, active=write.id)).decode()
 
 
 def local_keys(text):
@@ -64,7 +64,10 @@ async def test_an_export_imports_however_an_editor_or_a_shell_saved_it(cli, poli
         assert (done.code, done.err) == (0, "")
         assert ("already" if number else "Added 2 keys") in done.out
     await cli("keyring", "export", "main", "-f", tmp_path / "again")
-    assert keyring.decode((tmp_path / "again").read_bytes()).keys == keyring.decode(text.encode()).keys
+    assert (
+        keyring_format.decode((tmp_path / "again").read_bytes()).keys
+        == keyring_format.decode(text.encode()).keys
+    )
 
 
 @pytest.mark.long
@@ -73,13 +76,13 @@ async def test_an_import_names_the_revoked_keys_and_takes_them_only_when_told_to
 ):
     tombstone = Revoked(RETIRED.id, RETIRED.ref, RETIRED.material, NOW)
     store = KeyringStore(sandbox.client, policy.namespace, keyring_name("Deployment", "kube-apiserver"))
-    await store.write(replace(keyring.decode(export_of(ACTIVE).encode()), revoked=(tombstone,)))
+    await store.write(replace(keyring_format.decode(export_of(ACTIVE).encode()), revoked=(tombstone,)))
     command, earlier = ("keyring", "import", "main", "-f", "-"), export_of(ACTIVE, RETIRED)
     done = await cli(*command, stdin=earlier)
     assert (done.code, done.err) == (0, "")
     assert "Left out 1 revoked key: aescbc key retired." in done.out
     assert (await cli("keyring", "export", "main", "-f", tmp_path / "clean")).err == ""
-    assert RETIRED.id not in keyring.decode((tmp_path / "clean").read_bytes()).keys
+    assert RETIRED.id not in keyring_format.decode((tmp_path / "clean").read_bytes()).keys
 
     done = await cli(*command, "--allow-revoked", stdin=earlier)
     assert ("Added 1 key" in done.out, "back in use until the next sweep" in done.err) == (True, True)
@@ -172,7 +175,7 @@ def test_each_recipient_opens_an_export_however_the_files_were_saved():
     for private, _ in pairs:
         for identity in (private, codecs.BOM_UTF8 + private.replace(b"\n", b"\r\n")):
             for sealed in (binary, armored, mailed):
-                assert exports.decode([sealed], age.identities_in(identity)) == keyring.decode(plain)
+                assert exports.decode([sealed], age.identities_in(identity)) == keyring_format.decode(plain)
 
 
 def test_a_mistake_with_keys_is_named_and_no_key_is_quoted():
@@ -208,7 +211,7 @@ def test_a_fleet_reads_the_same_however_it_was_saved_and_cut_and_never_without_i
         pieces = [saved[:1], *(saved[at : at + 4099] for at in range(1, len(saved), 4099))]
         found = exports.decode(pieces, [mine])
         assert [each.names for each in found] == [each.names for each in members]
-        assert found[-1].decode() == keyring.decode(plain)
+        assert found[-1].decode() == keyring_format.decode(plain)
     for damaged in (ours[:-1], ours[:-2], ours[:-9], ours + b"{}", ours.replace(b"KeyringList", b"List")):
         with pytest.raises(exports.ExportError):
             exports.decode([damaged])
@@ -261,7 +264,7 @@ async def test_a_fleet_goes_into_one_encrypted_file_and_comes_back_one_by_one(
     for home in homes:
         await sandbox.create_namespace(home)
         store = KeyringStore(sandbox.client, home, secret)
-        await store.write(keyring.decode(export_of(Key("aescbc", home, bytes(32))).encode()))
+        await store.write(keyring_format.decode(export_of(Key("aescbc", home, bytes(32))).encode()))
         if home != orphan:
             await Policy(sandbox.client, home).create()
             await sandbox.client.patch(

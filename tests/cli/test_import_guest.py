@@ -6,7 +6,7 @@ import msgspec
 import pytest
 from msgspec.structs import replace
 
-from service.keys import exports, keyring
+from service.keys import exports, keyring, keyring_format
 from service.kube.resources import NAMESPACES
 from service.reconcilers.encryption.reader import Reader
 from service.reconcilers.encryption.store import KeyringStore
@@ -22,7 +22,7 @@ def store_of(policy):
 
 
 async def put(policy, text):
-    await (await store_of(policy)).write(keyring.decode(text.encode()))
+    await (await store_of(policy)).write(keyring_format.decode(text.encode()))
 
 
 def take(cli, text, *flags, target="main"):
@@ -51,7 +51,7 @@ async def test_the_guests_own_export_needs_no_force_and_gives_a_moved_keyring_it
     renamed = json.loads(text) | {"owner": {"kind": "EncryptionPolicy", "name": "former"}}
     done = await take(cli, json.dumps(renamed))
     assert (done.code, done.out.endswith("already.\n")) == (0, True)
-    assert (await store_of(policy)).ring == replace(keyring.decode(text.encode()), home=None)
+    assert (await store_of(policy)).ring == replace(keyring_format.decode(text.encode()), home=None)
 
 
 async def test_with_no_guest_to_compare_an_export_from_another_namespace_needs_force(cli, policy):

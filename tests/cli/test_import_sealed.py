@@ -8,7 +8,7 @@ import pytest
 from msgspec.structs import replace
 
 from service.api.policy import APPROVE_ANNOTATION
-from service.keys import config, exports, keyring
+from service.keys import config, exports, keyring_format
 from service.keys.keyring import Home
 from service.kube.resources import ENCRYPTION_POLICIES
 from service.reconcilers.encryption.reader import Reader
@@ -71,7 +71,7 @@ async def test_show_lists_keys_without_their_bytes_and_says_which_an_identity_do
         True,
     )
 
-    export = keyring.encode(ring_of(ACTIVE, target=OLD)).decode()
+    export = keyring_format.encode(ring_of(ACTIVE, target=OLD)).decode()
     done = await Cli()("keyring", "show", "-f-", "-ojson", stdin=export)
     (listing,) = done.json["keyrings"]
     assert (done.code, listing["name"], listing["guest"]) == (0, "a/theirs", "uid")
@@ -94,8 +94,8 @@ async def test_a_fleets_export_comes_back_past_those_that_cannot_and_makes_no_cl
         await sandbox.create_namespace(f"{namespace}-{name}")
     await (await store("clone")).write(ring("lost"))
     await (await store("other")).write(replace(ring_of(OLD), guest="another"))
-    contents = {name: keyring.encode(ring(name)) for name in ("absent", "other", "lost")}
-    contents |= {"damaged": b"{}", "clone": keyring.encode(ring("lost"))}
+    contents = {name: keyring_format.encode(ring(name)) for name in ("absent", "other", "lost")}
+    contents |= {"damaged": b"{}", "clone": keyring_format.encode(ring("lost"))}
     members = [
         exports.Member(f"{namespace}-{n}", SECRET, "main", msgspec.Raw(c)) for n, c in contents.items()
     ]

@@ -14,7 +14,7 @@ from msgspec.structs import replace
 
 from service.api import crd_manifest
 from service.api.meta import timestamp
-from service.keys import keyring
+from service.keys import keyring, keyring_format
 from service.keys.key import Key, Kms, Plugin
 from service.keys.keyring import COMPLETED, Entry, Home, Owner, Rotation
 from service.reconcilers.encryption.store import DATA_KEY, KEYRING_LABEL, keyring_name
@@ -90,7 +90,7 @@ def stored(etcd_url):
 
 def pairs(etcd_url):
     template, policy, deployment = stored(etcd_url)
-    text = keyring.encode(template).decode()
+    text = keyring_format.encode(template).decode()
     for tenant in (f"tenant-{n:05}" for n in range(TENANTS)):
         ring = text.replace("TENANT", tenant)
         for key in template.keys.values():

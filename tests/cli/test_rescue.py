@@ -13,7 +13,7 @@ import yaml
 from click.testing import CliRunner
 
 from service import cli
-from service.keys import age, exports, keyring
+from service.keys import age, exports, keyring, keyring_format
 from service.keys.key import Key
 from tests.cli.running import Cli, Done
 from tests.support.escrow import IDENTITY, OTHER_IDENTITY
@@ -62,7 +62,7 @@ async def home(tmp_path_factory):
 
     def member(name, *keys):
         ring = keyring.new_keyring(keyring.Owner("EncryptionPolicy", "main"), "", NOW).with_keys(keys, NOW)
-        return exports.Member(name, "keyring", "main", msgspec.Raw(keyring.encode(ring)))
+        return exports.Member(name, "keyring", "main", msgspec.Raw(keyring_format.encode(ring)))
 
     broken = exports.Member("broken", "keyring", "main", msgspec.Raw(b"{}"))
     fleet = b"".join(exports.encode_fleet([member("theirs", THEIRS), broken, member("ours", OURS, COLON)]))

@@ -4,7 +4,7 @@ import pyrage
 import pytest
 from msgspec.structs import replace
 
-from service.keys import age, exports, keyring
+from service.keys import age, exports, keyring_format
 from service.keys.key import Key, Kms
 from service.keys.keyring import Revoked
 from service.kube.resources import ENCRYPTION_POLICIES
@@ -21,7 +21,7 @@ SECRET = keyring_name("Deployment", "kube-apiserver")
 
 
 def ring_of(*keys):
-    return keyring.decode(export_of(*keys).encode())
+    return keyring_format.decode(export_of(*keys).encode())
 
 
 @pytest.mark.parametrize(

@@ -13,7 +13,7 @@ from types import SimpleNamespace
 
 from yarl import URL
 
-from service.keys import keyring
+from service.keys import keyring_format
 from service.keys.keyring import COMPLETED, Phase
 from tests.support import eventually
 from tests.support.controller import Launcher
@@ -53,7 +53,7 @@ class _ManagementLink(_Link):
     async def forward(self, request, body):
         ring, ours = None, request.method == "PATCH" and f"/{self.rig.guest.namespace}/" in request.path
         if ours and request.path.endswith(self.rig.plane.keyring_name):
-            ring = keyring.decode(base64.b64decode(json.loads(body)["data"]["keyring.json"]))
+            ring = keyring_format.decode(base64.b64decode(json.loads(body)["data"]["keyring.json"]))
             await self.rig.audit(ring)
         async with super().forward(request, body) as response:
             if response.status == 200 and ring:

@@ -11,7 +11,7 @@ from service.cli.report import view as report_view
 from service.cli.status import view as status_view
 from service.fleet import inventory
 from service.fleet.inventory import Found, Report
-from service.keys import keyring
+from service.keys import keyring_format
 from service.reconcilers.encryption.report import is_encrypted
 from tests.rotation.test_waits import WINDOW
 from tests.walks.scenario import GENERATED, PLAINTEXT, PROMOTE, by_hand, kms, start
@@ -31,7 +31,7 @@ def findings(it, configured=True):
 
 
 def metric(it):
-    return is_encrypted(keyring.decode(it.keyring) if it.keyring else None)
+    return is_encrypted(keyring_format.decode(it.keyring) if it.keyring else None)
 
 
 @pytest.mark.parametrize(

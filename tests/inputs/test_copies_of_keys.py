@@ -11,7 +11,8 @@ from service.api.meta import Secret
 from service.api.workloads import Pod, Workload
 from service.keys import revocation
 from service.keys.key import Key
-from service.keys.keyring import Entry, Owner, Phase, encode, new_keyring
+from service.keys.keyring import Entry, Owner, Phase, new_keyring
+from service.keys.keyring_format import encode
 from service.keys.revision import for_reload, for_rollout
 from service.workloads.copies import LAST_APPLIED, NOTHING, Clearing, config_prefix
 from service.workloads.reload import Leftovers

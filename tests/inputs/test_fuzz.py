@@ -11,7 +11,7 @@ import pytest
 
 from service import documents
 from service.api.blockers import Blocked
-from service.keys import config, keyring
+from service.keys import config, keyring_format
 from service.keys.revision import for_rollout
 from service.kube.client import decode
 from service.kube.errors import KubeError
@@ -65,8 +65,8 @@ def read_config(data):
 
 
 def read_keyring(data):
-    ring = keyring.decode(data)
-    assert keyring.decode(keyring.encode(ring)) == ring
+    ring = keyring_format.decode(data)
+    assert keyring_format.decode(keyring_format.encode(ring)) == ring
     with suppress(Blocked):
         for_rollout(ring)
 
@@ -95,7 +95,7 @@ def read_kubeconfig(data):
     ("read", "sample", "error"),
     [
         pytest.param(read_config, TEXT.encode(), documents.DocumentError, id="config"),
-        pytest.param(read_keyring, KEYRING, keyring.UnreadableKeyring, id="keyring"),
+        pytest.param(read_keyring, KEYRING, keyring_format.UnreadableKeyring, id="keyring"),
         pytest.param(read_metrics, METRICS, attestation.UnreadableMetrics, id="metrics"),
         pytest.param(read_watch, EVENTS, KubeError, id="watch"),
         pytest.param(read_kubeconfig, KUBECONFIG, KubeError, id="kubeconfig"),

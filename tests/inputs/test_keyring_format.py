@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from service.keys import keyring
+from service.keys import keyring, keyring_format
 from service.keys.revision import for_rollout
 
 FOLDER = Path(__file__).parent / "keyrings"
@@ -24,8 +24,10 @@ def test_every_fixture_is_listed():
 @pytest.mark.parametrize("name", REVISIONS)
 def test_a_released_keyring_opens_whole_and_gives_the_same_revision(name):
     content = (FOLDER / f"{name}.json").read_bytes()
-    ring = keyring.decode(content)
-    assert json.loads(keyring.encode(ring)) == json.loads(content) | {"version": keyring.FORMAT_VERSION}
+    ring = keyring_format.decode(content)
+    assert json.loads(keyring_format.encode(ring)) == json.loads(content) | {
+        "version": keyring.FORMAT_VERSION
+    }
     assert for_rollout(ring).name == REVISIONS[name]
 
 
@@ -42,5 +44,5 @@ def test_a_released_keyring_opens_whole_and_gives_the_same_revision(name):
 def test_a_newer_or_damaged_keyring_is_refused(change, cause):
     ring = json.loads((FOLDER / "v1-idle.json").read_bytes())
     change(ring)
-    with pytest.raises(keyring.UnreadableKeyring, match=cause):
-        keyring.decode(json.dumps(ring).encode())
+    with pytest.raises(keyring_format.UnreadableKeyring, match=cause):
+        keyring_format.decode(json.dumps(ring).encode())

@@ -10,7 +10,7 @@ import re
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from service.keys import config, keyring, patterns
+from service.keys import config, keyring_format, patterns
 from service.keys.canary import Mark
 from service.keys.key import PLAINTEXT
 from service.rotation.ownership import Claim
@@ -85,7 +85,7 @@ class Content(Interned):
     def __init__(self, value):
         super().__init__(value)
         self.data, self.metadata = dict(value[0]), json.loads(value[1])
-        self.ring = keyring.decode(self.data["keyring.json"]) if "keyring.json" in self.data else None
+        self.ring = keyring_format.decode(self.data["keyring.json"]) if "keyring.json" in self.data else None
         self.config = Config.of(self.data["config.yaml"]) if "config.yaml" in self.data else None
         self.keys = frozenset(self.ring.keys if self.ring else self.config.keys)
 

@@ -5,7 +5,7 @@ import functools
 from msgspec.structs import replace
 
 from service.api.blockers import Blocker, Reason
-from service.keys import config, keyring, recovery
+from service.keys import config, keyring_format, recovery
 from service.keys.canary import Mark, Proof
 from service.rotation import actions
 from service.rotation.actions import Cause, Failure
@@ -124,7 +124,7 @@ class World:
             if wanted - {"identity"} <= export.keys:
                 ring = recovery.restore(state.keyring, export.ring, NOW.wall)
                 after = state.with_secret(
-                    self.keyring_name, Content.holding({"keyring.json": keyring.encode(ring)})
+                    self.keyring_name, Content.holding({"keyring.json": keyring_format.encode(ring)})
                 )
                 yield f"{export} is imported", after._replace(damaged=False, past=())
 
@@ -246,7 +246,7 @@ class World:
                     else None
                 )
             case actions.StoreKeyring(ring, expected) if expected == version(self.keyring_name):
-                content = once(lambda: Content.holding({"keyring.json": keyring.encode(ring)}))
+                content = once(lambda: Content.holding({"keyring.json": keyring_format.encode(ring)}))
                 return self._backed_up(state.with_secret(self.keyring_name, content))
             case writes.WriteSecret(name, data, expected, metadata) if expected == version(name):
                 content = once(lambda: Content.holding(data, metadata if name != RELOADED else None))

@@ -5,7 +5,7 @@ from datetime import UTC, datetime
 import pytest
 
 from service.api.blockers import Blocked
-from service.keys import keyring, targets
+from service.keys import keyring_format, targets
 from service.keys.key import Key, Kms
 from service.keys.keyring import Entry, Owner, new_keyring
 from service.keys.recovery import rescue_config, restore
@@ -14,7 +14,7 @@ from tests.walks.scenario import by_hand, keys_in, kms, own
 
 def test_importing_another_guests_backup_only_adds_keys(start):
     here, elsewhere = (
-        keyring.decode(start(own(name), config=by_hand(name, "plaintext")).keyring)
+        keyring_format.decode(start(own(name), config=by_hand(name, "plaintext")).keyring)
         for name in ("ours", "theirs")
     )
     now = here.phase_since
@@ -26,12 +26,12 @@ def test_importing_another_guests_backup_only_adds_keys(start):
 
 def test_a_rendered_export_reads_all_that_it_holds_but_a_retired_kms_key(start):
     export = start(kms("c"), own("a"), own("b"), previousKeysLimit=0).keyring
-    assert keys_in(rescue_config(keyring.decode(export))) == ["b", "a", "plaintext"]
+    assert keys_in(rescue_config(keyring_format.decode(export))) == ["b", "a", "plaintext"]
 
 
 def test_a_new_key_with_the_name_of_another_is_refused(start):
     """Only a HostedControlPlane chooses the name of a local key."""
-    ring = keyring.decode(start(own("a"), config=by_hand("a")).keyring)
+    ring = keyring_format.decode(start(own("a"), config=by_hand("a")).keyring)
     with pytest.raises(Blocked, match="use a different key"):
         targets.refuse_namesake(ring, Key("aescbc", "a", b"x" * 32))
 

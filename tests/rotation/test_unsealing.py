@@ -7,7 +7,7 @@ import pytest
 from msgspec.structs import replace
 
 from service.api.policy import EscrowSpec
-from service.keys import config, escrow, keyring, recovery, sealing, unsealing
+from service.keys import config, escrow, keyring_format, recovery, sealing, unsealing
 from service.keys.escrow import Copy, SealedKey
 from service.keys.key import PLAINTEXT, Key, Kms, Plugin
 from service.keys.keyring import Entry, Home, Owner, Phase, Revoked, new_keyring
@@ -38,7 +38,7 @@ def sealed(ring, recipient=RECIPIENT, into=Copy()):  # noqa: B008
 
 def recovered(copy, *known, into=None):
     backup = unsealing.unseal(copy, [IDENTITY], OWNER, NOW, known).backup
-    return keyring.decode(keyring.encode(recovery.restore(into, backup, NOW)))
+    return keyring_format.decode(keyring_format.encode(recovery.restore(into, backup, NOW)))
 
 
 def names(ring, pattern="secrets"):
@@ -120,7 +120,7 @@ def test_a_forged_copy_adds_no_container_no_socket_no_owner_and_no_home():
     forged |= {"owner": {"kind": "EncryptionPolicy", "name": "forged"}, "home": {"namespace": "forged"}}
     ring = recovered(escrow.parse(msgspec.json.encode({"spec": forged | {"namespace": "forged"}})))
     assert (names(ring), for_rollout(ring).plugins) == (["active"], {})
-    assert b"forged" not in keyring.encode(ring)
+    assert b"forged" not in keyring_format.encode(ring)
 
 
 def test_another_guests_sealed_keys_do_not_open_in_this_ones_copy():

@@ -1,7 +1,7 @@
 """Which of the reads that an apiserver counts are stale."""
 
 from service.census.witness import Witnessed
-from service.keys import keyring
+from service.keys import keyring_format
 from service.workloads import attestation
 from service.workloads.attestation import Attestation, Counters, Read
 from tests.walks.scenario import kms, own
@@ -32,7 +32,7 @@ def test_each_read_counts_once_under_its_keys_name():
 
 
 def test_a_read_is_stale_unless_it_is_under_the_key_that_writes_or_the_canarys(start):
-    ring = keyring.decode(start(kms("a"), kms("b")).keyring)
+    ring = keyring_format.decode(start(kms("a"), kms("b")).keyring)
     fresh = [
         Read("b"),
         Read("b~2", "secrets"),
@@ -51,6 +51,6 @@ def test_a_read_is_stale_unless_it_is_under_the_key_that_writes_or_the_canarys(s
 
 def test_plaintext_is_stale_only_for_a_resource_that_is_encrypted(start):
     it = start(own("a"), resources=["secrets", "configmaps"]).edit(resources=["secrets"]).finish()
-    ring = keyring.decode(it.keyring)
+    ring = keyring_format.decode(it.keyring)
     assert not stale(ring, Read("", "configmaps"))
     assert stale(ring, Read("", "secrets"))

@@ -12,7 +12,7 @@ from pathlib import Path
 import pytest
 
 from service.api.meta import Secret
-from service.keys import keyring
+from service.keys import keyring_format
 from service.keys.patterns import CANARY_GROUP
 from service.kube.errors import KubeError
 from service.kube.resources import ENCRYPTION_POLICY_SETS, NAMESPACES, SECRETS
@@ -71,7 +71,7 @@ async def backing_up(plane, folder):
             else:
                 path.unlink()
             if ring := await plane.keyring_bytes():
-                keys.update(key.secret for key in keyring.decode(ring).keys.values() if key.secret)
+                keys.update(key.secret for key in keyring_format.decode(ring).keys.values() if key.secret)
             await asyncio.sleep(0.3)
 
     tasks = [asyncio.create_task(each()) for each in (write, save)]

@@ -6,7 +6,7 @@ import subprocess
 import pytest
 from msgspec.structs import replace
 
-from service.keys import keyring
+from service.keys import keyring_format
 from service.keys.key import Key
 from service.sandbox import MountedConfig
 from tests.rotation_e2e import steps
@@ -37,7 +37,7 @@ async def pass_ten_rotations(plane):
     entry = replace(ring.resources["secrets"], earlier=tuple(key.id for key in retired))
     keys = {id_: key for id_, key in ring.keys.items() if id_ in (ring.active, "identity")}
     ring = replace(ring, keys=keys | {key.id: key for key in retired}, resources={"secrets": entry})
-    await plane.put_secret(plane.keyring_name, **{"keyring.json": keyring.encode(ring)})
+    await plane.put_secret(plane.keyring_name, **{"keyring.json": keyring_format.encode(ring)})
 
 
 async def test_a_backup_from_more_than_ten_rotations_ago_reads_with_its_key_kept(

@@ -17,7 +17,7 @@ import pytest
 
 from service.api import crd_manifest
 from service.census.stored import key_of, resource_of
-from service.keys import config, keyring
+from service.keys import config, keyring_format
 from service.keys.key import PLAINTEXT, Key
 from service.kube.client import connect
 from service.kube.resources import ENCRYPTION_POLICIES, NODES, PODS, SECRETS
@@ -173,7 +173,7 @@ async def test_a_cluster_rotates_the_key_that_its_own_keyring_is_under(cluster, 
             export = tmp_path / "export.json"
             await planekeeper(cluster, "keyring", "export", "main", "-f", str(export))
             assert {"by-hand", key} < {
-                each.name for each in keyring.decode(export.read_bytes()).keys.values()
+                each.name for each in keyring_format.decode(export.read_bytes()).keys.values()
             }
             assert "already" in await planekeeper(cluster, "keyring", "import", "main", "-f", str(export))
             assert all(json.loads(line)["level"] == "info" for line in agent.log.read_text().splitlines())

@@ -15,7 +15,7 @@ from service.agent.courier import Courier
 from service.agent.hostfile import HostFile, Unusable
 from service.api.blockers import Blocked, Reason
 from service.api.meta import ManagedMetadata, Secret
-from service.keys import identities, keyring
+from service.keys import identities, keyring, keyring_format
 from service.keys.identities import Identities
 from service.keys.key import Key
 from service.kube.errors import ApiError, Conflict, Details, KubeError, NotFound
@@ -195,7 +195,9 @@ async def test_a_write_that_keeps_failing_costs_one_identity(it):
     await it.rotate(A)
     held = []
     for key in (B, C, B):
-        await it.keeper.sealed(it.api, NAMESPACE, KEYRING, {"keyring.json": keyring.encode(ring_of(key, A))})
+        await it.keeper.sealed(
+            it.api, NAMESPACE, KEYRING, {"keyring.json": keyring_format.encode(ring_of(key, A))}
+        )
         held.append(it.identities("x"))
     assert len(set(held)) == 1
     await it.rotate(B, A)
@@ -359,7 +361,7 @@ async def test_what_an_earlier_release_stored_is_sealed_once_its_last_agent_is_g
     old = msgspec.structs.replace(HostFile(it.file("x")).look(), placed=True)
     order = Order(config_of(A), {"x": "earlier"})
     it.api.put(REPORTS_SECRET, {"x": old.encode(), "z": old.encode()})
-    it.api.put(KEYRING, {DATA_KEY: keyring.encode(ring_of(A))})
+    it.api.put(KEYRING, {DATA_KEY: keyring_format.encode(ring_of(A))})
     it.api.put(ORDER_SECRET, order.data)
     assert ((await it.reconcile()).ring, it.api.secrets[KEYRING].data.keys()) == (ring_of(A), {DATA_KEY})
     assert Report.decode(it.api.secrets[REPORTS_SECRET].data["x"]) is None, (
@@ -405,8 +407,8 @@ async def test_who_may_only_read_gets_the_keys_names_and_no_keyring(it):
         await KeyringStore.read(it.command(), *WORKLOAD)
     outline = (await names_in_keyring(it.command(), *WORKLOAD)).ring
     assert (outline.keys[A.id].ref, outline.keys[A.id].secret) == (A.ref, b"")
-    with pytest.raises(keyring.UnreadableKeyring):
-        keyring.decode(it.api.secrets[KEYRING].data[seals.OUTLINE])
+    with pytest.raises(keyring_format.UnreadableKeyring):
+        keyring_format.decode(it.api.secrets[KEYRING].data[seals.OUTLINE])
 
 
 def test_identities_merge_in_any_order_and_only_the_oldest_are_dropped():

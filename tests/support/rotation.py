@@ -9,7 +9,7 @@ from contextlib import asynccontextmanager, suppress
 import pytest
 
 from service.census.stored import key_of
-from service.keys import keyring
+from service.keys import keyring_format
 from service.kube.client import JSON_PATCH
 from service.kube.resources import ENCRYPTION_POLICIES, SECRETS
 from service.reconcilers.encryption.store import DATA_KEY, keyring_name
@@ -127,7 +127,7 @@ class Plane:
         return secret and base64.b64decode(secret["data"][DATA_KEY])
 
     async def keyring(self):
-        return keyring.decode(await self.keyring_bytes())
+        return keyring_format.decode(await self.keyring_bytes())
 
     async def stored_under(self, resource="secrets"):
         """How many values etcd holds under each key, such as "kms:vault-1" or "identity"."""

@@ -11,7 +11,7 @@ import json
 
 import pytest
 
-from service.keys import keyring, revision
+from service.keys import keyring_format, revision
 from tests.upgrade import states
 from tests.walks.scenario import IDLE, PHASES, PROMOTE
 from tests.walks.world.management import POLICIES
@@ -85,14 +85,16 @@ def test_each_keyring_is_opened_whole(name):
     for state in ROTATIONS[name]["states"]:
         written = json.loads(state["keyring"])
         assert name.endswith(f"format{written.pop('version')}")
-        assert contains(json.loads(keyring.encode(keyring.decode(state["keyring"].encode()))), written)
+        assert contains(
+            json.loads(keyring_format.encode(keyring_format.decode(state["keyring"].encode()))), written
+        )
 
 
 @pytest.mark.parametrize("name", ROTATIONS)
 def test_each_keyring_gives_the_very_same_config_and_secret_name(name):
     render = revision.for_rollout if name.startswith("Rollout") else revision.for_reload
     for state in ROTATIONS[name]["states"]:
-        rendered = render(keyring.decode(state["keyring"].encode()))
+        rendered = render(keyring_format.decode(state["keyring"].encode()))
         assert rendered.config.decode() == state["delivery"]["config"]
         if render is revision.for_rollout:
             assert (

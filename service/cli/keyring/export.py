@@ -12,7 +12,7 @@ from service.cli.common.exits import CommandError, Exit, finish
 from service.cli.common.selection import selection_flags
 from service.cli.common.terminal import Terminal, warn
 from service.cli.keyring.inputs import KINDS
-from service.keys import age, exports, keyring
+from service.keys import age, exports, keyring_format
 from service.keys.keyring import Keyring
 from service.operations.backups import gather, keys_of, named, with_home
 from service.operations.keyrings import keyring_of, required
@@ -97,7 +97,7 @@ def command(
         async with cluster.open() as reader:
             if target:
                 ring = with_home(required(await keyring_of(reader, target), target), reader.namespace)
-                write([keyring.encode(ring)], f"{counted(len(keys_of(ring)), 'key')} of {target}")
+                write([keyring_format.encode(ring)], f"{counted(len(keys_of(ring)), 'key')} of {target}")
                 _warn_of_revoked(ring, str(target))
                 return Exit.OK
             fleet = await gather(reader, selection)

@@ -10,7 +10,7 @@ import anyio
 from service.api.meta import Named, Secret
 from service.api.workloads import Pod
 from service.guest.hosts import vouched
-from service.keys import keyring
+from service.keys import keyring_format
 from service.keys.identities import Identities
 from service.kube.client import Client
 from service.kube.errors import Conflict
@@ -125,6 +125,6 @@ async def _agents(client: Client) -> set[tuple[str, str]]:
 
 
 def _secrets_in(data: Mapping[str, bytes]) -> set[bytes]:
-    with suppress(keyring.UnreadableKeyring):
-        return {key.secret for key in keyring.decode(data.get(DATA_KEY, b"")).keys.values()} - {b""}
+    with suppress(keyring_format.UnreadableKeyring):
+        return {key.secret for key in keyring_format.decode(data.get(DATA_KEY, b"")).keys.values()} - {b""}
     return set()

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from service.api.blockers import Blocked, Reason
 from service.api.meta import MANAGED_BY, MODE_LABEL, Object, Secret
 from service.api.policy import STATIC_POD
-from service.keys import keyring
+from service.keys import keyring_format
 from service.keys.keyring import Keyring, Owner, workload_slug
 from service.kube.client import Client
 from service.kube.resources import ENCRYPTION_POLICIES, HOSTED_CONTROL_PLANES, SECRETS
@@ -37,8 +37,8 @@ class KeyringStore:
         if secret := await reader.find(SECRETS, store.name, Secret):
             store.version = secret.metadata.resource_version
             try:
-                store.ring = keyring.decode(secret.data.get(DATA_KEY, b""))
-            except keyring.UnreadableKeyring as error:
+                store.ring = keyring_format.decode(secret.data.get(DATA_KEY, b""))
+            except keyring_format.UnreadableKeyring as error:
                 message = f"The keyring in Secret {store.name} is left untouched: {error}"
                 raise Blocked(Reason.KEYRING_UNREADABLE, message) from None
         return store
@@ -46,7 +46,7 @@ class KeyringStore:
     async def write(self, ring: Keyring) -> None:
         """Raises `Conflict` if anyone else has written it since it was read."""
         data = await self.seals.sealed(
-            self.client, self.namespace, self.name, {DATA_KEY: keyring.encode(ring)}
+            self.client, self.namespace, self.name, {DATA_KEY: keyring_format.encode(ring)}
         )
         if self.version:
             body = {"metadata": WITHOUT_LAST_APPLIED, "data": data}  # a restore leaves every key there

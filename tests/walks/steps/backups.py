@@ -6,7 +6,7 @@ from contextlib import suppress
 import msgspec
 
 from service.api.blockers import Blocked
-from service.keys import keyring, recovery
+from service.keys import keyring, keyring_format, recovery
 from tests.walks.steps import blame, people
 from tests.walks.steps.registry import has_a_neighbour, has_a_workload, step
 from tests.walks.world.management import as_manifest, secret
@@ -109,7 +109,7 @@ def import_a_neighbours_export(world, plane, ago):
 @functools.singledispatch
 def run_import(world, plane, export, *, with_revoked=False):
     """`keyring import`, with no --force. A world that has the real command registers that."""
-    ring, backup = plane.keyring and keyring.decode(plane.keyring), keyring.decode(export)
+    ring, backup = plane.keyring and keyring_format.decode(plane.keyring), keyring_format.decode(export)
     live = plane.guest.etcd.bodies["namespaces", "kube-system"]["metadata"]["uid"]
     guest, owner = ring.guest if ring and ring.guest else live, keyring.Owner("EncryptionPolicy", POLICY)
     if recovery.why_foreign(backup, guest, plane.namespace, owner):
@@ -118,5 +118,5 @@ def run_import(world, plane, export, *, with_revoked=False):
         world.kms.revive(world.kms.plugins)
         now = world.clock.now().replace(microsecond=0)
         after = recovery.restore(ring, backup, now, with_revoked=with_revoked)
-        new = secret(plane.keyring_name, {"keyring.json": keyring.encode(after)})
+        new = secret(plane.keyring_name, {"keyring.json": keyring_format.encode(after)})
         plane.put("secrets", (plane.secret(plane.keyring_name) or new) | {"data": new["data"]})

@@ -1,6 +1,6 @@
 """What a tenant does to the sealed copy, and what people do about escrow."""
 
-from service.keys import escrow, keyring, unsealing
+from service.keys import escrow, keyring, keyring_format, unsealing
 from tests.oracle import sealed
 from tests.walks import tampering
 from tests.walks.steps import backups, people
@@ -74,10 +74,12 @@ def keys_from(plane, snapshot, now):
     copy = escrow.parse(snapshot.whole_copy)
     if not (copy.keys and snapshot.keyring):
         return None
-    plugins = [key for key in keyring.decode(snapshot.keyring).keys.values() if key.kms]  # as --kms would say
+    plugins = [
+        key for key in keyring_format.decode(snapshot.keyring).keys.values() if key.kms
+    ]  # as --kms would say
     owner = keyring.Owner("HostedControlPlane" if plane.is_hosted else "EncryptionPolicy", POLICY)
     unsealed = unsealing.unseal(copy, list(IDENTITIES.values()), owner, now.replace(microsecond=0), plugins)
-    return keyring.encode(unsealed.backup)
+    return keyring_format.encode(unsealed.backup)
 
 
 def begin_again(world, plane, keys):
