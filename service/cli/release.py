@@ -1,5 +1,6 @@
 """`planekeeper release`: ends the management of one workload."""
 
+import anyio
 import click
 from rich.text import Text
 
@@ -14,11 +15,13 @@ from service.cli.status.view import headline
 from service.fleet.standing import state
 from service.operations import releasing
 from service.operations.errors import BadInput
+from service.operations.releasing import Proposal
 from service.operations.targets import Target
 from service.reconcilers.encryption.reader import Reader
 from service.release.request import Release
 
 _ENDS = {"Held": Exit.HELD, "Paused": Exit.HELD, "Stalled": Exit.NO}
+_EVENT_SECONDS = 15.0  # the controller sends its Event after it has deleted the policy
 
 
 @click.command("release")
@@ -52,19 +55,31 @@ def command(
             confirm(map(line, proposal.consequences()), f"Release {policy.key}?", yes=yes)
             await proposal.submit(reader)
             terminal.say(f"{target}: release requested")
-            return await _wait(reader, target, policy, terminal, timeout) if wait or timeout else Exit.OK
+            return await _wait(reader, target, proposal, terminal, timeout) if wait or timeout else Exit.OK
 
     finish(main)
 
 
 async def _wait(
-    reader: Reader, target: Target, asked: EncryptionPolicy, terminal: Terminal, timeout: float | None
+    reader: Reader, target: Target, asked: Proposal, terminal: Terminal, timeout: float | None
 ) -> Exit:
+    uid, last_seen = asked.policy.metadata.uid, anyio.current_time()
+
     async def look() -> tuple[Exit | None, Text]:
+        nonlocal last_seen
         policy = await reader.find(target.resource, target.name, EncryptionPolicy)
         if policy is None:
-            return Exit.OK, line(f"{target}: released")
-        if policy.metadata.uid != asked.metadata.uid:
+            if await releasing.has_ended(reader, target.name, uid, deletes_keyring=asked.deletes_keyring):
+                return Exit.OK, line(f"{target}: released")
+            if anyio.current_time() - last_seen < _EVENT_SECONDS:
+                return None, line("The policy is gone; waiting for the controller to confirm the release")
+            raise CommandError(
+                Exit.NO,
+                f"{target} is gone, but no Event confirms the release that you asked for. Its workload may "
+                "still need Planekeeper's Secrets: apply the policy again, and release that",
+            )
+        last_seen = anyio.current_time()
+        if policy.metadata.uid != uid:
             raise CommandError(Exit.NO, f"{target} was deleted, but something has made it again")
         if not Release.of(policy):
             raise CommandError(Exit.NO, f"the release of {target} was called off")

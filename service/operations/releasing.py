@@ -36,6 +36,7 @@ class Proposal:
             yield f"{workload} loses its keys and all that we added. Its apiservers restart, up to twice."
         else:
             yield f"{workload} gets its config in a Secret of its own. Its apiservers restart once."
+            yield "Copy its flag, volumes and sidecars into your manifests: nothing puts them back any more."
         if spec.rotation.window:
             yield "Nothing waits for spec.rotation.window."
         for name in self.sets:
@@ -58,25 +59,36 @@ class Proposal:
         await reader.client.patch(ENCRYPTION_POLICIES, *self.policy.key, patch)
 
 
-async def has_ended(reader: Reader, name: str, *, deletes_keyring: bool) -> bool:
-    """For a command that is run again. Once the policy is gone, only its Event tells this from a typo."""
-    events = (each for each in await reader.list(EVENTS, Json) if each.get("reason") == request.RELEASED)
-    ours = [each for each in events if each["involvedObject"].get("name") == name]
-    return bool(ours) and not (deletes_keyring and ours[-1]["message"].endswith(request.KEYRING_KEPT))
+async def has_ended(reader: Reader, name: str, uid: str = "", *, deletes_keyring: bool) -> bool:
+    """Once a policy is gone, only its Event tells a release from a deletion, or from a misspelt name.
+
+    With no `uid`, it answers for the last policy of that name: our Events' names sort by time.
+    """
+    last, endings = "", dict[str, str]()
+    async for event in reader.client.each(EVENTS, reader.namespace, Json):
+        about = event["involvedObject"]
+        if (about.get("kind"), about.get("name")) == (ENCRYPTION_POLICIES.kind, name):
+            last = about.get("uid", "")
+            if event.get("reason") == request.RELEASED:
+                endings[last] = event.get("message", "")
+    ending = endings.get(uid or last)
+    return ending is not None and not (deletes_keyring and ending.endswith(request.KEYRING_KEPT))
 
 
 async def propose(reader: Reader, policy: EncryptionPolicy, *, deletes_keyring: bool) -> Proposal:
     """Raises `Impossible` if the release would only wait."""
-    refused = f"{policy.key} cannot be released"
+    refused, under_way = f"{policy.key} cannot be released", request.Release.of(policy)
     if policy.spec.paused:
         raise Impossible(f"{refused} while it is paused; set spec.paused to false")
-    if (stall := standing.holds(policy, "Stalled")) and not request.Release.of(policy):
+    if (stall := standing.holds(policy, "Stalled")) and not under_way:
         raise Impossible(
             f"{refused} while it is stalled. {stall.reason}: {stall.message}\n"
             "Mend that, or delete the policy, which leaves the workload and its keys as they are."
         )
     spec = policy.spec.api_server
     workload = None if spec.kind == STATIC_POD else await reader.workload(spec.kind, spec.name)
+    if workload and not workload.spec.replicas and policy.status.active_key and not under_way:
+        raise Impossible(f"{refused} while {workload} is scaled to zero: its guest must be checked first")
     if workload is None or RELEASED_LABEL in workload.metadata.labels:
         return Proposal(policy, deletes_keyring, [])
     sets = await _sets(reader, policy, workload)

@@ -130,6 +130,15 @@ def test_it_waits_for_an_approval_but_for_no_window(start):
     assert released(it.approve()).stored() == {"b"}
 
 
+def test_it_waits_for_a_workload_that_is_scaled_to_zero(start):
+    it = start(own("a"))
+    people.scale(it.world, it.plane, 0)
+    assert ask(it, delete_keyring=True).tick(20).says("Releasing", "wants no replicas")
+    assert (it.deliveries, it.held) == ([], {"plaintext", "a"})
+    people.scale(it.world, it.plane, 1)
+    assert configured(released(it))[0] == "a"
+
+
 def test_a_policy_that_has_not_begun_is_only_deleted(start):
     it = start(holdBefore=["ReadOnlyDeploy"]).until(lambda: True)
     found = it.template
