@@ -195,14 +195,13 @@ class Client:
     ) -> Sequence[Any]:
         """A collection small enough to hold whole. Use `each` or `packed` for any other."""
         objects, size, most = list[Any](), 0, self.transport.options.max_list_items
-        async for page in self.pages(resource, namespace, labels=labels, metadata_only=metadata_only):
-            if len(objects) + len(page.items or ()) > most:
+        items = self.each(resource, namespace, msgspec.Raw, labels=labels, metadata_only=metadata_only)
+        async for item in items:
+            if len(objects) == most:
                 raise ReplyTooLarge(f"the list of {resource} has more than {most} items")
-            for item in page.items or ():
-                objects.append(decode(item, into, str(resource)))
-                size += len(item)
-            if size > MAX_LIST_BYTES:
+            if (size := size + len(item)) > MAX_LIST_BYTES:
                 raise ReplyTooLarge(f"the list of {resource} is larger than {MAX_LIST_BYTES >> 20} MiB")
+            objects.append(decode(item, into, str(resource)))
         return objects
 
     async def create(self, resource: Resource, namespace: str | None, body: Json) -> Json:

@@ -169,6 +169,20 @@ async def test_a_list_that_repeats_its_continue_token_is_an_error(proxy, client)
         await client.list(SECRETS, "default")
 
 
+async def test_only_a_list_that_is_held_whole_has_limits(proxy, monkeypatch):
+    item = {"metadata": {"name": "a"}}
+    proxy.inject(reply(200, {"metadata": {}, "items": [item] * 3}), times=None)
+    async with proxy.connect(Options(max_list_items=3)) as client:
+        assert await client.list(SECRETS) == [item] * 3
+        monkeypatch.setattr("service.kube.client.MAX_LIST_BYTES", 60)
+        with pytest.raises(ReplyTooLarge, match="is larger than"):
+            await client.list(SECRETS)
+    async with proxy.connect(Options(max_list_items=2)) as client:
+        with pytest.raises(ReplyTooLarge, match="more than 2 items"):
+            await client.list(SECRETS)
+        assert [each async for each in client.each(SECRETS, None, dict)] == [item] * 3
+
+
 async def test_a_page_that_is_too_large_is_asked_for_again_in_smaller_ones(sandbox, proxy, namespace):
     await sandbox.create_namespace(namespace)
     for number in range(3):
