@@ -14,18 +14,21 @@ Policy = EncryptionPolicy | RawPolicy
 _CHOSEN = ("AttestationDisabled", Reason.SCALED_TO_ZERO, Reason.PAUSED)
 
 
+def is_pending(policy: Policy) -> bool:
+    """Whether its status is of an earlier spec."""
+    return policy.status.observed_generation != policy.metadata.generation
+
+
 def holds(policy: Policy, kind: str) -> Condition | None:
     """The condition, if it is true of the present spec rather than of an earlier one."""
-    current = policy.status.observed_generation == policy.metadata.generation
     condition = policy.status.condition(kind)
-    return condition if current and condition and condition.status == "True" else None
+    return condition if condition and condition.status == "True" and not is_pending(policy) else None
 
 
 def at_rest(policy: Policy) -> Condition | None:
     """Ready, unless there is work to do. It is Unknown while the guest's check does not pass."""
     ready = policy.status.condition("Ready")
-    current = policy.status.observed_generation == policy.metadata.generation
-    return ready if current and ready and ready.status != "False" else None
+    return ready if ready and ready.status != "False" and not is_pending(policy) else None
 
 
 def hold(policy: Policy) -> BlockerStatus | None:
@@ -55,7 +58,7 @@ def is_paused(policy: Policy) -> bool:
 
 
 def state(policy: Policy) -> str:
-    if policy.status.observed_generation != policy.metadata.generation:
+    if is_pending(policy):
         return "Pending"
     for name, applies in (
         ("Stalled", holds(policy, "Stalled")),

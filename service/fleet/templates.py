@@ -78,7 +78,8 @@ class Template:
         differing = [name for name in wanted if name not in _SHARED and wanted[name] != fields.get(name)]
         revoked = fields.get(_REVOKED, [])
         for name, there in ((_REVOKED, revoked), (_KEPT, [*fields.get(_KEPT, []), *revoked])):
-            differing += [name] * any(key not in there for key in wanted.get(name, []))
+            if name in wanted and any(key not in there for key in wanted[name]):
+                differing.append(name)
         return differing
 
     def write(self, tenant: Tenant, *, ready: bool) -> Write:
@@ -199,8 +200,11 @@ def _without(mapping: Mapping[str, Any], names: Iterable[str]) -> Json:
 
 
 def _flat(spec: Json) -> Json:
-    grouped = {f"{group}.{name}": value for group in _GROUPS for name, value in spec.get(group, {}).items()}
-    return _without(spec, _GROUPS) | grouped
+    fields = dict(spec)
+    for group in _GROUPS:
+        for name, value in fields.pop(group, {}).items():
+            fields[f"{group}.{name}"] = value
+    return fields
 
 
 def _nested(fields: Json) -> Json:

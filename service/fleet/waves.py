@@ -16,7 +16,7 @@ from msgspec.structs import replace
 
 from service.api.meta import Condition, ObjectKey, span, timestamp
 from service.api.policyset import Counts, EncryptionPolicySet, RawPolicy, Remark, SetStatus, Wave
-from service.fleet.standing import at_rest, failed_check, hold, holds, is_paused, moment, state
+from service.fleet.standing import at_rest, failed_check, hold, holds, is_paused, is_pending, moment
 from service.fleet.templates import Applied, Template, Write, admission
 from service.fleet.tenants import NAME_TAKEN, Fleet, Tenant
 from service.rotation.work import WAVE, Work, waits_for
@@ -71,13 +71,14 @@ def sizes(waves: Sequence[int | str], total: int) -> list[int]:
     grown = [0]
     for wave in (*waves, total):
         size = min(total, wave if isinstance(wave, int) else -(-total * int(wave[:-1]) // 100))
-        grown += [size] * (size > grown[-1])
+        if size > grown[-1]:
+            grown.append(size)
     return grown[1:]
 
 
 def health(policy: RawPolicy) -> tuple[Health, str, str]:
     """With a reason and a message."""
-    if state(policy) == "Pending":
+    if is_pending(policy):
         return Health.WORKING, "Pending", "The controller has not seen this spec yet"
     if stalled := holds(policy, "Stalled"):
         return Health.STALLED, stalled.reason, stalled.message

@@ -2,7 +2,7 @@ import dataclasses
 import random
 import re
 from collections import Counter
-from collections.abc import AsyncIterator, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from datetime import UTC, datetime
 
@@ -16,7 +16,7 @@ from service.api.policyset import SET_LABEL, Counts, EncryptionPolicySet, Labell
 from service.fleet import tenants, waves
 from service.fleet.templates import Template, Write
 from service.fleet.waves import Decision, Health, Reason, Rejection
-from service.kube.client import JSON_PATCH, decode
+from service.kube.client import JSON_PATCH
 from service.kube.errors import ApiError, Conflict
 from service.kube.resources import ENCRYPTION_POLICIES, ENCRYPTION_POLICY_SETS, NAMESPACES, SECRETS, WORKLOADS
 from service.reconcilers.encryption.store import KEYRING_LABEL, keyring_name
@@ -36,6 +36,7 @@ WORKLOAD_COUNTS = Family("planekeeper_set_workloads", "Workloads that the set ma
 
 _RESYNC_SECONDS = 600.0
 _RETRY_SECONDS = 3.0
+_WRITING_SHARE = 0.6  # of a run's time limit. Each further run that a wave takes lists the fleet again
 # A run goes through the whole fleet, so changes gather for a time that grows with it. The share of a core
 # that they take then does not.
 _SECONDS_PER_TENANT = 0.001
@@ -44,7 +45,7 @@ log = structlog.get_logger()
 
 
 def register(manager: Manager, *, sees_keyrings: bool) -> None:
-    """A release that runs only sets has no right to Secrets, so its tenants all wait for their waves."""
+    """With no right to list Secrets, it takes a rebuilt tenant for one that has never had a keyring."""
     _Reconciler(manager, sees_keyrings=sees_keyrings)
 
 
@@ -111,11 +112,12 @@ class _Reconciler:
         if not (old and new) or asks_for_something_else(change):
             for each in self._ours:
                 self._wake_soon(each.key)
-        elif (maker := new.metadata.labels.get(SET_LABEL)) and waves.health(old) != (
-            now := waves.health(new)
-        ):
-            self._stalls[maker] += now[0] is Health.STALLED and waves.health(old)[0] is not Health.STALLED
-            self._wake_soon(ObjectKey("", maker))
+        elif maker := new.metadata.labels.get(SET_LABEL):
+            was, now = waves.health(old), waves.health(new)
+            if now[0] is Health.STALLED and was[0] is not Health.STALLED:
+                self._stalls[maker] += 1
+            if now != was:
+                self._wake_soon(ObjectKey("", maker))
 
     async def _reconcile(self, key: ObjectKey) -> Result:
         """A key with a namespace stands for that set's part in that namespace."""
@@ -139,15 +141,17 @@ class _Reconciler:
         if not decision or _moves(owner, decision):
             # A cache may lack our last writes, or a stall. It neither moves the waves nor picks a tenant.
             self._stalls.pop(key.name, None)
-            decision = self._decide(owner, template, [policy async for policy in self._list_policies()])
+            decision = self._decide(owner, template, await self._list_policies())
         (self._in_mid_wave.add if decision.writes else self._in_mid_wave.discard)(key)
 
         # No tenant is in two of these, so one decision serves them all. The next run tells of the writes.
-        await self._revoke_some(owner, decision.revocations)
-        await self._write_some(owner, template, decision.arrivals, tolerated=None)
+        kinds = sum(map(bool, (decision.revocations, decision.arrivals, decision.writes)))
+        seconds = _WRITING_SHARE * self._controller.timeout / max(1, kinds)
+        await self._revoke_some(owner, decision.revocations, seconds)
+        await self._write_some(owner, template, decision.arrivals, seconds, tolerated=None)
         owner = await self._store(owner, decision)
         tolerated = max(0, owner.spec.max_stalled - (decision.status.counts or Counts()).stalled)
-        await self._write_some(owner, template, decision.writes, tolerated)
+        await self._write_some(owner, template, decision.writes, seconds, tolerated)
 
         if decision.writes:
             return Result(requeue_after=0)
@@ -188,15 +192,16 @@ class _Reconciler:
         secret = ObjectKey(workload.namespace, keyring_name(kind, workload.name))
         return self._keyrings is not None and self._keyrings.get(secret) is not None
 
-    async def _list_policies(self) -> AsyncIterator[RawPolicy]:
-        for namespace in self._manager.settings.namespaces or [""]:
-            async for page in self._client.pages(ENCRYPTION_POLICIES, namespace):
-                for item in page.items or ():
-                    yield decode(item, RawPolicy, "a policy")
+    async def _list_policies(self) -> list[RawPolicy]:
+        return [
+            policy
+            for namespace in self._manager.settings.namespaces or [""]
+            async for policy in self._client.each(ENCRYPTION_POLICIES, namespace, RawPolicy)
+        ]
 
-    async def _revoke_some(self, owner: EncryptionPolicySet, writes: Sequence[Write]) -> None:
+    async def _revoke_some(self, owner: EncryptionPolicySet, writes: Sequence[Write], seconds: float) -> None:
         """In no fixed order, so that those that keep failing cannot use up the time of the rest."""
-        deadline = anyio.current_time() + self._controller.timeout / 4
+        deadline = anyio.current_time() + seconds
         for write in random.sample(writes, len(writes)):
             key = write.tenant.key
             try:
@@ -211,11 +216,16 @@ class _Reconciler:
                 return
 
     async def _write_some(
-        self, owner: EncryptionPolicySet, template: Template, writes: Sequence[Write], tolerated: int | None
+        self,
+        owner: EncryptionPolicySet,
+        template: Template,
+        writes: Sequence[Write],
+        seconds: float,
+        tolerated: int | None,
     ) -> None:
         """It stops once more than `tolerated` policies have stalled meanwhile, or the set has changed."""
         rejections = self._rejections[owner.key]
-        deadline = anyio.current_time() + self._controller.timeout / 4
+        deadline = anyio.current_time() + seconds
         for write in writes:
             latest = self._ours.get(owner.key)
             edited = not latest or latest.metadata.generation > owner.metadata.generation
