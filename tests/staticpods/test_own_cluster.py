@@ -10,6 +10,7 @@ import json
 import subprocess
 import sys
 from collections import Counter
+from contextlib import asynccontextmanager
 
 import anyio
 import msgspec
@@ -25,7 +26,7 @@ from service.sandbox import binaries, manifests
 from service.sandbox.management import SERVICE_ACCOUNTS
 from service.sandbox.network import free_port
 from service.sandbox.pki import write_private
-from service.workloads.hosts import REPORTS_SECRET
+from service.workloads.hosts import ORDER_SECRET, REPORTS_SECRET
 from service.workloads.installers import VOUCHED
 from service.workloads.staticpods import CONTROL_PLANE, NAMESPACE
 from tests.staticpods.objects import NAME, mirror, node_object
@@ -184,10 +185,10 @@ async def test_a_cluster_rotates_the_key_that_its_own_keyring_is_under(cluster, 
             print(agent.log_tail(), controller.process.log_tail(60))
 
 
-async def test_a_snapshot_and_the_identity_start_the_cluster_without_its_host_file(
-    cluster, namespace, tmp_path
-):
-    policy, identity = await create_policy(cluster, NAMESPACE), identity_file(tmp_path)
+@asynccontextmanager
+async def rotated_and_escrowed(cluster, namespace, tmp_path):
+    """Yields the controller. It and the agent end with the block."""
+    policy = await create_policy(cluster, NAMESPACE)
     async with Launcher(cluster, namespace) as launcher:
         static = {"enabled": True, "hostPath": str(cluster.file), "resources": ["*.*"]}
         controller = await launcher.start(
@@ -197,14 +198,35 @@ async def test_a_snapshot_and_the_identity_start_the_cluster_without_its_host_fi
         try:
             await policy.ready(completed=1, timeout=600)
             await policy.until(lambda status: escrowed(status, "Sealed"))
-            await controller.stop()
-            snapshot = await cluster.etcd.save_snapshot(tmp_path / "snapshot.db")
-            flags = ("-i", str(identity))
-            assert "already" in await planekeeper(
-                cluster, "keyring", "import", "main", "--from-guest", *flags
-            )
+            yield controller
         finally:
             await agent.stop()
+
+
+async def test_the_host_file_alone_starts_a_released_cluster(cluster, namespace, tmp_path):
+    async def ours():
+        marks = ("canary.planekeeper.io", "planekeeper-mark", "planekeeper-keyring", ORDER_SECRET)
+        stored = await cluster.etcd.read(cluster.prefix)
+        return {mark for mark in marks if any(mark in key for key in stored)}
+
+    async with rotated_and_escrowed(cluster, namespace, tmp_path) as controller:
+        content = cluster.file.read_bytes()
+        assert len(await ours()) == 4
+        await planekeeper(cluster, "release", "main", "--yes", "--wait", "--delete-keyring")
+        assert (await ours(), cluster.file.read_bytes(), controller.denials()) == (set(), content, set())
+    secrets = await cluster.client.list(SECRETS)
+    await cluster.restart()
+    assert await cluster.client.list(SECRETS) == secrets
+
+
+async def test_a_snapshot_and_the_identity_start_the_cluster_without_its_host_file(
+    cluster, namespace, tmp_path
+):
+    flags = ("-i", str(identity_file(tmp_path)))
+    async with rotated_and_escrowed(cluster, namespace, tmp_path) as controller:
+        await controller.stop()
+        snapshot = await cluster.etcd.save_snapshot(tmp_path / "snapshot.db")
+        assert "already" in await planekeeper(cluster, "keyring", "import", "main", "--from-guest", *flags)
     secrets = await cluster.client.list(SECRETS)  # an import writes the keyring
 
     cluster.file.unlink()
