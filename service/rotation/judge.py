@@ -9,7 +9,7 @@ from service.census import witness
 from service.census.witness import Reading, Readings, Witnessed
 from service.keys import canary, sealing
 from service.keys.canary import Proof
-from service.keys.key import Key
+from service.keys.key import PLAINTEXT, Key
 from service.keys.keyring import Keyring, Phase
 from service.keys.plugins import Plugins
 from service.keys.revision import Revision, short
@@ -86,15 +86,22 @@ class Judgement:
         return self.delivery.mode is Mode.RELOAD and bool(self.verdict.too_old)
 
     @property
+    def unserved(self) -> Sequence[str] | None:
+        """The names in the spec that this look has found the guest not to serve. None if it would not say."""
+        found = self.answers.unserved if self.facts.answers else ()
+        return found and [name for name in found if name in (self.intent.resources or ())]
+
+    @property
     def lacks_key(self) -> bool:
         """Whether the delivered config cannot read something that is stored."""
         return self.readings.lacks_key or bool(self.background.report and self.background.report.lacks_key)
 
     @property
     def unreadable(self) -> Blocker | None:
-        """Only a pod can show that what looked like a birth was a rebuild."""
-        rebuilt = self.ring and self.ring.newborn and self.readings.lacks_key
-        return self.readings.lost_keyring if rebuilt else self.readings.unreadable
+        """Only a pod can show that what looked like a new control plane was a rebuild."""
+        ring, readings = self.ring, self.readings
+        is_new = ring and (ring.newborn or (ring.active == PLAINTEXT.id and not ring.swept_at))
+        return readings.lost_keyring if is_new and readings.lacks_key else readings.unreadable
 
     @property
     def reads_all(self) -> bool:

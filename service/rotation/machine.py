@@ -202,7 +202,7 @@ def _deploy_read_only(step: Step, key: Key, changes: dict[str, Key]) -> Step:
         step = step.with_ring(canary.with_trial(step.ring))
     seen.delivery.render(step.ring.promoted())  # a rotation that could not go on is refused before it begins
     if key.id != PLAINTEXT.id and not intent.fixed_layout:
-        targets.refuse_to_decrypt_by_mistake(step.ring, seen.answers.unserved if seen.facts.answers else ())
+        targets.refuse_to_decrypt_by_mistake(step.ring, seen.unserved)
     return step
 
 

@@ -262,6 +262,9 @@ def _warnings(seen: Judgement, ring: Keyring) -> Iterator[Notice]:
         )
         message = f"Nothing shows {of_kms}that etcd has not been restored, as {seen.no_canary}"
         yield Notice("Unproven", message, warning=True)
+    if seen.unserved and not seen.intent.fixed_layout:
+        message = f"spec.resources names {', '.join(seen.unserved)}, which the guest does not serve"
+        yield Notice(Reason.RESOURCE_NOT_SERVED, f"{message}; check its spelling", warning=True)
     if ring.same_key and ring.target:
         old, new = (ring.keys[id_].name for id_ in (ring.active, ring.target))
         message = f"KMS plugin {new} holds the key of {old}, so this is no new key"

@@ -264,3 +264,10 @@ def test_an_export_from_before_a_wildcard_with_a_kms_key_can_be_imported(start):
     it.import_keyring(json.dumps(export).encode()).tick()
     assert "x" in it.configured()
     assert it.finish().configured() == ["a"]
+
+
+def test_a_name_that_is_not_served_is_warned_of_and_can_be_taken_out_again(start):
+    it = start(GENERATED).edit(resources=["secrets", "gadgets.exmaple.com"]).finish()
+    assert "ResourceNotServed" in it.events
+    it.edit(resources=["secrets"]).tick()
+    assert ("ResourceNotServed" in it.reasons, it.phase) == (False, "ReadOnlyDeploy")
