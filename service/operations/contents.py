@@ -58,7 +58,7 @@ def _of_keyring(where: str, ring: Keyring) -> Listing:
     return Listing(where + ring.owner.name, ring.guest, tuple(ring.resources), keys)
 
 
-def of_copy(prefix: str, copy: Copy, identities: Sequence[age.Identity]) -> Listing:
+def of_copy(prefix: str, copy: Copy, identities: Sequence[age.Identity], unsealed: Iterable[str]) -> Listing:
     opened, states = escrow.open_keys(copy, identities), _states(copy.resources, copy.targets.values())
     keys = tuple(
         KeyListing(
@@ -72,7 +72,7 @@ def of_copy(prefix: str, copy: Copy, identities: Sequence[age.Identity]) -> List
     )
     problems = tuple(opened.unopened.values()) if identities else ()
     empty = () if keys else ("it is empty, damaged or itself encrypted",)
-    return Listing(prefix, copy.guest, tuple(copy.resources), keys, problems + empty)
+    return Listing(prefix, copy.guest, tuple(copy.resources), keys, (*problems, *empty, *unsealed))
 
 
 def _states(configured: Mapping[str, Sequence[str]], targets: Iterable[str | None]) -> dict[str, str]:

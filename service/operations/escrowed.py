@@ -1,9 +1,10 @@
 """Takes a backup out of a sealed copy, from a snapshot or from the guest."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from datetime import UTC, datetime
 
+from service.census.stored import StoredKey
 from service.keys import age, unsealing
 from service.keys.escrow import Copy
 from service.keys.key import Key, Kms
@@ -21,6 +22,7 @@ class Escrowed:
     copy: Copy | None  # None: each guest is asked for its own
     identities: Sequence[age.Identity]
     endpoints: Mapping[str, str]  # by the name of a KMS key
+    unsealed: Mapping[StoredKey, str] = field(default_factory=dict)  # keys that the snapshot needs besides
 
     async def backup_for(self, destination: Destination | None) -> Backup:
         if self.copy is not None:
@@ -42,7 +44,9 @@ class Escrowed:
             raise Impossible(f"the sealed copy in {self.origin} cannot be used: {error}") from None
         # The namespace can only make an import refuse: a keyring never gets its home from a backup.
         backup = with_home(opened.backup, copy.namespace) if copy.namespace else opened.backup
-        return Backup(backup, self.origin, sealed=True, left_out=opened.left_out, witness=witness)
+        held = {StoredKey(key.provider, key.name) for key in ring.keys.values()} if ring else set()
+        left_out = (*opened.left_out, *(why for key, why in self.unsealed.items() if key not in held))
+        return Backup(backup, self.origin, sealed=True, left_out=left_out, witness=witness)
 
     def _known(self, destination: Destination | None, ring: Keyring | None) -> list[Key]:
         owner = destination and destination.owner

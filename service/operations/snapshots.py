@@ -6,18 +6,20 @@ import sys
 import tempfile
 import zipfile
 import zlib
-from collections.abc import Callable, Iterator, Sequence
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import IO, cast
 
+from service.census.stored import PLAIN, StoredKey, key_of, resource_of
 from service.etcd import bolt
 from service.etcd.snapshot import SnapshotFile
 from service.etcd.values import BadSnapshot, Place
 from service.keys import escrow, patterns
 from service.operations.errors import BadInput, Impossible
-from service.operations.wording import first_few
+from service.operations.wording import counted, first_few
 from service.reconcilers.encryption.etcd_access import DEFAULT_PREFIX, folder
 
 _GZIP, _ZIP = b"\x1f\x8b", b"PK"
@@ -101,6 +103,30 @@ def sealed_copy(snapshot: Snapshot, prefix: str | None = None) -> tuple[str, esc
         f"{snapshot.name} holds no sealed copy of the keys{f' under {folder(prefix)}' if prefix else ''}; "
         "take them from a snapshot with escrow, or from an export"
     )
+
+
+def unsealed(snapshot: Snapshot, copies: Mapping[str, escrow.Copy]) -> dict[str, dict[StoredKey, str]]:
+    """By prefix, each key that live objects are under and the copy lacks, as after escrow was turned off."""
+    sealed = {
+        prefix: frozenset(StoredKey(key.provider, key.name) for key in copy.keys.values())
+        for prefix, copy in copies.items()
+    }
+    counts = {prefix: Counter[StoredKey]() for prefix in copies}
+    with snapshot.reading(next(iter(copies)) if len(copies) == 1 else "/") as values:
+        for place, value in values:
+            path = value.key.decode(errors="replace")
+            folders = (path[: at + 1] for at, letter in enumerate(path) if letter == "/")
+            prefix = next((each for each in folders if each in copies), "")
+            if prefix and place is Place.LIVE and resource_of(path.removeprefix(prefix)):
+                counts[prefix][key_of(value.value, sealed[prefix])] += 1
+    return {
+        prefix: {
+            key: f"{key.provider} key {key.name}: it is not sealed, yet holds {counted(count, 'object')}"
+            for key, count in found.items()
+            if key != PLAIN and key not in sealed[prefix]
+        }
+        for prefix, found in counts.items()
+    }
 
 
 def guest_in(snapshot: Snapshot, prefix: str | None, endings: Sequence[str] = ()) -> StoredGuest:

@@ -7,6 +7,7 @@ import os
 import pty
 from datetime import UTC, datetime
 
+import anyio
 import msgspec
 import pytest
 import yaml
@@ -166,6 +167,17 @@ def test_another_kind_is_raw_bytes_and_a_file_is_private(run, tmp_path):
     done = run(f"{line} secrets/default/db -f {path} --force")
     assert (done.code, HUNTER2 in done.out, HUNTER2 in path.read_text()) == (0, False, True)
     assert path.stat().st_mode & 0o777 == 0o600
+
+
+async def test_a_copy_that_is_older_than_the_objects_fails_the_check_of_a_backup(run, tmp_path):
+    objects = guest("/ours", COLON, {"secrets/default/db": stored_object("db", {})})
+    copy = {"keys": json.loads(stored_copy(OURS))["spec"]["keys"], "resources": {"secrets": [OURS.id]}}
+    path = await snapshot_of(tmp_path, objects | {f"/ours/{COPY}": json.dumps({"spec": copy}).encode()})
+    for verb in ("show", "render"):
+        done = await anyio.to_thread.run_sync(run, f"keyring {verb} --snapshot {path} -i identity")
+        assert done.code == 1
+        assert "it is not sealed, yet holds 1 object" in done.err
+    assert (await anyio.to_thread.run_sync(run, "keyring show --snapshot one -i identity")).code == 0
 
 
 def test_force_replaces_neither_an_identity_nor_the_snapshot(run):

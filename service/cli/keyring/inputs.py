@@ -61,8 +61,9 @@ class Source:
         if self.snapshot is None:
             return Escrowed("the guest", None, identities, self.kms)
         with snapshots.opened(self.snapshot) as snapshot:
-            _, copy = snapshots.sealed_copy(snapshot, self.prefix)
-        return Escrowed(snapshot.name, copy, identities, self.kms)
+            prefix, copy = snapshots.sealed_copy(snapshot, self.prefix)
+            unsealed = snapshots.unsealed(snapshot, {prefix: copy})[prefix]
+        return Escrowed(snapshot.name, copy, identities, self.kms, unsealed)
 
 
 def source_flags(*, restores: bool) -> flags.Decorator:

@@ -17,7 +17,7 @@ from service.operations.contents import Listing
 def command(source: Source, output: str | None) -> None:
     """List the keys in an export or a snapshot, without their bytes. Needs no cluster.
 
-    With --identity, it exits with 1 unless that opens every sealed key.
+    It exits with 1 if a snapshot needs a key that is not sealed in it, or --identity does not open one.
     """
     listings = _listings(source)
 
@@ -51,7 +51,11 @@ def _listings(source: Source) -> list[Listing]:
     identities = source.identities()
     with snapshots.opened(source.snapshot) as snapshot:
         copies = snapshots.sealed_copies(snapshot, source.prefix)
+        unsealed = snapshots.unsealed(snapshot, copies)
     if not copies:
         under = f" under {source.prefix}" if source.prefix else ""
         raise CommandError(Exit.NO, f"{snapshot.name} holds no sealed copy of the keys{under}")
-    return [contents.of_copy(prefix, copy, identities) for prefix, copy in copies.items()]
+    return [
+        contents.of_copy(prefix, copy, identities, unsealed[prefix].values())
+        for prefix, copy in copies.items()
+    ]
