@@ -14,6 +14,7 @@ from service.keys.keyring import Keyring, Phase, TakenBack
 from service.rotation import work
 from service.rotation.step import Step
 from service.rotation.work import Work
+from service.workloads.template import REVISION_ANNOTATION
 
 # Each of these three takes one trial a step further, while the gate is open.
 
@@ -169,7 +170,8 @@ def _with_settings(step: Step, wish: Key) -> Step:
     ring = step.ring
     held = None if step.takes_over else plugins.redirected(ring, wish)
     token = f"Settings-{canary.digest(held and held.kms, wish.kms)[:8]}"
-    if held and token not in step.intent.approvals and held.name not in step.seen.plugins.dead:
+    is_repair = held and (held.name in step.seen.plugins.dead or _is_serving(step, wish))
+    if held and not is_repair and token not in step.intent.approvals:
         step = replace(step, untried_settings=wish)
         if obstacle := _obstacle_to(step, canary.with_another_trial(ring, held.id, wish.kms)):
             message = (
@@ -185,6 +187,13 @@ def _with_settings(step: Step, wish: Key) -> Step:
         return step
     step = step.noting(same_key=None)  # the target may be another key now
     return step.with_ring(canary.with_another_trial(step.ring)) if ring.trial and ring.trial.against else step
+
+
+def _is_serving(step: Step, wish: Key) -> bool:
+    """Whether a Ready pod runs these settings, as when a change of them is undone in mid-rollout."""
+    revision = step.with_ring(targets.mended(step.ring, wish, first_contact=False)).revision()
+    ready = (pod for pod in step.seen.evidence.active if pod.ready and not pod.terminating)
+    return any(pod.metadata.annotations.get(REVISION_ANNOTATION) == revision.name for pod in ready)
 
 
 def _obstacle_to(step: Step, on_trial: Keyring) -> Blocker | None:

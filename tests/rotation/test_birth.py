@@ -108,17 +108,10 @@ def test_a_rebuild_is_told_from_a_birth_by_its_first_pod_and_an_import_loses_not
     assert len(it.stored()) == 1
 
 
-def test_a_rebuild_whose_pod_has_started_before_we_look_is_told_too(start):
-    it = start(GENERATED)
-    export = it.keyring
-    backups.lose_namespace(it.world, it.plane, 0, restored=False)
-    with it.meddling():
-        it.plane.apply_workload(it.plane.manifest)
-    it.tick(3)
-    people.create_policy(it.world, it.plane)
-    it.restart_controller().until(lambda: it.says("KeyringLost"))
-    assert "UnreadableData" not in it.reasons
-    assert len(it.import_keyring(export).until(lambda: it.tokens).approve().finish().stored()) == 1
+def test_a_rebuild_that_is_no_birth_is_told_by_its_first_pod_too(start):
+    it = rebuilt(start(GENERATED).edit(holdBefore=["WritePromote"]))
+    assert it.configured()[0] == "plaintext"
+    it.until(lambda: it.says("KeyringLost", "import an export"))
 
 
 def test_a_rebuild_under_the_same_kms_key_needs_no_import(start):

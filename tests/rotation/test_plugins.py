@@ -76,6 +76,13 @@ def test_a_sidecar_that_cannot_stand_beside_its_old_self_needs_approval_unless_t
     assert it.approve().finish().sidecars[0]["args"] == ["--key=b"]
 
 
+def test_settings_that_a_ready_pod_still_runs_come_back_with_no_approval(start):
+    it = start(with_sidecar()).edit(with_sidecar(args=["--key=b"])).settle().approve().tick(frozen=True)
+    assert it.sidecars[0]["args"] == ["--key=b"]
+    it.edit(with_sidecar()).tick(frozen=True)
+    assert (it.sidecars[0]["args"], it.tokens) == (["--key=a"], [])
+
+
 def test_a_lost_keyring_is_no_way_round_the_trial_of_new_settings(start):
     it = start(with_sidecar()).edit(with_sidecar(args=["--key=b"])).restore_keyring(None).settle()
     assert (it.says("SidecarConflict"), it.sidecars[0]["args"]) == (True, ["--key=a"])

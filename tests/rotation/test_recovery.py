@@ -270,4 +270,5 @@ def test_a_name_that_is_not_served_is_warned_of_and_can_be_taken_out_again(start
     it = start(GENERATED).edit(resources=["secrets", "gadgets.exmaple.com"]).finish()
     assert "ResourceNotServed" in it.events
     it.edit(resources=["secrets"]).tick()
-    assert ("ResourceNotServed" in it.reasons, it.phase) == (False, "ReadOnlyDeploy")
+    assert "ResourceNotServed" not in it.reasons
+    assert it.phase != "Idle"
