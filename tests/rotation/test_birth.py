@@ -81,6 +81,14 @@ def test_a_birth_that_a_pod_outruns_becomes_an_ordinary_first_encryption(start, 
     assert it.finish().stored() <= {"generated", "a"}
 
 
+def test_a_workload_whose_only_pod_went_with_its_node_is_no_new_tenant(start):
+    it = start(setup=Setup()).edit(paused=True).tick()
+    it.plane.pods[0].force_delete(node_deleted=True)
+    it.guest.reachable = False
+    it.tick(3, frozen=True).edit(paused=None).tick(2, frozen=True)
+    assert it.configured()[0] == "plaintext"
+
+
 def test_a_workload_with_no_pods_is_no_new_tenant_while_another_serves_its_guest(start):
     it = start(setup=Setup())
     it.plane.manifest["spec"]["selector"]["matchLabels"] = {"app": "green"}
