@@ -164,6 +164,8 @@ class Reload(Delivery):
             flags = "flag"
         owner = owners.owner_of(self._workload.metadata)
         where = f", through {owner} or its owner, as `planekeeper init --snippet` shows" if owner else ""
+        if self._config_path() and not self._mounts_in_use():
+            where += ". They take the place of the flag and the config that it has now"
         return Blocker(
             Reason.NOT_MOUNTED,
             f"{self._workload} does not reload its config from Secret {self._file.secret}; add "

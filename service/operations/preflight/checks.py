@@ -216,7 +216,7 @@ def _describe(plan: Plan, facts: Facts, replicas: Replicas, delivery: Delivery) 
         )
     elif plan.known_keys - {"identity"}:
         plan.note(
-            "warning", f"{workload} has no encryption config, but there are keys for it, which it will get"
+            "warning", f"This delivery has no config for {workload} yet. There are keys, which it will get"
         )
     elif source := next(filter(None, (host.source for host in replicas.hosts.present)), None):
         plan.note("ok", f"{workload} reads its encryption config from {source}")
