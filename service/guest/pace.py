@@ -1,7 +1,6 @@
 """Lets a sweep's objects through in batches that fit into etcd. `room` decides how large they are."""
 
 import math
-import ssl
 from collections.abc import AsyncIterator
 from contextlib import suppress
 from dataclasses import replace
@@ -133,17 +132,9 @@ async def gauges_of(access: Access) -> tuple[int, int] | None:
 
 async def _from_etcd(endpoint: str, access: Access) -> tuple[int, int]:
     if endpoint.startswith("https:"):
-        return await gauges.size_and_quota(endpoint, _tls(access), access.server_name)
+        context = tls.context(tls.Pems(access.ca or None, access.cert or None, access.key))
+        return await gauges.size_and_quota(endpoint, context, access.server_name)
     return await gauges.size_and_quota(endpoint)
-
-
-def _tls(access: Access) -> ssl.SSLContext:
-    with (
-        tls.in_memory(access.ca or b"") as ca,
-        tls.in_memory(access.cert or b"") as cert,
-        tls.in_memory(access.key or access.cert or b"") as key,
-    ):
-        return tls.context(ca if access.ca else None, cert if access.cert else None, key, verify=True)
 
 
 async def _revision(server: Client, query: dict[str, str] | None = None) -> int:

@@ -33,6 +33,7 @@ class Credentials:
         self.configuration: Any = Configuration()
         self.impersonation: Sequence[tuple[str, str]] = ()  # headers
         self.namespace = "default"
+        self.embedded: tls.Pems | None = None  # in place of files, each of which would cost a descriptor
         # For one apiserver at its own address. `server` may be a name that only one of them has.
         self.replica_tls_name = _IN_EVERY_CERTIFICATE
         self.replica_proxy: str | None = None
@@ -43,6 +44,11 @@ class Credentials:
     @property
     def server(self) -> str:
         return str(self.configuration.host)
+
+    def pems(self) -> tls.Pems:
+        given = self.configuration
+        ca = given.ssl_ca_cert if given.verify_ssl else None
+        return self.embedded or tls.Pems.read(ca, given.cert_file, given.key_file)
 
     async def authorization(self) -> str | None:
         if self.refresh and time.monotonic() >= self._fresh_until:

@@ -14,6 +14,7 @@ from service import documents
 from service.api.meta import Json
 from service.kube.credentials import Credentials
 from service.kube.errors import CredentialsError
+from service.kube.tls import Pems
 
 _CLUSTER_FIELDS = {"server", "certificate-authority-data", "tls-server-name", "disable-compression"}
 _USER_FIELDS = {"client-certificate-data", "client-key-data", "token"}
@@ -52,14 +53,14 @@ def guest_credentials(
     configuration = credentials.configuration
     configuration.host = server_url(host, port) + prefix
     configuration.tls_server_name = tls_name
-    configuration.ssl_ca_cert = credentials.in_memory(_pem(cluster, "certificate-authority-data"))
+    ca, identity = _pem(cluster, "certificate-authority-data"), list[bytes]()
     if token := user.get("token", "").strip():
         if not re.fullmatch(r"[!-~]+", token):
             raise CredentialsError("its token holds characters that a header cannot")
         configuration.api_key["BearerToken"] = f"Bearer {token}"
     if not token or "client-certificate-data" in user:
-        configuration.cert_file = credentials.in_memory(_pem(user, "client-certificate-data"))
-        configuration.key_file = credentials.in_memory(_pem(user, "client-key-data"))
+        identity = [_pem(user, "client-certificate-data"), _pem(user, "client-key-data")]
+    credentials.embedded = Pems(ca, *identity)
     return credentials
 
 

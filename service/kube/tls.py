@@ -6,6 +6,7 @@ import re
 import ssl
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from dataclasses import dataclass
 from pathlib import Path
 
 from service.kube.errors import CredentialsError
@@ -26,22 +27,32 @@ _KEY_FAULTS = {
 }
 
 
-def context(
-    ca_file: str | None, cert_file: str | None, key_file: str | None, *, verify: bool
-) -> ssl.SSLContext:
-    """With no CA, the machine's own are trusted. With no key, it is in the certificate's file."""
+@dataclass(frozen=True, slots=True, repr=False)
+class Pems:
+    """With no CA, the machine's own are trusted. With no key, it is beside the certificate."""
+
+    ca: bytes | None = None
+    cert: bytes | None = None
+    key: bytes | None = None
+
+    @classmethod
+    def read(cls, ca: str | None, cert: str | None, key: str | None) -> "Pems":
+        return cls(_read(ca, "CA"), _read(cert, "client certificate"), _read(cert and key, "client key"))
+
+
+def context(pems: Pems, *, verify: bool = True) -> ssl.SSLContext:
     made = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
     made.set_ciphers(_CIPHERS)
     # Whatever is given is trusted as it is: an intermediate, or the server's own certificate.
     made.verify_flags |= ssl.VERIFY_X509_PARTIAL_CHAIN
     if not verify:
         made.check_hostname, made.verify_mode = False, ssl.CERT_NONE
-    elif ca_file:
-        _trust(made, _read(ca_file, "CA"))
+    elif pems.ca is not None:
+        _trust(made, pems.ca)
     else:
         made.load_default_certs()
-    if cert_file:
-        _identify(made, _read(cert_file, "client certificate"), _read(key_file or cert_file, "client key"))
+    if pems.cert is not None:
+        _identify(made, pems.cert, pems.key or pems.cert)
     return made
 
 
@@ -107,8 +118,8 @@ def _pem(label: bytes, der: bytes) -> bytes:
     return b"-----BEGIN %b-----\n%b-----END %b-----\n" % (label, base64.encodebytes(der), label)
 
 
-def _read(path: str, what: str) -> bytes:
+def _read(path: str | None, what: str) -> bytes | None:
     try:
-        return Path(path).read_bytes()
+        return Path(path).read_bytes() if path else None
     except OSError as error:
         raise CredentialsError(f"its {what} cannot be read: {error.strerror}") from None

@@ -171,9 +171,8 @@ class Transport:
 
     def _tls(self) -> ssl.SSLContext:
         if self._context is None:
-            given = self.credentials.configuration
             self._context = tls.context(
-                given.ssl_ca_cert, given.cert_file, given.key_file, verify=given.verify_ssl
+                self.credentials.pems(), verify=self.credentials.configuration.verify_ssl
             )
         return self._context
 

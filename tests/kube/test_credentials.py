@@ -1,5 +1,6 @@
 import json
 import tempfile
+from pathlib import Path
 
 import pytest
 import yaml
@@ -38,6 +39,13 @@ async def test_embedded_keys_work_and_never_reach_the_disk(sandbox, tmp_path, mo
         async with connect(credentials) as client:
             assert await client.find(NAMESPACES, None, "default")
     assert list(tmp_path.iterdir()) == []
+
+
+def test_a_guests_credentials_hold_no_descriptor():
+    text = Authority("guest").kubeconfig("https://127.0.0.1:1", token="x")
+    before = len(list(Path("/proc/self/fd").iterdir()))
+    held = [guest_credentials(text, "tenant") for _ in range(20)]
+    assert len(list(Path("/proc/self/fd").iterdir())) - before < len(held)
 
 
 async def test_files_in_the_variable_merge_as_kubectl_merges_them(tmp_path, monkeypatch):

@@ -232,8 +232,7 @@ async def test_a_front_end_that_refuses_our_certificate_is_a_certificate_error()
 @pytest.mark.parametrize("case", ACCEPTED)
 def test_every_anchor_and_key_that_kubectl_takes_is_loaded(case):
     credentials = guest_credentials(kubeconfig("127.0.0.1:1", *ACCEPTED[case]), "team")
-    given = credentials.configuration
-    assert tls.context(given.ssl_ca_cert, given.cert_file, given.key_file, verify=True).check_hostname
+    assert tls.context(credentials.pems()).check_hostname
 
 
 @pytest.mark.parametrize("case", ["paths", "insecure"])
@@ -252,4 +251,4 @@ def test_a_tls_secret_lifts_no_other_restriction_and_overrides_no_token():
         with pytest.raises(CredentialsError, match=f"`{field}`"):
             guest_credentials(kubeconfig("127.0.0.1:1", {}, {field: "x"}), "team", tls_secret=FILES)
     credentials = guest_credentials(kubeconfig("127.0.0.1:1", {}, {"token": "x"}), "team", tls_secret=FILES)
-    assert credentials.configuration.cert_file is None
+    assert credentials.pems().cert is None

@@ -6,7 +6,6 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from enum import StrEnum
-from pathlib import Path
 
 from cryptography import x509
 from cryptography.x509.oid import NameOID
@@ -107,13 +106,13 @@ def best_kubeconfig(
         except CredentialsError as error:
             refused.append(f"The kubeconfig in {file} cannot be used: {error}")
             continue
-        given, label = credentials.configuration, f"{file.secret}/{file.key}"
-        related = any(each in mounted for each in _certificates(given.ssl_ca_cert))
+        given, label = credentials.pems(), f"{file.secret}/{file.key}"
+        related = any(each in mounted for each in _certificates(given.ca or b""))
         component = re.search("scheduler|controller-manager|kubelet|konnectivity|bootstrap", label)
         if named or ((related or alone) and not component):
             ranked[file] = (
                 related,
-                _is_admin(given.cert_file),
+                _is_admin(given.cert),
                 "admin" in label,
                 ".svc" in credentials.server,
             )
@@ -142,14 +141,14 @@ def _mounted(plane: Plane, secrets: Mapping[str, Secret]) -> Iterator[tuple[Secr
     return ((file, content) for file, content in _files(secrets) if podspec.mounts_of(spec, container, file))
 
 
-def _certificates(path: str) -> Sequence[bytes]:
+def _certificates(pem: bytes) -> Sequence[bytes]:
     """Their text, less the line breaks."""
-    return re.findall(rb"BEGINCERTIFICATE-+([^-]+)", b"".join(Path(path).read_bytes().split()))
+    return re.findall(rb"BEGINCERTIFICATE-+([^-]+)", b"".join(pem.split()))
 
 
-def _is_admin(path: str | None) -> bool:
+def _is_admin(pem: bytes | None) -> bool:
     with suppress(ValueError):
-        for text in _certificates(path)[:1] if path else ():
+        for text in _certificates(pem or b"")[:1]:
             subject = x509.load_der_x509_certificate(base64.b64decode(text)).subject
             return any(
                 each.value in _ADMINS for each in subject.get_attributes_for_oid(NameOID.ORGANIZATION_NAME)
