@@ -2,6 +2,7 @@
 
 import pytest
 
+from service.api.meta import Object
 from service.guest.escrow import ESCROWS
 from service.keys.patterns import ESCROW
 from service.kube.client import JSON_PATCH
@@ -73,10 +74,17 @@ async def test_a_deleted_or_edited_definition_is_repaired_and_a_revoked_key_leav
     await start_controller(args=["--verify-interval=1s"])
     await plane.apply(escrow={"recipients": [RECIPIENT]})
     first = (await plane.policy.ready(completed=1))["activeKey"]["name"]
+    deleted = await plane.guest.client.get(CRDS, None, ESCROW, Object)
     await plane.guest.client.delete(CRDS, None, ESCROW)
+
+    async def is_made_again():
+        found = await plane.guest.client.find(CRDS, None, ESCROW, Object)
+        return found and found.metadata.uid != deleted.metadata.uid
+
+    await eventually(is_made_again)
     await until_sealed(plane, {first})
     unserve = [{"op": "replace", "path": "/spec/versions/0/served", "value": False}]
-    await eventually(lambda: plane.guest.client.patch(CRDS, None, ESCROW, unserve, kind=JSON_PATCH))
+    await plane.guest.client.patch(CRDS, None, ESCROW, unserve, kind=JSON_PATCH)
 
     await plane.policy.set(revokedKeys=[first])
     status = await plane.policy.until(lambda status: status.get("revokedKeys"))
