@@ -66,6 +66,7 @@ class Reason(StrEnum):
     SIDECAR_CONFLICT = "SidecarConflict"
     DELIVERY_REJECTED = "DeliveryRejected"
     REPEATEDLY_REVERTED = "RepeatedlyReverted"
+    REVERTED_WHILE_PAUSED = "RevertedWhilePaused"
     NOT_MOUNTED = "NotMounted"
     SUB_PATH_MOUNT = "SubPathMount"
     ATTESTATION_UNSUPPORTED = "AttestationUnsupported"

@@ -103,6 +103,10 @@ def _pause(seen: Judgement, step: Step) -> Decision:
     waiting = [each for each in gate.check_departures(seen.evidence) if each.reason is Reason.POD_VANISHED]
     if waiting or not step.settled:
         waiting.insert(0, Blocker(Reason.PAUSED, "The rotation is paused"))
+    if seen.ring and not (seen.is_delivered or seen.delivery.config_hash in seen.ring.issued):
+        message = "The config is not the keyring's, so the pods may lack a key; unpause to have it repaired"
+        waiting.insert(0, why := Blocker(Reason.REVERTED_WHILE_PAUSED, message))
+        seen = replace(seen, memory=unable_to_verify(seen.memory, why, seen.facts.now))
     blockers = [*waiting, *(each for each in step.blockers if each.reason.stalls)]
     stopped = replace(seen, background=seen.background.stopped())
     decision = _report(stopped, seen.ring, blockers, settled=not waiting)

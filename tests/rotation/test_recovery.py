@@ -272,3 +272,14 @@ def test_a_name_that_is_not_served_is_warned_of_and_can_be_taken_out_again(start
     it.edit(resources=["secrets"]).tick()
     assert "ResourceNotServed" not in it.reasons
     assert it.phase != "Idle"
+
+
+@pytest.mark.parametrize("reloads", [False, True])
+def test_a_config_that_is_put_back_during_a_pause_stalls_it_and_withdraws_each_claim(start, reloads):
+    it = start(GENERATED, setup=Setup(reloads=reloads, escrow=True))
+    old = it.config
+    it.rotate().finish().edit(paused=True).tick().revert(old).tick(2)
+    assert (it.condition("Stalled")["reason"], it.deliveries) == ("RevertedWhilePaused", [])
+    assert {it.condition(kind)["status"] for kind in ("Verified", "Escrowed")} == {"Unknown"}
+    assert not any(each["swept"] for each in it.status["resources"])
+    assert len(it.edit(paused=False).finish().stored()) == 1
