@@ -9,7 +9,7 @@ import anyio
 
 from service.etcd import pem
 from service.etcd.messages import METHODS, TYPES
-from service.etcd.rpc import grpc
+from service.etcd.rpc import awaited, grpc
 from service.etcd.values import (
     Access,
     Compacted,
@@ -133,7 +133,7 @@ class EtcdClient:
                 for key, revision in starts.items():
                     if not stream.done():  # else the first read says why
                         request = {"key": key, "start_revision": revision, "prev_kv": True}
-                        await stream.write(TYPES["WatchRequest"](create_request=request))
+                        await awaited(stream.write(TYPES["WatchRequest"](create_request=request)))
             yield self._replies("Watch", stream)
         finally:
             stream.cancel()
@@ -141,7 +141,7 @@ class EtcdClient:
     async def _replies(self, method: str, stream: Any) -> AsyncIterator[Any]:
         while True:
             with self._translating(method, CALL_TIMEOUT), anyio.fail_after(CALL_TIMEOUT):
-                reply = await stream.read()
+                reply = await awaited(stream.read())
             if reply is grpc.aio.EOF:
                 return
             if reply is None:
@@ -165,9 +165,8 @@ class EtcdClient:
     ) -> Any:
         message = TYPES[METHODS[method][1]](**request)
         with self._translating(method, timeout):
-            reply = await self._channel.unary_unary(*_signature(method))(
-                message, timeout=timeout, metadata=metadata
-            )
+            call = self._channel.unary_unary(*_signature(method))
+            reply = await awaited(call(message, timeout=timeout, metadata=metadata))
         if reply is None:  # what gRPC makes of bytes that do not parse
             raise EtcdError(f"{self.endpoint}: its reply to {method} is not etcd's")
         return reply

@@ -1,5 +1,6 @@
 """The client against a real etcd."""
 
+import socket
 import subprocess
 import sys
 from dataclasses import replace
@@ -113,3 +114,19 @@ def test_the_controller_starts_without_grpc():
     modules = "service.cli.run, service.reconcilers.encryption.etcd_access"
     code = f"import sys, {modules}; print(*(m for m in ('grpc', 'google.protobuf') if m in sys.modules))"
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == ""
+
+
+async def test_a_call_that_is_cancelled_ends_its_own_scope_and_no_other():
+    """As when one guest's sweep is cancelled in its census, beside those of the others."""
+    scope = anyio.CancelScope()
+
+    async def call(port):
+        with scope:
+            await read(Access((f"http://127.0.0.1:{port}",)))
+
+    with socket.create_server(("127.0.0.1", 0)) as silent:
+        async with anyio.create_task_group() as tasks:
+            tasks.start_soon(call, silent.getsockname()[1])
+            await anyio.wait_readable(silent)
+            scope.cancel()
+    assert (scope.cancelled_caught, tasks.cancel_scope.cancel_called) == (True, False)
