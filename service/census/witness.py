@@ -17,8 +17,9 @@ from service.keys.revision import with_escrow
 from service.workloads.attestation import Attestation, Read
 
 _NO_KEY_HELPS = (
-    "Retired keys are put back. If this lasts, run `keyring import` with --from-guest or an export from the "
-    "time of the backup, or name a retired KMS key in keepKeys. A revoked key needs --allow-revoked"
+    "Retired keys are put back, unless it is paused. If this lasts, run `keyring import` with --from-guest "
+    "or an export from the time of the backup, or name a retired KMS key in keepKeys. A revoked key needs "
+    "--allow-revoked"
 )
 
 

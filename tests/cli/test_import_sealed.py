@@ -2,6 +2,7 @@
 
 import base64
 import gzip
+from datetime import UTC, datetime
 
 import msgspec
 import pytest
@@ -9,7 +10,7 @@ from msgspec.structs import replace
 
 from service.api.policy import APPROVE_ANNOTATION
 from service.keys import config, exports, keyring_format
-from service.keys.keyring import Home
+from service.keys.keyring import Home, Revoked
 from service.kube.resources import ENCRYPTION_POLICIES
 from service.reconcilers.encryption.reader import Reader
 from service.reconcilers.encryption.store import KeyringStore, keyring_name
@@ -55,6 +56,19 @@ async def test_a_snapshot_gives_key_bytes_and_the_policy_or_a_flag_gives_the_plu
     ring = (await store_of(policy)).ring
     assert (names(ring), ring.owner.name, ring.home) == (["vault", "active"], "main", None)
     assert ring.keys[VAULT.id].kms.plugin.sidecars == sidecars
+
+
+async def test_an_import_fails_if_it_leaves_out_the_revoked_key_that_wrote_the_snapshot(
+    cli, policy, tmp_path
+):
+    copy = replace(sealed(ring_of(OLD)), namespace=policy.namespace)
+    path = await snapshot_of(tmp_path, {f"/ours/{COPY}": msgspec.json.encode({"spec": copy})})
+    revoked = Revoked(OLD.id, OLD.ref, OLD.material, datetime.now(UTC))
+    await (await store_of(policy)).write(replace(ring_of(ACTIVE), revoked=(revoked,)))
+    command = ("keyring", "import", "main", "--snapshot", path, "-i", identity_file(tmp_path))
+    done = await cli(*command)
+    assert (done.code, "Left out 1 revoked key" in done.out) == (1, True)
+    assert (await cli(*command, "--allow-revoked")).code == 0
 
 
 async def test_show_lists_keys_without_their_bytes_and_says_which_an_identity_does_not_open(

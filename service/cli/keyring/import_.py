@@ -77,7 +77,8 @@ def _report(name: str, restored: Restored) -> Exit:
         warn(f"{name}: revoked, and back in use until the next sweep: {named(returned)}")
     for why in backup.left_out:
         Terminal(stderr=True).say(f"Error: {name} may still lack the {why}")
-    return Exit.NO if backup.left_out else Exit.OK
+    writers = {entry.write for entry in backup.ring.resources.values()}
+    return Exit.NO if backup.left_out or (backup.sealed and writers - after.keys.keys()) else Exit.OK
 
 
 def _sentences(name: str, restored: Restored) -> Iterator[str]:
