@@ -295,7 +295,9 @@ def _workload(bounds, workload, counters, version):
         {
             "kind": bounds.kind,
             "metadata": body["metadata"] | metadata,
-            "spec": body["spec"] | {"selector": {}, "replicas": bounds.replicas, "updateStrategy": strategy},
+            "spec": {"replicas": bounds.replicas}
+            | body["spec"]
+            | {"selector": {}, "updateStrategy": strategy},
             "status": {
                 "observedGeneration": workload.observed,
                 "replicas": total,

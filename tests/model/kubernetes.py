@@ -33,7 +33,9 @@ def _workload_controller(bounds, state):
     counted = [pod for pod in state.pods if pod.owned and pod.state in (PENDING, UNREADY, READY)]
     outdated = [pod for pod in counted if pod.template is not workload.rolling_to]
     ready = sum(pod.state == READY for pod in counted)
-    if stateful:
+    if workload.rolling_to.body["spec"].get("replicas") == 0:  # as it is held at a birth
+        name, leaving = None, counted
+    elif stateful:
         free = sorted({f"{NAME}-{n}" for n in range(bounds.replicas)} - {pod.name for pod in state.listed})
         name = free[0] if free else None
         # It waits for an unready pod for ever.
