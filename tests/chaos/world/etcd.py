@@ -6,6 +6,7 @@ from service.etcd.client import connect
 from service.etcd.values import EtcdError
 from tests.chaos.world.loop import call
 from tests.oracle.values import Value
+from tests.walks.world.etcd import CRDS
 
 # The folders that a guest of the sandbox fills. A custom resource's is its group's, and then its own.
 _BUILT_IN = {
@@ -45,6 +46,10 @@ class Etcd:
 
     def of(self, resource):
         return [value for value in self.values.values() if value.resource == resource]
+
+    def is_unserved(self, resource):
+        definition = self.values.get((CRDS, resource))
+        return bool(definition) and b'"served":false' in definition.data
 
     async def _scan(self):
         async with connect(self._guest.etcd.access) as client:

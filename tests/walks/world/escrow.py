@@ -8,7 +8,6 @@ from tests.oracle import sealed
 from tests.oracle.configs import Provider
 from tests.oracle.observation import Escrow
 from tests.support.escrow import IDENTITY, OTHER_IDENTITY, OTHER_RECIPIENT, RECIPIENT
-from tests.walks.world.etcd import CRDS
 from tests.walks.world.management import data_of
 
 IDENTITIES = {RECIPIENT: IDENTITY, OTHER_RECIPIENT: OTHER_IDENTITY}
@@ -50,8 +49,7 @@ def observed(plane, default):
 
 def _is_hidden(plane):
     """It is a stated risk that with escrow off, nothing finds a copy that the tenant no longer serves."""
-    definition = plane.guest.etcd.bodies.get((CRDS, sealed.RESOURCE))
-    return bool(definition) and not any(each["served"] for each in definition["spec"]["versions"])
+    return plane.guest.etcd.is_unserved(sealed.RESOURCE)
 
 
 @functools.lru_cache(maxsize=64)

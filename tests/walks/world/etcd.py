@@ -80,6 +80,10 @@ class Etcd:
     def of(self, resource):
         return sorted(value for value in self.values.values() if value.resource == resource)
 
+    def is_unserved(self, resource):
+        definition = self.bodies.get((CRDS, resource))
+        return bool(definition) and not any(each["served"] for each in definition["spec"]["versions"])
+
     def snapshot(self):
         return dict(self.values), dict(self.bodies), dict(self.leases), self.revision
 
