@@ -27,7 +27,7 @@ def recipients(plane, default):
 def _is_released(plane):
     """A release takes the copy with it, and the promise."""
     is_asked = not plane.policy or "planekeeper.io/release" in plane.policy["metadata"].get("annotations", {})
-    had_a_copy = not plane.policy or _promoted(plane.keyring)
+    had_a_copy = not (plane.policy and plane.keyring) or _promoted(plane.keyring)
     return is_asked and had_a_copy and (sealed.RESOURCE, sealed.NAME) not in plane.guest.etcd.values
 
 
