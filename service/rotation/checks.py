@@ -15,11 +15,9 @@ from service.rotation import gate
 from service.rotation.actions import AskPods, ReadAll, Seal
 from service.rotation.facts import Facts, Memory
 from service.rotation.judge import Judgement
-from service.rotation.status import NOT_CHECKED, Notice, Verification
+from service.rotation.status import NOT_CHECKED, UNASKED, Notice, Verification, unconfirmed
 from service.workloads.delivery import Mode
 
-_UNASKED = "AttestationDisabled"
-_NO_DOUBT = (NOT_CHECKED, _UNASKED, Reason.PAUSED)
 _FAILURES = (Reason.KMS_UNHEALTHY, Reason.KEY_ID_MISMATCH, Reason.CONFIG_NOT_LOADED)
 _SILENT = (Reason.ATTESTATION_FAILED, Reason.GUEST_UNREACHABLE)
 _RECHECK_SECONDS = 30  # after a check that did not pass
@@ -225,11 +223,6 @@ def withdrawn(seen: Judgement, memory: Memory, ring: Keyring | None) -> Memory:
     return replace(memory, verification=Verification(None, NOT_CHECKED, message, seen.facts.now.wall))
 
 
-def unconfirmed(result: Verification | None) -> Verification | None:
-    """The check, if it failed or could not tell. One that was not made leaves no doubt."""
-    return result if result and not result.passed and result.reason not in _NO_DOUBT else None
-
-
 def _verdict(seen: Judgement, ring: Keyring) -> tuple[bool | None, str, str]:
     """Whether it passed, with a reason and a message. None if that could not be told."""
     evidence, verdict = seen.evidence, seen.verdict
@@ -258,7 +251,7 @@ def _verdict(seen: Judgement, ring: Keyring) -> tuple[bool | None, str, str]:
     for blocker in (*verdict.blockers, *seen.readings.unread):
         return None, blocker.reason, blocker.message
     if not evidence.expected.attest:
-        return None, _UNASKED, "The pods are not asked, as attestation is Disabled"
+        return None, UNASKED, "The pods are not asked, as attestation is Disabled"
     if verdict.key_ids != ring.key_ids:
         return None, NOT_CHECKED, "The KMS has a new key_id, which the objects are not under yet"
 

@@ -11,7 +11,8 @@ from service.keys import sealing
 from service.keys.key import PLAINTEXT, Key
 from service.keys.keyring import Keyring
 
-NOT_CHECKED = "NotChecked"
+NOT_CHECKED, UNASKED = "NotChecked", "AttestationDisabled"
+_NO_DOUBT = (NOT_CHECKED, UNASKED, Reason.PAUSED)
 
 
 @dataclass(frozen=True, slots=True)
@@ -41,6 +42,11 @@ class Verification:
         )
 
 
+def unconfirmed(result: Verification | None) -> Verification | None:
+    """The check, if it failed or could not tell. One that was not made leaves no doubt."""
+    return result if result and not result.passed and result.reason not in _NO_DOUBT else None
+
+
 @dataclass(frozen=True, slots=True)
 class Status:
     ring: Keyring | None = None  # as stored now; None if there is none, or it could not be read
@@ -66,6 +72,11 @@ class Status:
     @property
     def stall(self) -> Blocker | None:
         return next((blocker for blocker in self.blockers if blocker.reason.stalls), None)
+
+    @property
+    def is_out_of_hand(self) -> bool:
+        """Whether the pods may be on any config, as one could not be read, adopted or repaired."""
+        return bool(self.stall and unconfirmed(self.verification))
 
     @property
     def failing(self) -> bool:

@@ -11,7 +11,6 @@ from service.cli.report import view as report_view
 from service.cli.status import view as status_view
 from service.fleet import inventory
 from service.fleet.inventory import Found, Report
-from service.keys import keyring_format
 from service.reconcilers.encryption.report import is_encrypted
 from tests.rotation.test_waits import WINDOW
 from tests.walks.scenario import GENERATED, PLAINTEXT, PROMOTE, by_hand, kms, start
@@ -31,7 +30,7 @@ def findings(it, configured=True):
 
 
 def metric(it):
-    return is_encrypted(keyring_format.decode(it.keyring) if it.keyring else None)
+    return is_encrypted(it.told)
 
 
 @pytest.mark.parametrize(
@@ -60,6 +59,13 @@ def test_the_metric_is_1_from_the_first_sweep_of_secrets_until_plaintext_writes_
     assert metric(it.finish())
     assert metric(it.rotate().until(PROMOTE))
     assert not metric(it.finish().edit(PLAINTEXT).until(PROMOTE))
+
+
+def test_the_metric_is_0_while_a_config_that_writes_plaintext_is_not_repaired(start):
+    it = start(GENERATED).edit(paused=True).tick()
+    assert metric(it)
+    assert not metric(it.revert().tick(2))
+    assert metric(it.edit(paused=False).finish())
 
 
 def test_status_and_every_form_of_report_show_a_rotation_inside_the_kms(start):

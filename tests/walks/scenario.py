@@ -96,6 +96,7 @@ class _WatchedWorld(World):
     def tell(self, namespace, decision):
         super().tell(namespace, decision)
         if namespace == self.scenario.plane.namespace:
+            self.scenario.told = decision.status
             self.scenario.events += [str(notice.reason) for notice in decision.status.notices]
 
 

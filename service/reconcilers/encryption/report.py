@@ -11,7 +11,7 @@ from service.api.meta import ObjectKey
 from service.fleet import standing
 from service.keys import sealing
 from service.keys.key import PLAINTEXT
-from service.keys.keyring import Keyring, Phase
+from service.keys.keyring import Phase
 from service.kube.resources import Resource
 from service.reconcilers.encryption.shell import Subject
 from service.rotation.status import NOT_CHECKED, Notice, Status
@@ -91,7 +91,7 @@ class Reporter:
     def _samples(self, subject: Subject, status: Status, tally: _Tally) -> Iterator[Sample]:
         kind = {"kind": self._resource.kind}
         yield Sample(READY, bool(status.ready), kind)
-        yield Sample(ENCRYPTED, is_encrypted(status.ring), kind)
+        yield Sample(ENCRYPTED, is_encrypted(status), kind)
         yield Sample(STALLED, status.stall is not None, kind)
         yield Sample(PAUSED, subject.request.paused, kind)
         yield Sample(UNVERIFIABLE, tally.unverifiable, kind)
@@ -121,9 +121,9 @@ class Reporter:
             yield Sample(SWEEP_REMAINING, progress.total - progress.done, kind)
 
 
-def is_encrypted(ring: Keyring | None) -> bool:
+def is_encrypted(status: Status) -> bool:
     """It stays true through a rotation from one key to another."""
-    if ring is None or ring.swept_at is None:
+    if (ring := status.ring) is None or ring.swept_at is None or status.is_out_of_hand:
         return False
     secrets = ring.entry("secrets")
     was_plaintext = PLAINTEXT.id in secrets.read and secrets.earlier[0] == PLAINTEXT.id

@@ -12,8 +12,7 @@ from service.fleet import standing
 from service.hypershift.condition import condition_of
 from service.keys import revocation
 from service.keys.keyring import EtcdRecord, Phase
-from service.rotation import checks
-from service.rotation.status import NOT_CHECKED, Status, Verification
+from service.rotation.status import NOT_CHECKED, Status, Verification, unconfirmed
 
 _MAX_BLOCKERS = 25
 _NOT_CHECKED = Condition("Verified", "Unknown", NOT_CHECKED, "The guest is checked once it is idle")
@@ -46,13 +45,12 @@ def project(policy: EncryptionPolicy, outcome: Status, now: datetime) -> PolicyS
         unswept = tuple(each | {"swept": False} for each in old.resources)
         return replace(status, resources=unswept, revoked_keys=(), earlier_versions_needed_until=None)
     swept = bool(ring.swept_at) and not ring.sweep_owed and ring.phase is not Phase.WRITE_PROMOTE
-    swept = swept and outcome.ready is not None and not checks.unconfirmed(check)
+    swept = swept and outcome.ready is not None and not unconfirmed(check)
     active = ring.keys[ring.active]
     created = active.created  # one that was adopted has never been rotated to
     rotated = ring.history and ring.swept_at and (created is None or created < ring.key_since)
     one_version = swept and outcome.ready and ring.key_ids and not (ring.etcd and ring.etcd.unswept)
-    # A config that could not be read or adopted may have brought a revoked key back.
-    revoked = () if outcome.stall and checks.unconfirmed(check) else ring.revoked
+    revoked = () if outcome.is_out_of_hand else ring.revoked  # that config may have brought one back
     etcd, held = ring.etcd, {key.material for key in (*revocation.held(ring), *outcome.returned)}
     forgotten = dict.fromkeys(each.ref for each in revoked if each.material not in held)
     return replace(
