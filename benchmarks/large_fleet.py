@@ -97,11 +97,9 @@ async def measure(size: Sizes, directory: Path) -> Figures:
                 starting = [*changes]
                 first, steady = await period(interval - 1), await period(size.steady_seconds)
             verified = _count((await controller.get("/metrics"))[1], "planekeeper_verified")
-            assert verified >= count - 1, (
-                f"only {verified} of {count} are verified"
-            )  # one may have just changed
         return {
             "memory": [machine.peak_mib(process)],
+            "verified": [verified],
             "ready": [ready],
             "start-up": [start_up],
             "first share": [first.share],
@@ -150,6 +148,13 @@ def rows(size: Sizes, figures: Figures) -> list[Row]:
             f"in the first interval: {shown('first share', '%')}",
             "50% or less",
             max(figures["share"]) <= 50,
+        ),
+        Row(
+            "… guests that are verified at the end",
+            f"{figures['verified'][0]:,}",
+            "",
+            "all",
+            figures["verified"][0] >= size.large_fleet - 1,  # one may have just changed
         ),
         Row(
             "… start-up, until a scrape shows all reconciled",
