@@ -45,11 +45,14 @@ def refuse_to_decrypt_by_mistake(ring: Keyring, unserved: Sequence[str] | None) 
         message = f"{leaving} stay encrypted until the guest says which resources it serves"
         raise Blocked(Reason.GUEST_UNREACHABLE, message)
     if unserved:
-        message = f"spec.resources names {', '.join(unserved)}, which the guest does not serve"
-        raise Blocked(
-            Reason.RESOURCE_NOT_SERVED,
-            f"{message}, and leaves out {leaving}; nothing is decrypted until each name is right",
+        why = (
+            f"{not_served(unserved)}, and leaves out {leaving}; nothing is decrypted until each name is right"
         )
+        raise Blocked(Reason.RESOURCE_NOT_SERVED, why)
+
+
+def not_served(names: Sequence[str]) -> str:
+    return f"spec.resources names {', '.join(names)}, which the guest does not serve"
 
 
 def mended(ring: Keyring, asked: Key, *, first_contact: bool) -> Keyring:

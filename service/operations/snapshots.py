@@ -107,6 +107,8 @@ def sealed_copy(snapshot: Snapshot, prefix: str | None = None) -> tuple[str, esc
 
 def unsealed(snapshot: Snapshot, copies: Mapping[str, escrow.Copy]) -> dict[str, dict[StoredKey, str]]:
     """By prefix, each key that live objects are under and the copy lacks, as after escrow was turned off."""
+    if not copies:
+        return {}
     sealed = {
         prefix: frozenset(StoredKey(key.provider, key.name) for key in copy.keys.values())
         for prefix, copy in copies.items()

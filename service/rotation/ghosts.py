@@ -24,6 +24,7 @@ class Departures:
     just_vanished: tuple[Vanished, ...] = ()  # too recently for a missing Lease to mean anything
     untraceable: tuple[Vanished, ...] = ()  # no Lease can clear them
     unseen: tuple[str, ...] = ()  # gone from the list, and the watch has yet to say how
+    all_exited: bool = True  # of those that the watch has seen go
 
     @classmethod
     def of(
@@ -56,7 +57,13 @@ class Departures:
             tuple(
                 pod.name for pod in watched.cached if pod.metadata.uid not in listed and not pod.status.exited
             ),
+            all(each.pod.status.exited for each in gone),
         )
+
+    @property
+    def may_serve(self) -> bool:
+        """Whether one may still run, where there is no Lease to ask."""
+        return bool(self.untraceable or self.unseen) or not self.all_exited
 
 
 @dataclass(frozen=True, slots=True)

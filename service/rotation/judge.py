@@ -66,10 +66,8 @@ class Judgement:
     @property
     def is_unborn(self) -> bool:
         """No apiserver is known to have run, none can start but on our config, and no other one answers."""
-        silent = isinstance(self.answers.leases, str) and not any(gate.check_departures(self.evidence))
-        gone = (each.pod for each in self.replicas.watched.departures)
-        haunts = any(pod.spec.node_name and not pod.status.exited for pod in gone)  # no Lease can clear it
-        return self.delivery.is_awaited and silent and not (haunts or self.intent.fixed_layout)
+        silent = isinstance(self.answers.leases, str) and not self.evidence.departures.may_serve
+        return self.delivery.is_awaited and silent and not self.intent.fixed_layout
 
     @property
     def needs_its_owner(self) -> bool:

@@ -290,8 +290,7 @@ def _record_sweep(step: Step, sweep: SweepReport) -> Step:
 
 def _rest(step: Step) -> Step:
     """It starts again at once, so that Ready is never reported while another key waits its turn."""
-    step = step.with_ring(retention.archived(step.ring)).entering(Phase.IDLE)
-    return _start(step.noting(sweep_owed=step.ring.sweep_owed or step.seen.has_strays(step.ring)))
+    return _start(repair.note_strays(step.with_ring(retention.archived(step.ring)).entering(Phase.IDLE)))
 
 
 def _tidy(step: Step) -> Step:

@@ -11,7 +11,7 @@ from typing import Any
 from service.api.blockers import Blocked, Blocker, Reason
 from service.census import coverage
 from service.census.witness import Readings
-from service.keys import canary, plugins, revocation
+from service.keys import canary, plugins, revocation, targets
 from service.keys.keyring import Keyring, Phase
 from service.rotation import checks, gate, machine, sweep
 from service.rotation.actions import (
@@ -31,6 +31,7 @@ from service.rotation.judge import Judgement, judge
 from service.rotation.status import Notice, Status
 from service.rotation.step import Step
 from service.rotation.sweep import Background, Basis, Sweep
+from service.workloads import reverts
 from service.workloads.delivery import Mode
 
 WRITE_DRAIN_SECONDS = 60  # an apiserver's default --request-timeout
@@ -103,9 +104,8 @@ def _pause(seen: Judgement, step: Step) -> Decision:
     waiting = [each for each in gate.check_departures(seen.evidence) if each.reason is Reason.POD_VANISHED]
     if waiting or not step.settled:
         waiting.insert(0, Blocker(Reason.PAUSED, "The rotation is paused"))
-    if seen.ring and not (seen.is_delivered or seen.delivery.config_hash in seen.ring.issued):
-        message = "The config is not the keyring's, so the pods may lack a key; unpause to have it repaired"
-        waiting.insert(0, why := Blocker(Reason.REVERTED_WHILE_PAUSED, message))
+    if why := seen.ring and reverts.unrepaired(seen.delivery, seen.ring, is_delivered=seen.is_delivered):
+        waiting.insert(0, why)
         seen = replace(seen, memory=unable_to_verify(seen.memory, why, seen.facts.now))
     blockers = [*waiting, *(each for each in step.blockers if each.reason.stalls)]
     stopped = replace(seen, background=seen.background.stopped())
@@ -267,8 +267,8 @@ def _warnings(seen: Judgement, ring: Keyring) -> Iterator[Notice]:
         message = f"Nothing shows {of_kms}that etcd has not been restored, as {seen.no_canary}"
         yield Notice("Unproven", message, warning=True)
     if seen.unserved and not seen.intent.fixed_layout:
-        message = f"spec.resources names {', '.join(seen.unserved)}, which the guest does not serve"
-        yield Notice(Reason.RESOURCE_NOT_SERVED, f"{message}; check its spelling", warning=True)
+        message = f"{targets.not_served(seen.unserved)}; check its spelling"
+        yield Notice(Reason.RESOURCE_NOT_SERVED, message, warning=True)
     if ring.same_key and ring.target:
         old, new = (ring.keys[id_].name for id_ in (ring.active, ring.target))
         message = f"KMS plugin {new} holds the key of {old}, so this is no new key"

@@ -90,8 +90,8 @@ def note_the_guest(step: Step) -> Step:
 
 def note_strays(step: Step) -> Step:
     """A sweep that is under way judges that for itself."""
-    seen = step.seen
-    return step.noting(sweep_owed=True) if not seen.background.sweep and seen.has_strays(step.ring) else step
+    sweeping = step.seen.background.sweep and not step.used_sweep
+    return step.noting(sweep_owed=True) if not sweeping and step.seen.has_strays(step.ring) else step
 
 
 def put_back_needed_keys(step: Step) -> Step:

@@ -14,7 +14,6 @@ from service.keys.keyring import Keyring, Phase, TakenBack
 from service.rotation import work
 from service.rotation.step import Step
 from service.rotation.work import Work
-from service.workloads.template import REVISION_ANNOTATION
 
 # Each of these three takes one trial a step further, while the gate is open.
 
@@ -193,7 +192,7 @@ def _is_serving(step: Step, wish: Key) -> bool:
     """Whether a Ready pod runs these settings, as when a change of them is undone in mid-rollout."""
     revision = step.with_ring(targets.mended(step.ring, wish, first_contact=False)).revision()
     ready = (pod for pod in step.seen.evidence.active if pod.ready and not pod.terminating)
-    return any(pod.metadata.annotations.get(REVISION_ANNOTATION) == revision.name for pod in ready)
+    return any(step.seen.delivery.was_started_on(pod, revision) for pod in ready)
 
 
 def _obstacle_to(step: Step, on_trial: Keyring) -> Blocker | None:

@@ -59,6 +59,10 @@ class Delivery(ABC):
         """The `short` hash of the config that the pod's spec names, and what to say if that is gone."""
         return None, None
 
+    def was_started_on(self, pod: Pod, revision: Revision) -> bool:
+        """Whether the pod's spec shows that it has this revision, with its sidecars."""
+        return False
+
     def refusal(self, answers: Attestations, ring: Keyring | None) -> Refusal | None:
         """Why no delivery could reach the pods."""
         return None

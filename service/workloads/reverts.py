@@ -1,9 +1,10 @@
-"""Notices a fight with another writer, which each repair would feed with a restart of the apiservers."""
+"""Reverts that are not repaired: in a pause, and in a fight, which each repair would feed with a restart."""
 
 from dataclasses import dataclass
 
 from service.api.blockers import Blocker, Reason
 from service.api.meta import FIELD_MANAGER
+from service.keys.keyring import Keyring
 from service.keys.revision import Revision
 from service.workloads.delivery import Delivery, Mode
 
@@ -30,3 +31,11 @@ class Reverts:
         remedy = "leave our fields alone, or use Reload delivery" if delivery.mode is Mode.ROLLOUT else "stop"
         message = f"{self.by} keeps reverting {delivery.target.name}; make it {remedy}"
         return Blocker(Reason.REPEATEDLY_REVERTED, message)
+
+
+def unrepaired(delivery: Delivery, ring: Keyring, *, is_delivered: bool) -> Blocker | None:
+    """For an owner that is paused. The keyring accounts for a config that it has issued."""
+    if is_delivered or delivery.config_hash in ring.issued:
+        return None
+    message = "The config is not the keyring's, so the pods may lack a key; unpause to have it repaired"
+    return Blocker(Reason.REVERTED_WHILE_PAUSED, message)

@@ -104,6 +104,9 @@ class Rollout(Delivery):
         named = file.secret.removeprefix(self._prefix).partition("-")[0]
         return (named if file.secret.startswith(self._prefix) else _MISSING), self._lost(pod.name, file)
 
+    def was_started_on(self, pod: Pod, revision: Revision) -> bool:
+        return pod.metadata.annotations.get(REVISION_ANNOTATION) == revision.name
+
     def render(self, ring: Keyring) -> Revision:
         return for_rollout(ring, reloads=podspec.reloads(self.container))
 
