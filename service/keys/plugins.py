@@ -11,6 +11,7 @@ from dataclasses import dataclass, field
 from msgspec.structs import replace
 
 from service.api.meta import Json
+from service.keys.canary import TRIAL_SUFFIX
 from service.keys.key import Key, Kms
 from service.keys.keyring import Keyring
 
@@ -86,6 +87,12 @@ def shared_key_id(ring: Keyring, key_ids: Mapping[str, str]) -> str:
 
 def target_key_id(ring: Keyring, key_ids: Mapping[str, str]) -> str:
     return _key_id(ring, ring.target or ring.active, key_ids)
+
+
+def trial_has_the_key_id(ring: Keyring, key_ids: Mapping[str, str]) -> bool:
+    """That of the key which it is compared with, under whichever name that is in the config."""
+    held = ring.keys[ring.trial.against] if ring.trial and ring.trial.against else None
+    return not held or key_ids.get(held.name + TRIAL_SUFFIX, "") == _key_id(ring, held.id, key_ids)
 
 
 def _key_id(ring: Keyring, id_: str | None, key_ids: Mapping[str, str]) -> str:

@@ -144,11 +144,15 @@ def take_back_refused_plugins(step: Step) -> Step:
 
 
 def may_be_taken_back(step: Step) -> tuple[str, ...]:
-    """The plugins that a delivery adds. Settings on trial go by the trial's name."""
+    """The plugins that a delivery adds. Settings on trial go by the trial's name.
+
+    Only a server that works without one shows that nothing is under it: the keyring may be older than etcd.
+    """
     ring, trial = step.ring, step.ring.trial
     configs = (each for each in step.found.configs if each.in_use)
     in_use = {id_ for each in configs for pattern in each.providers for id_ in each.keys_of(pattern)}
-    new = {id_ for id_ in plugins.configured(ring) if id_ in ring.adding or id_ not in in_use}
+    unneeded = plugins.configured(ring) - in_use if step.found.working or ring.newborn else set()
+    new = unneeded | plugins.configured(ring).intersection(ring.adding)
     new -= {entry.write for entry in ring.resources.values()}
     return (*sorted(new), *([trial.resource] if trial and trial.settings and trial.reading else []))
 

@@ -5,7 +5,6 @@ from dataclasses import dataclass, replace
 
 from service.api.workloads import ContainerStatus, Pod
 from service.keys import plugins
-from service.keys.canary import TRIAL_SUFFIX
 from service.keys.key import Key
 from service.keys.keyring import Keyring
 from service.keys.plugins import Plugins
@@ -27,7 +26,6 @@ class Signs:
         pods = [pod for pod in self.pods if not pod.terminating]
         judged = [pod for pod in pods if pod.metadata.uid in self.proven] or pods
         keys = (ring.keys[id_].base for id_ in plugins.configured(ring))
-        name = ring.keys[ring.trial.against].name if ring.trial and ring.trial.against else ""
         return replace(
             known,
             dead=frozenset(
@@ -36,7 +34,7 @@ class Signs:
             stuck=self.stuck[0].name if self.stuck else "",
             refused=next(filter(None, map(self._refusal, pods if self.is_delivered else ())), ""),
             across=sum(answer.written_with is not None for answer in answers) == len(pods) > 1,
-            same_key_id=all(it.key_ids.get(name) == it.key_ids.get(name + TRIAL_SUFFIX) for it in answers),
+            same_key_id=all(plugins.trial_has_the_key_id(ring, it.key_ids) for it in answers),
         )
 
     def _fails(self, pod: Pod, key: Key) -> bool:

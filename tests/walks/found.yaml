@@ -263,6 +263,47 @@ mended:
     - [wait, {ticks: 5, haste: 20, seed: 1}]
     - [restore_etcd, {ago: 1000}]
     - [wait, {ticks: 20, haste: 20, seed: 1}]
+  settings_are_tried_against_a_key_under_an_alias:
+    setup: {key: kms, previous_keys: 0}
+    steps:
+    - [edit, {path: resources, value: [configmaps]}]
+    - [settle, {seed: 1}]
+    - [edit, {path: key.kms, value: {name: kms-a, endpoint: 'unix:///a.sock', volumes: [{name: two}]}}]
+    - [settle, {seed: 2}]
+  a_plugin_that_no_server_works_without_is_not_taken_back:
+    setup: {key: kms, escrow: true}
+    steps:
+    - [restore_a_missing_secret, {ago: 3, number: 0}]
+    - [settle, {seed: 149}]
+    - [rotate, {trigger: 82}]
+    - [settle, {seed: 982}]
+    - [switch_delivery, {}]
+    - [settle, {seed: 324}]
+    - [recover_from_a_snapshot, {ago: 9}]
+    - [settle, {seed: 810}]
+    - [lose_namespace, {ago: 1000, restored: true}]
+    - [wait, {ticks: 5, haste: 1, seed: 198}]
+    - [rotate_kms_key, {key: a, fails: Encrypt}]
+    - [run_on, {seed: 731}]
+  failovers_do_not_put_a_check_off:
+    setup: {escrow: true}
+    steps:
+    - [refuse_the_copy, {by: rights}]
+    - [run_on, {seed: 576}]
+    - [fail_over, {}]
+    - [run_on, {seed: 144}]
+    - [fail_over, {}]
+    - [run_on, {seed: 475}]
+  a_guest_that_waits_for_a_slot_is_checked:
+    setup: {reloads: true, previous_keys: 0, neighbour: true, escrow: true}
+    steps:
+    - [rotate, {trigger: 40}]
+    - [wait, {ticks: 5, haste: 8, seed: 79}]
+    - [wait_for, {phase: ReadOnlyDeploy, seed: 260}]
+    - [rotate, {trigger: 61}]
+    - [restore_etcd, {ago: 4}]
+    - [wait, {ticks: 1, haste: 3, seed: 820}]
+    - [wait_for, {phase: Migrating, seed: 306}]
 undone:
   unready_pods_are_asked_in_any_phase:
     breaks: repaired

@@ -19,7 +19,8 @@ _UNREADY_POLL = 10.0  # an apiserver that cannot read its own objects exits afte
 _MIN_POLL, _MAX_POLL = 3.0, 30.0
 _MIN_SERIAL_POLL = 10.0  # to find its config that way, a pod has to render all its metrics three times
 _SLOT_SECONDS = 1800  # a phase or a hook that takes longer stops counting toward the limit
-_AWAITED = (Reason.OUTSIDE_WINDOW, Reason.AWAITING_APPROVAL)  # a timer or a watch tells when these end
+# A timer, a watch or the slots tell when these end. The guest is checked meanwhile.
+_AWAITED = (Reason.OUTSIDE_WINDOW, Reason.AWAITING_APPROVAL, Reason.AWAITING_SLOT)
 _PARKED = (Reason.AWAITING_APPROVAL, Reason.PAUSED, Reason.SCALED_TO_ZERO, Reason.KEYRING_MOVED)
 
 
@@ -65,13 +66,11 @@ def outcome_of(facts: Facts, decision: Decision, past: Past) -> Outcome:
     return Outcome(past, decision.actions, status, requeue, _slot(status, past, now), decision.stale)
 
 
-def _delay(status: Status, past: Past, now: Now) -> float | None:
+def _delay(status: Status, past: Past, now: Now) -> float:
     """Watches wake us for what changes in the management cluster. What changes in a guest must be polled."""
     memory = past.memory
     if memory.sweep and memory.sweep.servers and not status.blockers:
         return _PROGRESS_SECONDS
-    if status.waits_for(Reason.AWAITING_SLOT):
-        return None
     idle = not status.ring or status.ring.phase is Phase.IDLE
     awaits = idle and status.blockers and all(each.reason in _AWAITED for each in status.blockers)
     if not (status.settled or awaits):
@@ -88,7 +87,7 @@ def _delay(status: Status, past: Past, now: Now) -> float | None:
 def _urgency(status: Status, memory: Memory) -> Urgency:
     if memory.silent_since is not None:
         return Urgency.SILENT
-    if status.settled or status.stall or status.waits_for(*_PARKED, *_AWAITED, Reason.AWAITING_SLOT):
+    if status.settled or status.stall or status.waits_for(*_PARKED, *_AWAITED):
         return Urgency.IDLE
     return work.urgency(Work.ERASURE if status.waits_for(Reason.ERASING) else work.under_way(status.ring))
 

@@ -150,8 +150,9 @@ class Controller:
             raise Fenced("the process is dead")
 
     def kill(self):
-        """A reconcile that is under way goes on to its end, but can write nothing."""
+        """A reconcile that is under way goes on to its end, but can write and start nothing."""
         self.alive = False
+        self._sweeper.begin = lambda *_: None
         self._life.cancel()
 
     def is_sweeping(self, namespace):
