@@ -304,6 +304,17 @@ mended:
     - [restore_etcd, {ago: 4}]
     - [wait, {ticks: 1, haste: 3, seed: 820}]
     - [wait_for, {phase: Migrating, seed: 306}]
+  a_restored_copy_may_name_a_forgotten_kms_key:
+    setup: {key: kms, escrow: true}
+    steps:
+    - [revoke, {key: $active}]
+    - [move_to_a_kms, {name: b}]
+    - [settle, {seed: 931}]
+    - [restore_etcd, {ago: 6}]
+    - [run_on, {seed: 609}]
+    - [rotate, {trigger: 95}]
+    - [settle, {seed: 394}]
+    - [recover_from_a_snapshot, {ago: 6}]
 undone:
   unready_pods_are_asked_in_any_phase:
     breaks: repaired

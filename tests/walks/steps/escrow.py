@@ -74,9 +74,9 @@ def keys_from(plane, snapshot, now):
     copy = escrow.parse(snapshot.whole_copy)
     if not (copy.keys and snapshot.keyring):
         return None
-    plugins = [
-        key for key in keyring_format.decode(snapshot.keyring).keys.values() if key.kms
-    ]  # as --kms would say
+    # As --kms would say. After a restore, the copy may name a key that the keyring had forgotten by then.
+    rings = dict.fromkeys(each.keyring for each in (snapshot, *reversed(plane.backups)) if each.keyring)
+    plugins = [key for ring in rings for key in keyring_format.decode(ring).keys.values() if key.kms]
     owner = keyring.Owner("HostedControlPlane" if plane.is_hosted else "EncryptionPolicy", POLICY)
     unsealed = unsealing.unseal(copy, list(IDENTITIES.values()), owner, now.replace(microsecond=0), plugins)
     return keyring_format.encode(unsealed.backup)
