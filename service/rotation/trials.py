@@ -122,10 +122,12 @@ def take_back_refused_plugins(step: Step) -> Step:
     """In Reload, a pod refuses a config with a KMS plugin that does not answer, and goes on with its old one.
 
     The next pod to start would have no old one, and would never be ready. So the new plugins are taken out
-    again, until someone approves or changes something.
+    again, until someone approves or changes something. One that a pod has read with is needed, and stays.
     """
     if is_worth_another_try(step) and step.seen.verdict.open and step.is_delivered:
         step = step.noting(taken_back=None)
+    needed = {id_ for id_, key in step.ring.keys.items() if key.name in step.seen.keys_read}
+    step = step.noting(adding=tuple(id_ for id_ in step.ring.adding if id_ not in needed))
     ring, refused = step.ring, step.seen.plugins.refused
     if refused and ring.adding:
         keys = {*ring.adding, *(ring.keys[id_].base.id for id_ in ring.adding if id_ in ring.keys)}
@@ -144,15 +146,11 @@ def take_back_refused_plugins(step: Step) -> Step:
 
 
 def may_be_taken_back(step: Step) -> tuple[str, ...]:
-    """The plugins that a delivery adds. Settings on trial go by the trial's name.
-
-    Only a server that works without one shows that nothing is under it: the keyring may be older than etcd.
-    """
+    """The plugins that a delivery adds. Settings on trial go by the trial's name."""
     ring, trial = step.ring, step.ring.trial
     configs = (each for each in step.found.configs if each.in_use)
     in_use = {id_ for each in configs for pattern in each.providers for id_ in each.keys_of(pattern)}
-    unneeded = plugins.configured(ring) - in_use if step.found.working or ring.newborn else set()
-    new = unneeded | plugins.configured(ring).intersection(ring.adding)
+    new = {id_ for id_ in plugins.configured(ring) if id_ in ring.adding or id_ not in in_use}
     new -= {entry.write for entry in ring.resources.values()}
     return (*sorted(new), *([trial.resource] if trial and trial.settings and trial.reading else []))
 

@@ -270,7 +270,7 @@ mended:
     - [settle, {seed: 1}]
     - [edit, {path: key.kms, value: {name: kms-a, endpoint: 'unix:///a.sock', volumes: [{name: two}]}}]
     - [settle, {seed: 2}]
-  a_plugin_that_no_server_works_without_is_not_taken_back:
+  a_plugin_that_a_pod_has_read_with_is_not_taken_back:
     setup: {key: kms, escrow: true}
     steps:
     - [restore_a_missing_secret, {ago: 3, number: 0}]
@@ -315,6 +315,14 @@ mended:
     - [rotate, {trigger: 95}]
     - [settle, {seed: 394}]
     - [recover_from_a_snapshot, {ago: 6}]
+  a_dead_plugin_is_taken_back_from_a_pod_that_needs_a_repair:
+    setup: {reloads: true}
+    steps:
+    - [move_to_a_kms, {name: a}]
+    - [run_on, {seed: 943}]
+    - [restore_etcd, {ago: 1000}]
+    - [edit, {path: key.kms, value: {name: kms-b, endpoint: 'unix:///nothing.sock'}}]
+    - [settle, {seed: 383}]
 undone:
   unready_pods_are_asked_in_any_phase:
     breaks: repaired
