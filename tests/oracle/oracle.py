@@ -118,9 +118,14 @@ class Oracle:
                 raise Violation(f"true {claim.split()[0]}", why)
 
     def _end_excuses(self, time, readers, harm):
-        """A config stays foreign for as long as it is in use, as it may miss the next key."""
+        """A config stays foreign for as long as it is in use, as it may miss the next key.
+
+        A value has not been harmless while there was no apiserver, nor a config for one.
+        """
         self._configs = _renewed(self._configs, {server.config for server in readers}, time)
-        self._values = _renewed(self._values, {value.data for _, value in harm}, time)
+        self._values = _renewed(
+            self._values, {value.data for _, value in harm} if readers else self._values, time
+        )
 
 
 def _renewed(excused, harmful, time):

@@ -323,6 +323,13 @@ mended:
     - [restore_etcd, {ago: 1000}]
     - [edit, {path: key.kms, value: {name: kms-b, endpoint: 'unix:///nothing.sock'}}]
     - [settle, {seed: 383}]
+  a_restore_with_no_workload_is_repaired_once_there_is_one:
+    setup: {former_key: kms, previous_keys: 0}
+    steps:
+    - [restore, {ago: 9, ring: kept, configs: kept, workload: lost, applied: true}]
+    - [restore_etcd, {ago: 6}]
+    - [run_on, {seed: 90}]
+    - [settle, {seed: 405}]
 undone:
   unready_pods_are_asked_in_any_phase:
     breaks: repaired
