@@ -330,6 +330,20 @@ mended:
     - [restore_etcd, {ago: 6}]
     - [run_on, {seed: 90}]
     - [settle, {seed: 405}]
+  a_pod_whose_config_no_export_explains_is_ended:
+    setup: {like_vault: true}
+    steps:
+    - [edit, {path: key.kms, value: {name: kms-b, endpoint: 'unix:///c.sock'}}]
+    - [wait_for, {phase: Retiring, seed: 309}]
+    - [edit, {path: revokedKeys, value: [$active]}]
+    - [edit, {path: key.kms, value: {name: kms-c, endpoint: 'unix:///a.sock'}}]
+    - [settle, {seed: 771}]
+    - [switch_delivery, {}]
+    - [run_on, {seed: 4}]
+    - [restore, {ago: 9, ring: lost, configs: added, workload: old, applied: false}]
+    - [lag, {haste: 4, seed: 659}]
+    - [restore, {ago: 1000, ring: lost, configs: lost, workload: old, applied: true}]
+    - [settle, {seed: 101}]
 undone:
   unready_pods_are_asked_in_any_phase:
     breaks: repaired

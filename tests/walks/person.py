@@ -202,9 +202,9 @@ def _import_exports(world, plane, blocker):
 
 def _recover_a_config(world, plane, blocker):
     """If no export explains a pod's config, only the pod's end does."""
-    before = world.management.version
+    before = plane.keyring
     _import_exports(world, plane, blocker)
-    if world.management.version == before:
+    if plane.keyring == before:
         if not plane.keyring and plane.workload:
             people.reinstall(world, plane)
         for pod in (pod for pod in plane.listed if pod.name in blocker["message"]):
