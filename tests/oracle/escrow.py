@@ -125,7 +125,8 @@ class Custody:
                     yield f"revokedKeys for {name}", "the sealed copy has it"
         if not claims.is_true(seen.policy, "Escrowed"):
             return
-        if not seen.escrow.recipients:
+        has_keys = any(_real_keys(server.config) for server in seen.readers)
+        if not seen.escrow.recipients and (has_keys or not seen.escrow.forbidden):
             yield "Escrowed", "escrow is not in force"
         readers = {each.key: each.readers for each in held}
         ours = (server.config for server in seen.upcoming[:1] if not is_foreign(server.config))

@@ -344,6 +344,14 @@ mended:
     - [lag, {haste: 4, seed: 659}]
     - [restore, {ago: 1000, ring: lost, configs: lost, workload: old, applied: true}]
     - [settle, {seed: 101}]
+  a_config_with_no_key_needs_no_right_to_seal:
+    setup: {escrow: true}
+    steps:
+    - [decrypt_and_release, {}]
+    - [settle, {seed: 268}]
+    - [refuse_the_copy, {by: rights}]
+    - [revoke, {key: $previous}]
+    - [run_on, {seed: 850}]
 undone:
   unready_pods_are_asked_in_any_phase:
     breaks: repaired
