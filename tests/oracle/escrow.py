@@ -33,6 +33,7 @@ class Custody:
         self._disturbed_at = self._tampered_at = -math.inf
         self._is_disturbed = self._is_tampered = False  # since the last look
         self._planted = set()  # names that the controller did not put in the copy, or could not see there
+        self._forged = b""  # the copy as the test's hand left it, with such names
 
     # What the test tells it.
 
@@ -61,7 +62,7 @@ class Custody:
     @property
     def whole_copy(self):
         """As of the last look. Empty unless a snapshot of that would keep the promise."""
-        return self._copy if self.is_in_force and not self._lacking else b""
+        return self._copy if self.is_in_force and not self._lacking and self._copy != self._forged else b""
 
     def judge(self, seen, secrets, is_foreign):
         """Returns what awaits a repair, if anything. `is_foreign` takes a config, or a value's bytes."""
@@ -82,7 +83,7 @@ class Custody:
                 raise Violation("sealed", f"the copy has the key {name} in the clear")
         names = {each.key.name for each in sealed.keys_in(copy, seen.escrow.identities)}
         self._planted = names & (self._planted | (names - self._names if self._is_tampered else set()))
-        self._names = names
+        self._names, self._forged = names, copy if self._is_tampered and self._planted else b""
         if seen.escrow.recipients != self._recipients:
             self._held = set()
             self.disturbed(seen.time)

@@ -10,7 +10,7 @@ that it names. It ends once they have been harmless for a moment, or when the co
 repair them.
 """
 
-from tests.oracle import claims, configs, escrow
+from tests.oracle import claims, configs, escrow, values
 from tests.oracle.violation import Violation
 
 IN_FLIGHT_SECONDS = 45  # a reconcile that began before the harm may yet act on what it read
@@ -68,7 +68,7 @@ class Oracle:
         self._check_harm(seen, harm)
         self._check_writes(seen)
         self._check_escrow(seen)
-        running = (_cannot_read(server, value) for server, value in harm if server in seen.servers)
+        running = (_cannot_read(*each) for each in harm if _can_be_noticed(seen, *each))
         self._check_claims(seen, next(running, None))
         self._end_excuses(seen.time, readers, harm)
 
@@ -126,6 +126,14 @@ class Oracle:
         self._values = _renewed(
             self._values, {value.data for _, value in harm} if readers else self._values, time
         )
+
+
+def _can_be_noticed(seen, server, value):
+    """It is a stated limit that without attestation nothing tests a KMS key."""
+    unasked = (seen.policy or {}).get("spec", {}).get("apiServer", {}).get("attestation") == "Disabled"
+    plugins = (key for key in configs.providers(server.config, value.resource) if key.endpoint)
+    its_plugin_fails = any(values.is_under(value.data, key.kind, key.name) for key in plugins)
+    return server in seen.servers and not (unasked and its_plugin_fails)
 
 
 def _renewed(excused, harmful, time):

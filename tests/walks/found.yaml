@@ -352,6 +352,23 @@ mended:
     - [refuse_the_copy, {by: rights}]
     - [revoke, {key: $previous}]
     - [run_on, {seed: 850}]
+  without_attestation_no_kms_key_is_tested:
+    setup: {replicas: 2, key: kms, disabled: attestation}
+    steps:
+    - [rotate_kms_key, {key: a, fails: Decrypt}]
+    - [wait, {ticks: 16, haste: 2, seed: 40}]
+  a_forged_copy_is_no_backup_until_it_is_repaired:
+    setup: {replicas: 2, managed: false, escrow: true}
+    steps:
+    - [move_to_a_kms, {name: a}]
+    - [settle, {seed: 724}]
+    - [recover_from_a_snapshot, {ago: 2}]
+    - [wait_for, {phase: WritePromote, seed: 734}]
+    - [alter_the_copy, {how: add a key, number: 2}]
+    - [stop_serving_the_copy, {}]
+    - [alter_the_copy, {how: name another guest, number: 0}]
+    - [settle, {seed: 182}]
+    - [recover_from_a_snapshot, {ago: 3}]
 undone:
   unready_pods_are_asked_in_any_phase:
     breaks: repaired
