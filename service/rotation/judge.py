@@ -110,11 +110,6 @@ class Judgement:
         unmarked = self.can_try and self.ring and self.ring.mark and self.answers.mark is None
         return asked and not (unmarked or self.lacks_key)
 
-    @property
-    def keys_read(self) -> Collection[str]:
-        """The names of those that a pod has found an object under."""
-        return self.witnessed.keys if self.witnessed else ()
-
     def has_strays(self, ring: Keyring) -> bool:
         """Whether etcd is not as the last sweep left it."""
         stale = self.verdict.open and self.stale_reads(ring)

@@ -96,7 +96,7 @@ def note_strays(step: Step) -> Step:
 
 def put_back_needed_keys(step: Step) -> Step:
     seen, mark, wish = step.seen, step.seen.answers.mark, step.intent.key
-    ring = retention.with_written_target(step.ring, seen.keys_read, mark)
+    ring = retention.with_written_target(step.ring, seen.witnessed.keys if seen.witnessed else (), mark)
     named = seen.stale_reads(ring) | ({wish.name} if isinstance(wish, Key) else set())
     restored = None if seen.background.has_left(mark) else mark
     more = retention.put_back(ring, restored, named, step.now, lacks_key=seen.lacks_key)

@@ -122,12 +122,10 @@ def take_back_refused_plugins(step: Step) -> Step:
     """In Reload, a pod refuses a config with a KMS plugin that does not answer, and goes on with its old one.
 
     The next pod to start would have no old one, and would never be ready. So the new plugins are taken out
-    again, until someone approves or changes something. One that a pod has read with is needed, and stays.
+    again, until someone approves or changes something.
     """
     if is_worth_another_try(step) and step.seen.verdict.open and step.is_delivered:
         step = step.noting(taken_back=None)
-    needed = {id_ for id_, key in step.ring.keys.items() if key.name in step.seen.keys_read}
-    step = step.noting(adding=tuple(id_ for id_ in step.ring.adding if id_ not in needed))
     ring, refused = step.ring, step.seen.plugins.refused
     if refused and ring.adding:
         keys = {*ring.adding, *(ring.keys[id_].base.id for id_ in ring.adding if id_ in ring.keys)}

@@ -54,11 +54,14 @@ class Signs:
         return "" in answer.unhealthy or pod.name in self.failing
 
     def _refusal(self, pod: Pod) -> str:
-        """A pod that started with the config has had no choice."""
-        answer = self.answers.get(pod.name, Attestation())
+        """A pod that started with the config has had no choice. A plugin that it has read with must stay."""
+        answer, keys = self.answers.get(pod.name, Attestation()), self.ring.keys
+        new = sorted(keys[id_].name for id_ in self.ring.adding if id_ in keys)
         if pod.metadata.uid not in self.proven:
-            return f"{pod.name} would not load the new KMS plugin" if answer.reload_failed else ""
-        why = next(iter(answer.unhealthy.values()), "") if pod in self.stuck else ""
+            refusal = f"{pod.name} would not load the new KMS plugin {', '.join(new)}".rstrip()
+            return refusal if answer.reload_failed else ""
+        needed = any(read.key in new for read in answer.reads or ())
+        why = next(iter(answer.unhealthy.values()), "") if pod in self.stuck and not needed else ""
         return why and f"{pod.name} finds a KMS plugin unhealthy ({why})"
 
 

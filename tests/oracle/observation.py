@@ -14,6 +14,7 @@ class Server:
     # Whether a provider whose name fits a value decrypts it too. Two keys may share a name.
     opens: Callable[[configs.Provider, bytes], bool] = lambda provider, data: True
     key_ids: Mapping[str, str] = field(default_factory=dict)  # by KMS name, the one that it writes with
+    serves: Callable[[str], bool] = lambda resource: True
 
     def reads(self, value):
         for provider in configs.providers(self.config, value.resource):

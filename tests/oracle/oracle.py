@@ -129,11 +129,13 @@ class Oracle:
 
 
 def _can_be_noticed(seen, server, value):
-    """It is a stated limit that without attestation nothing tests a KMS key."""
+    """It is a stated limit that a KMS's failure shows only in a read, and only to attestation."""
     unasked = (seen.policy or {}).get("spec", {}).get("apiServer", {}).get("attestation") == "Disabled"
     plugins = (key for key in configs.providers(server.config, value.resource) if key.endpoint)
     its_plugin_fails = any(values.is_under(value.data, key.kind, key.name) for key in plugins)
-    return server in seen.servers and not (unasked and its_plugin_fails)
+    return server in seen.servers and not (
+        its_plugin_fails and (unasked or not server.serves(value.resource))
+    )
 
 
 def _renewed(excused, harmful, time):

@@ -369,6 +369,24 @@ mended:
     - [alter_the_copy, {how: name another guest, number: 0}]
     - [settle, {seed: 182}]
     - [recover_from_a_snapshot, {ago: 3}]
+  a_group_that_is_off_shows_no_failure_of_the_kms:
+    setup: {reloads: true, replicas: 2, key: kms, resources: ['*.*'], previous_keys: 0, datastore: true, neighbour: true}
+    steps:
+    - [switch_batch_group, {'on': false}]
+    - [rotate, {trigger: 42}]
+    - [settle, {seed: 716}]
+    - [deny_decrypt, {key: a}]
+    - [run_on, {seed: 434}]
+  a_plugin_that_a_pod_read_with_long_ago_is_taken_back:
+    setup: {reloads: true, former_key: kms, previous_keys: 0, escrow: true}
+    steps:
+    - [edit, {path: previousKeysLimit, value: null}]
+    - [settle, {seed: 672}]
+    - [edit, {path: key.plaintext, value: {}}]
+    - [settle, {seed: 566}]
+    - [restore, {ago: 9, ring: old, configs: old, workload: kept, applied: true}]
+    - [retire_unused_plugins, {}]
+    - [settle, {seed: 291}]
 undone:
   unready_pods_are_asked_in_any_phase:
     breaks: repaired

@@ -132,7 +132,7 @@ def _mend_the_kms(world, plane, blocker):
         world.kms.plugins |= {socket: Plugin("stand-in") for socket in dead}  # until its key is dropped
     else:
         if plane.damaged:  # a restored keyring may need a plugin that has been retired since
-            world.kms.revive(key.endpoint for key in configs.every_provider(plane.delivered))
+            world.kms.revive(world.kms.plugins)
         _approve(world, plane, blocker)
 
 

@@ -157,7 +157,7 @@ class Apiserver:
 
     def as_seen(self):
         key_ids = {name: each.seed.key_id for name, each in self.envelopes.items() if each.seed}
-        return Server(self.hostname, self.config, self._opens, key_ids)
+        return Server(self.hostname, self.config, self._opens, key_ids, self.serves)
 
 
 def _fits(provider, value):
