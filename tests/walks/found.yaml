@@ -387,6 +387,13 @@ mended:
     - [restore, {ago: 9, ring: old, configs: old, workload: kept, applied: true}]
     - [retire_unused_plugins, {}]
     - [settle, {seed: 291}]
+  a_restored_secret_reaches_the_pod_that_still_mounts_it:
+    setup: {kind: HostedControlPlane, encrypted: true}
+    steps:
+    - [revert, {ago: 5}]
+    - [settle, {seed: 769}]
+    - [restore, {ago: 4, ring: old, configs: old, workload: old, applied: false}]
+    - [wait, {ticks: 3, haste: 2, seed: 713}]
 undone:
   unready_pods_are_asked_in_any_phase:
     breaks: repaired
