@@ -394,6 +394,13 @@ mended:
     - [settle, {seed: 769}]
     - [restore, {ago: 4, ring: old, configs: old, workload: old, applied: false}]
     - [wait, {ticks: 3, haste: 2, seed: 713}]
+  a_key_that_no_keyring_has_had_comes_back_with_its_config:
+    setup: {reloads: true, encrypted: true, managed: false}
+    steps:
+    - [restore, {ago: 0, ring: kept, configs: lost, workload: lost, applied: false}]
+    - [lag, {haste: 8, seed: 1}]
+    - [restore, {ago: 0, ring: kept, configs: kept, workload: old, applied: false}]
+    - [settle, {seed: 2}]
 undone:
   unready_pods_are_asked_in_any_phase:
     breaks: repaired

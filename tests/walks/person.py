@@ -110,13 +110,17 @@ def _put_resources_back(world, plane, blocker):
     former = [each["resource"] for each in entries if each["key"]["provider"] != "identity"]
     former = former or [each["resource"] for each in entries]
     if "take that config out" in blocker["message"]:
-        with blame.meddling(world, plane):
-            plane.delete("secrets", manifests.RELOADED)
-        people.reinstall(world, plane)
+        _begin_with_the_first_config(world, plane)
     elif "wildcard" in blocker["message"] and former:
         _set(plane, resources=former, key={"generated": {}}, previousKeysLimit=0, keepKeys=None)
     else:
         _correct_spec(world, plane, blocker)
+
+
+def _begin_with_the_first_config(world, plane):
+    with blame.meddling(world, plane):
+        plane.delete("secrets", manifests.RELOADED)
+    people.reinstall(world, plane)
 
 
 def _turn_safeguards_on(world, plane, blocker):
@@ -198,6 +202,15 @@ def _import_exports(world, plane, blocker):
             <= json.loads(plane.keyring or b'{"keys": {}}')["keys"].keys()
         ):
             backups.run_import(world, plane, export)
+
+
+def _find_the_keys(world, plane, blocker):
+    """A key that was lost before any keyring had it is only in the person's own config."""
+    before = plane.keyring
+    _import_exports(world, plane, blocker)
+    own = [each for each in plane.guest.data() if values.key_name(each.data) == manifests.OWN_KEY.name]
+    if before and plane.keyring == before and not all(_holds(plane, before, each) for each in own):
+        _begin_with_the_first_config(world, plane)
 
 
 def _recover_a_config(world, plane, blocker):
@@ -301,7 +314,7 @@ REMEDIES = {
     "HookFailed": _mend_the_hooks,
     "WorkloadNotFound": _install,
     "NotMounted": _install,
-    "KeyringLost": _import_exports,
+    "KeyringLost": _find_the_keys,
     "ConfigUnreadable": _recover_a_config,
     "UnknownConfig": _recover_a_config,
     "KeyNotFound": lambda world, plane, blocker: _set(plane, keepKeys=None),

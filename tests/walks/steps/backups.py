@@ -40,7 +40,7 @@ def restore(world, plane, ago, ring, configs, workload, applied):
     """Any of the keyring, the configs and the workload. `applied` leaves kubectl's copy in an annotation."""
     backup = plane.backup(ago)
     with blame.meddling(world, plane):
-        if ring != "kept":
+        if ring != "kept" or not plane.keyring:
             _damage(world, plane)
         for name in sorted({*plane.secrets, *backup.secrets}):
             is_config = name in (RELOADED, ORDER, MIRROR) or name.startswith(CONFIG_PREFIX)
