@@ -401,6 +401,13 @@ mended:
     - [lag, {haste: 8, seed: 1}]
     - [restore, {ago: 0, ring: kept, configs: kept, workload: old, applied: false}]
     - [settle, {seed: 2}]
+  an_export_brings_back_the_resources_of_a_kms_key:
+    setup: {key: kms, resources: ['*.*'], previous_keys: 0}
+    steps:
+    - [edit, {path: resources, value: null}]
+    - [settle, {seed: 1}]
+    - [lose_namespace, {ago: 0, restored: false}]
+    - [settle, {seed: 219}]
 undone:
   unready_pods_are_asked_in_any_phase:
     breaks: repaired

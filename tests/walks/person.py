@@ -195,12 +195,11 @@ def _install(world, plane, blocker):
 
 
 def _import_exports(world, plane, blocker):
-    """The newest first, and each that has a key which the keyring lacks."""
+    """The newest first, and each that has a key which the keyring lacks, or lacks for some resource."""
     for export in dict.fromkeys(filter(None, (each.keyring for each in reversed(plane.backups)))):
-        if (
-            not json.loads(export)["keys"].keys()
-            <= json.loads(plane.keyring or b'{"keys": {}}')["keys"].keys()
-        ):
+        held = json.loads(plane.keyring or b'{"keys": {}}')["keys"].keys()
+        unheld = (value for value in plane.guest.data() if not _holds(plane, plane.keyring, value))
+        if json.loads(export)["keys"].keys() - held or any(_holds(plane, export, value) for value in unheld):
             backups.run_import(world, plane, export)
 
 
