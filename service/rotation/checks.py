@@ -234,6 +234,9 @@ def _verdict(seen: Judgement, ring: Keyring) -> tuple[bool | None, str, str]:
     if not seen.at_rest:
         for pod in seen.stuck:  # as after a restore of etcd
             return None, Reason.POD_NOT_READY, f"{pod.name} is not ready"
+        for blocker in verdict.blockers if _may_open(seen) else ():
+            if blocker.reason in _SILENT:
+                return None, blocker.reason, blocker.message
         return None, NOT_CHECKED, "The guest is checked once it is idle"
     for doubt in seen.standing.doubts:
         if doubt.reason is not Reason.KEYRING_MOVED:

@@ -304,6 +304,8 @@ def _report(
 
 
 def _refuse(seen: Judgement, why: Blocker, actions: Sequence[Action] = ()) -> Decision:
+    if seen.ring is None and not why.reason.stalls:  # no wait helps a pod that lacks a key
+        why = Readings(seen.facts.readings or {}).lost_keyring or why
     memory = checks.withdrawn(seen, seen.memory, seen.ring)
     return blocked(seen.facts, memory, seen.background, why, actions, checks.warnings(seen))
 

@@ -408,6 +408,20 @@ mended:
     - [settle, {seed: 1}]
     - [lose_namespace, {ago: 0, restored: false}]
     - [settle, {seed: 219}]
+  a_first_contact_that_waits_says_that_a_key_is_lost:
+    setup: {key: kms, resources: ['*.*'], previous_keys: 0, encrypted: true}
+    steps:
+    - [edit, {path: resources, value: [gadgets.example.com]}]
+    - [lose_namespace, {ago: 0, restored: false}]
+    - [settle, {seed: 538}]
+  swept_is_withdrawn_from_a_guest_that_is_silent_in_mid_rotation:
+    setup: {resources: [widgets.example.com], previous_keys: 0, former_key: generated}
+    steps:
+    - [rotate, {trigger: 1}]
+    - [wait, {ticks: 1, haste: 1, seed: 1}]
+    - [restore_etcd, {ago: 1000}]
+    - [connect_guest, {reachable: false}]
+    - [wait, {ticks: 16, haste: 8, seed: 560}]
 undone:
   unready_pods_are_asked_in_any_phase:
     breaks: repaired
