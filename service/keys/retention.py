@@ -24,11 +24,12 @@ def retained(ring: Keyring, wish: Wish, now: datetime) -> Keyring:
 
 
 def put_back(
-    ring: Keyring, mark: Mark | None, read: Collection[str], now: datetime, *, lacks_key: bool
+    ring: Keyring, mark: Mark | None, read: Collection[str], now: datetime, *, lacks_key: bool, asks: bool
 ) -> Keyring:
     """Brings back the retired keys that objects may need, until a sweep has moved those.
 
-    `read` names the KMS keys that a pod has read with since the last sweep, or that the spec asks for.
+    `read` names the KMS keys that a pod has read with since the last sweep, or that the spec asks for. Unless
+    one `asks` the pods, no failed read shows, and the mark's word has to do.
     """
     named = set(mark.keys) if mark and is_restored(ring, mark) else set()
     resources = {}
@@ -43,7 +44,7 @@ def put_back(
                 )
             else:
                 wanted = lacks_key or (key.id in likely and not ring.is_revoked(key))
-            needed += [key.id] if wanted else []
+            needed += [key.id] if wanted or (key.id in named and not asks) else []
         if lacks_key:  # plaintext too, and a target that was given up as never having written
             needed += [id_ for id_, key in ring.keys.items() if not key.kms and id_ not in entry.configured]
         resources[pattern] = entry.reading(*needed)

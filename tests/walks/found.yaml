@@ -422,6 +422,13 @@ mended:
     - [restore_etcd, {ago: 1000}]
     - [connect_guest, {reachable: false}]
     - [wait, {ticks: 16, haste: 8, seed: 560}]
+  without_attestation_the_mark_brings_a_kms_key_back:
+    setup: {key: kms, resources: [secrets, cronjobs.batch], previous_keys: 0, disabled: attestation}
+    steps:
+    - [edit, {path: resources, value: [secrets]}]
+    - [settle, {seed: 1}]
+    - [restore_etcd, {ago: 6}]
+    - [settle, {seed: 2}]
 undone:
   unready_pods_are_asked_in_any_phase:
     breaks: repaired
