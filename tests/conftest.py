@@ -10,7 +10,7 @@ import pytest
 
 from service.sandbox import Guest, Sandbox
 
-SLOW_FIRST = ("soak", "model", "faults", "rotation_e2e", "hostedcontrolplane")
+SLOW_FIRST = ("soak", "model", "staticpods", "faults", "rotation_e2e", "cli", "hostedcontrolplane")
 LONG_TIMEOUT = 720
 
 

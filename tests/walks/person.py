@@ -132,7 +132,7 @@ def _mend_the_kms(world, plane, blocker):
         world.kms.mend()
     elif people.redirects(world, plane, plane.spec) or _names_no_plugin(world, plane):
         _choose_another_key(world, plane, blocker)
-    elif "approval" not in blocker and (dead := _sockets_with_no_plugin(world, plane)):
+    elif dead := _sockets_with_no_plugin(world, plane, blocker):
         world.kms.plugins |= {socket: Plugin("stand-in") for socket in dead}  # until its key is dropped
     else:
         if plane.damaged:  # a restored keyring may need a plugin that has been retired since
@@ -169,8 +169,15 @@ def _stuck_on_an_old_template(plane):
     return next((pod for pod in old if not (pod.ready or pod.terminating)), None)
 
 
-def _sockets_with_no_plugin(world, plane):
-    sockets = {key.endpoint for key in configs.every_provider(plane.delivered) if key.endpoint}
+def _sockets_with_no_plugin(world, plane, blocker):
+    """In the config, or of a plugin that has been taken out of it."""
+    if "approval" in blocker:
+        keys = json.loads(plane.keyring)["keys"].values()
+        sockets = {
+            key["kms"]["endpoint"] for key in keys if "kms" in key and key["name"] in blocker["message"]
+        }
+    else:
+        sockets = {key.endpoint for key in configs.every_provider(plane.delivered) if key.endpoint}
     return sockets - world.kms.plugins.keys()
 
 
