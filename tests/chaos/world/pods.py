@@ -21,7 +21,7 @@ _METRICS = Request("GET", "/metrics", accept="text/plain", timeout=5)
 
 class Pod:
     def __init__(self, real, guest, management):
-        self.real, self.name = real, real.name
+        self.real, self.name, self.spec = real, real.name, real.spec
         self.process = None
         self.release_at = None  # when it ends, if it terminates slowly
         self.flags = real.apiserver.spec["args"]

@@ -142,7 +142,8 @@ class Plane:
     def upcoming(self):
         """The configs that a process could load next."""
         templates = [self.workload["spec"]["template"]] if self.workload else []
-        templates += [pod.template for pod in self.listed]  # a kubelet brings a mounted Secret up to date
+        # A kubelet brings a mounted Secret up to date.
+        templates += [{"spec": pod.spec} for pod in self.listed]
         found = [*map(self.config_for, templates), *(pod.mounted for pod in self.pods)]
         return [config for config in dict.fromkeys(found) if config != MISSING]
 

@@ -26,6 +26,10 @@ class Pod:
         return None if self.ghost else self.plane.management.get("pods", self.plane.namespace, self.name)
 
     @property
+    def spec(self):
+        return self.template["spec"]
+
+    @property
     def terminating(self):
         return not self.ghost and "deletionTimestamp" in self.body["metadata"]
 
