@@ -38,23 +38,32 @@ def restore(
     A `foreign` backup gives a keyring only keys to read with, and never its guest. The result has no home, so
     the controller takes the one that it finds it in.
     """
+    with suppress(Blocked):
+        return _joined(ring, backup, now, with_revoked, foreign)
+    # A KMS name may stand only once. The target's gives way, as this keyring has not promoted it.
     if ring and ring.phase is Phase.READ_ONLY_DEPLOY:
-        with suppress(Blocked):
-            return _joined(ring, backup, now, with_revoked, foreign)
-        # A KMS name may stand only once. The target's gives way, as this keyring has not promoted it.
         unread = {
             p: replace(e, read=tuple(k for k in e.read if k != e.target)) for p, e in ring.resources.items()
         }
         ring = replace(ring, resources=unread).interrupted(now)
-    return _joined(ring, backup, now, with_revoked, foreign)
+        with suppress(Blocked):
+            return _joined(ring, backup, now, with_revoked, foreign)
+    # So do the backup's write keys: to read with them is all that the data needs.
+    return _joined(ring, backup, now, with_revoked, foreign, may_lead=False)
 
 
 def _joined(
-    ring: Keyring | None, backup: Keyring, now: datetime, with_revoked: bool, foreign: bool
+    ring: Keyring | None,
+    backup: Keyring,
+    now: datetime,
+    with_revoked: bool,
+    foreign: bool,
+    *,
+    may_lead: bool = True,
 ) -> Keyring:
     ring = replace(ring, home=None, newborn=False) if ring else None
     backup = replace(backup, home=None, newborn=False, guest="" if foreign else backup.guest)
-    whole = ring is None or (not foreign and _is_behind(ring, backup))
+    whole = ring is None or (may_lead and not foreign and _is_behind(ring, backup))
     base, other = (backup, ring or backup) if whole or ring is None else (ring, backup)
     revoked = {each.id: each for each in (*(ring.revoked if ring else ()), *backup.revoked)}
     left_out = (

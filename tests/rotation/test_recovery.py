@@ -4,7 +4,10 @@ import json
 from datetime import timedelta
 
 import pytest
+from msgspec.structs import replace
 
+from service.keys import keyring_format, recovery
+from service.keys.keyring import Entry
 from tests.oracle import configs
 from tests.walks.scenario import GENERATED, PLAINTEXT, PROMOTE, READ_ONLY, by_hand, kms, own, provider
 from tests.walks.steps import people
@@ -283,3 +286,13 @@ def test_a_config_that_is_put_back_during_a_pause_stalls_it_and_withdraws_each_c
     assert {it.condition(kind)["status"] for kind in ("Verified", "Escrowed")} == {"Unknown"}
     assert not any(each["swept"] for each in it.status["resources"])
     assert len(it.edit(paused=False).finish().stored()) == 1
+
+
+def test_an_export_whose_write_keys_no_config_could_hold_still_gives_its_keys(start):
+    export = keyring_format.decode(start(GENERATED, resources=["*."], previousKeysLimit=0).keyring)
+    begun = keyring_format.decode(start().edit(kms("a"), resources=["*.*"]).tick().keyring)
+    entry = Entry().reading(begun.target)  # as when it is rebuilt from that config
+    ring = replace(begun.interrupted(begun.phase_since), resources={"*.*": entry})
+    merged = recovery.restore(ring, export, ring.phase_since)
+    assert merged.entry("secrets").write == ring.entry("secrets").write
+    assert {export.active, begun.target} <= set(merged.entry("secrets").read)

@@ -221,9 +221,12 @@ class World:
             self.use(pod, random)
 
     def use(self, pod, random):
-        # It is a stated risk that only attestation shows the writes of a clone with the same hostnames.
-        unasked = self.tenants[0].spec.get("apiServer", {}).get("attestation") == "Disabled"
-        unseen = unasked and pod.plane not in self.tenants and pod.plane.kind == "StatefulSet"
+        # A clone with the same hostnames is a stated risk. Only counts of encrypted reads show its writes.
+        tenant = self.tenants[0]
+        unseen = (pod.plane not in self.tenants and pod.plane.kind == "StatefulSet") and (
+            tenant.spec.get("apiServer", {}).get("attestation") == "Disabled"
+            or any(each["key"]["provider"] == "identity" for each in tenant.status.get("resources", ()))
+        )
         if pod.process and pod.process.synced and not unseen:
             pod.plane.guest.write_through(pod.process, random)
 
