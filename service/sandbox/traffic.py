@@ -92,9 +92,10 @@ class Traffic:
 
     async def unreadable(self) -> list[str]:
         """Reads every Secret through every replica. Call it while `run` is not writing."""
-        servers = self._guest.servers()
-        return [
-            name
-            for name in self._acknowledged
-            if not servers or not all([await self.read(server, name) for server in servers])
-        ]
+        return [name for name in self._acknowledged if not await self._is_readable(name)]
+
+    async def _is_readable(self, name: str) -> bool:
+        """A replica may stay listed for a while after it has exited, so a read fails only as in `run`."""
+        faults = len(self.failed_reads), len(self.wrong_values)
+        answers = [await self.read(server, name) for server in self._guest.servers()]
+        return any(answers) and faults == (len(self.failed_reads), len(self.wrong_values))

@@ -138,7 +138,8 @@ class Plane:
         name = key if isinstance(key, str) else ":".join(filter(None, (key["provider"], key.get("name"))))
         stored = await self.stored_under(resource)
         assert set(stored) == {name}, stored
-        assert await self.traffic.unreadable() == []
+        unreadable = await self.traffic.unreadable()
+        assert not unreadable, (self.traffic.failed_reads[-3:], self.traffic.wrong_values[-3:])
 
     @asynccontextmanager
     async def under_traffic(self, interval=0.2, *, strict=True):
