@@ -429,6 +429,13 @@ mended:
     - [settle, {seed: 1}]
     - [restore_etcd, {ago: 6}]
     - [settle, {seed: 2}]
+  a write of the sealed copy that was refused is never tried again:
+    setup: {}
+    steps:
+    - [change_recipients, {recipients: [age1$default, age1$other]}]
+    - [refuse_the_copy, {by: admission}]
+    - [run_on, {seed: 16}]
+    - [settle, {seed: 267}]
 undone:
   unready_pods_are_asked_in_any_phase:
     breaks: repaired

@@ -47,7 +47,8 @@ def noting(facts: Facts, decision: Decision) -> Decision:
     if (answers := facts.answers) is None:
         return decision
     status, check = decision.status, decision.memory.verification
-    quiet = status.settled and check and check.passed and not (decision.actions or status.notices)
+    acted = decision.actions or facts.sealed  # a write of the copy that failed leaves the same answers
+    quiet = status.settled and check and check.passed and not (acted or status.notices)
     pods = answers.attestations if quiet and answers.thorough and _are_alike(facts) else ()
     heard = tuple(filter(None, (_gist(facts, answers, pod) for pod in pods)))
     return replace(decision, memory=replace(decision.memory, heard=heard))
