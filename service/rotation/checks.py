@@ -20,6 +20,7 @@ from service.workloads.delivery import Mode
 
 _FAILURES = (Reason.KMS_UNHEALTHY, Reason.KEY_ID_MISMATCH, Reason.CONFIG_NOT_LOADED)
 _SILENT = (Reason.ATTESTATION_FAILED, Reason.GUEST_UNREACHABLE)
+_READ_AT_START = ("secrets", "configmaps", "namespaces")  # an apiserver is unready until it has these
 _RECHECK_SECONDS = 30  # after a check that did not pass
 
 
@@ -117,10 +118,10 @@ def suspects(seen: Judgement) -> ReadAll | None:
             and (witness.process(pod), answer.failed_reads) not in memory.read_all
         )
     ]
+    # The keyring may be too old, or too new, to know of all that has been encrypted.
     configured = (pattern for each in seen.delivery.configs for pattern in each.providers)
-    patterns = [*(ring.resources if ring else configured)] or ["secrets"]
-    if seen.stuck:  # the keyring may be too old to know of what keeps that pod from starting
-        patterns += [*(seen.intent.resources or ()), "configmaps"]
+    patterns = [*(ring.resources if ring else configured), *(seen.intent.resources or ["secrets"])]
+    patterns += _READ_AT_START if seen.stuck else ()
     return ReadAll(pods, list(dict.fromkeys(patterns))) if pods else None
 
 
