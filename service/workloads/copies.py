@@ -5,16 +5,17 @@ a Secret's data in an annotation. Nothing records these, so they are searched fo
 """
 
 import base64
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 
 from service.api.blockers import Blocked, Blocker, Reason
 from service.api.meta import FIELD_MANAGER, Json, Secret
 from service.api.workloads import Pod
-from service.keys import keyring_format, revocation
+from service.documents import DocumentError
+from service.keys import config, keyring_format, revocation
 from service.keys.keyring import Keyring, Phase, workload_slug
-from service.keys.revision import for_reload, serial_in
+from service.keys.revision import SOME_SERIAL, FoundConfig, for_reload, serial_in
 from service.workloads.replicas import Replicas
 from service.workloads.template import CONFIG_KEY
 from service.workloads.writes import Write, WriteSecret
@@ -33,6 +34,23 @@ def leaving(ring: Keyring) -> list[bytes]:
     """The keys that are about to be forgotten, as a config spells them."""
     keys = (ring.keys[id_] for id_ in revocation.forgettable(ring))
     return [base64.b64encode(key.secret) for key in keys if key.secret]
+
+
+def may_have_returned(ring: Keyring) -> bool:
+    """Whether it has forgotten a key that a restore could bring back."""
+    forgotten = (each for each in ring.revoked if each.id not in ring.keys)
+    return ring.phase is Phase.IDLE and any(each.ref.provider != "kms" for each in forgotten)
+
+
+def with_forgotten_keys(ring: Keyring, files: Iterable[bytes]) -> Iterator[FoundConfig]:
+    """Those keys alone, to adopt and revoke again: etcd may have come back with them."""
+    for content in files if ring.revoked else ():
+        with suppress(DocumentError):  # it is cleared unread
+            for pattern, keys in config.parse(content).items():
+                for key in (key for key in keys if key.secret and key.id not in ring.keys):
+                    if ring.is_revoked(key):
+                        name = config.digest(f"{pattern} {key.id}".encode())
+                        yield FoundConfig(name, {pattern: (key,)}, in_use=False, serial=SOME_SERIAL)
 
 
 def _has_revoked(secret: Secret, keys: Sequence[bytes]) -> bool:
@@ -64,6 +82,7 @@ def mounted(replicas: Replicas) -> set[str]:
 class Clearing:
     writes: Sequence[Write] = ()
     stuck: Sequence[str] = ()  # Secrets that hold such a key, and have to be left as they are
+    returned: Sequence[FoundConfig] = ()  # to adopt: see `with_forgotten_keys`
 
     @classmethod
     def of(
@@ -71,7 +90,7 @@ class Clearing:
     ) -> "Clearing":
         """`secrets` and `pods` are the namespace's. A copy that we never wrote to is the user's own."""
         keys, workload, writes, stuck = leaving(ring), replicas.workload, list[Write](), list[str]()
-        ours = {*mounted(replicas), mirror}
+        ours, returned = {*mounted(replicas), mirror}, list[FoundConfig]()
         # Another apiserver may have taken the file over, and have objects under the key.
         theirs = _mounted_by(pod for pod in pods if not workload.spec.selector.matches(pod.metadata.labels))
         for secret in secrets:
@@ -85,6 +104,8 @@ class Clearing:
                 continue
             elif all(each.manager != FIELD_MANAGER for each in metadata.managed_fields):
                 continue
+            if name not in theirs:
+                returned += with_forgotten_keys(ring, filter(serial_in, secret.data.values()))
             edited = [f for f in files if serial_in(files[f]) or (name, f) == (mirror, CONFIG_KEY)]
             # One with a later serial may hold keys that are nowhere else.
             if edited and (
@@ -95,7 +116,7 @@ class Clearing:
                 data = {file: for_reload(ring).config if name in ours else b"" for file in edited}
                 writes.append(WriteSecret(name, data, metadata.resource_version, WITHOUT_LAST_APPLIED))
         # In any other phase no key is forgotten, and a rotation must not wait for this.
-        return cls(writes, stuck if ring.phase is Phase.IDLE else ())
+        return cls(writes, stuck if ring.phase is Phase.IDLE else (), returned)
 
     def actions(self, delivered: str = "") -> list[Write]:
         """Raises `Blocked`, so that a key is not called gone while a copy of ours has it."""

@@ -1,10 +1,9 @@
 """Reload delivery: one Secret that the user mounts is edited, and no pod is restarted."""
 
-from collections.abc import Iterator, Sequence
-from contextlib import suppress
+from collections.abc import Sequence
 from dataclasses import dataclass
 
-from service.api.blockers import Blocked, Blocker, Reason
+from service.api.blockers import Blocker, Reason
 from service.api.meta import MANAGED_BY, Json, ManagedMetadata, Secret
 from service.api.workloads import Pod, Workload
 from service.keys import config
@@ -41,17 +40,8 @@ class Leftovers:
         ahead = [each for each in ours if ring is None or rollout.serial_of(each) > ring.serial]
         unused = [each for each in ours if each not in ahead and each.name not in mounted]
         found = [rollout.our_config(each, in_use=False) for each in ahead]
-        return cls([*found, *(_with_forgotten_keys(ring, unused) if ring else ())], unused, clearing)
-
-
-def _with_forgotten_keys(ring: Keyring, secrets: Sequence[Secret]) -> Iterator[FoundConfig]:
-    """A restore may bring back a Secret with a revoked key, which then has to be removed again."""
-    for secret in secrets if ring.revoked else ():
-        with suppress(Blocked):  # it is deleted unread
-            found = rollout.our_config(secret, in_use=False)
-            keys = (key for keys in found.providers.values() for key in keys)
-            if any(key.secret and ring.is_revoked(key) and key.id not in ring.keys for key in keys):
-                yield found
+        found += copies.with_forgotten_keys(ring, (each.data[CONFIG_KEY] for each in unused)) if ring else ()
+        return cls([*found, *clearing.returned], unused, clearing)
 
 
 class Reload(Delivery):

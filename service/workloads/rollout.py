@@ -90,7 +90,7 @@ class Rollout(Delivery):
         self._found = {file: self._parse(file, in_use=True) for file in dict.fromkeys(self._files.values())}
         unused = (file for s in self._ours if (file := SecretFile(s.name, CONFIG_KEY)) not in self._found)
         found = (*self._found.values(), *(self._parse(file, in_use=False) for file in unused))
-        self.configs: Sequence[FoundConfig] = [each for each in found if each]
+        self.configs: Sequence[FoundConfig] = [*filter(None, found), *clearing.returned]
         self.config_hash = each.hash if (each := self._found[self.file]) else _MISSING
         started = any(pod.has_started(container["name"]) for pod in pods)
         keeps_old_template = workload.spec.paused or workload.spec.update_strategy.rolling_update.partition

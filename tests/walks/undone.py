@@ -141,7 +141,7 @@ def no_vanished_pod_is_forgotten(patch):
 def a_revoked_key_leaves_every_copy(patch):
     patch.setattr(copies, "leaving", lambda ring: [])
     patch.setattr(reload.Reload, "clean_up", lambda self: [])
-    patch.setattr(reload, "_with_forgotten_keys", lambda ring, secrets: ())
+    patch.setattr(copies, "with_forgotten_keys", lambda *_: ())
 
 
 @undoes

@@ -63,8 +63,8 @@ async def labelled_configs(reader: Reader, workload: Workload) -> Sequence[Secre
 
 
 async def clearing_of_copies(reader: Reader, replicas: Replicas, ring: Keyring | None) -> copies.Clearing:
-    """Only while a revoked key is about to be forgotten, as this fetches every Secret of the namespace."""
-    if not (ring and copies.leaving(ring)):
+    """Only where a key has been revoked, as this fetches every Secret of the namespace."""
+    if not (ring and (copies.leaving(ring) or copies.may_have_returned(ring))):
         return copies.NOTHING
     # The write that forgets the key clears the keyring's own Secret, and would conflict with another.
     keyring = keyring_name(replicas.workload.kind, replicas.workload.name)
