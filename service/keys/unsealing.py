@@ -50,8 +50,6 @@ def unseal(
         raise Unusable("it holds no key")
     keys, left_out = _keys(copy, identities, known, now)
     listed = _listed(copy)
-    if sum(map(len, listed.values())) > MAX_PAIRS:
-        raise Unusable(f"its resources list more than {MAX_PAIRS} keys in all")
     if lacking := [ids[0] for ids in listed.values() if ids[0] not in keys]:
         raise Unusable(left_out.get(lacking[0], "it lacks the key that wrote"))
     if len(keys) == 1:
@@ -65,7 +63,8 @@ def unseal(
         for pattern, ids in listed.items()
     }
     writers = (patterns.lookup(resources, pattern, Entry()).write for pattern in ("secrets", *resources))
-    active = keys[next((id_ for id_ in writers if id_ != PLAINTEXT.id), PLAINTEXT.id)].base
+    writer = next((id_ for id_ in writers if id_ != PLAINTEXT.id), PLAINTEXT.id)
+    active = keys[writer].base
     trigger = copy.pending_trigger if promoted else copy.trigger
     backup = replace(
         new_keyring(owner, trigger[:_TRIGGER_LENGTH], now).with_keys([*keys.values(), active], now),
@@ -77,10 +76,26 @@ def unseal(
         guest=copy.guest,
     )
     try:
-        # With no config issued it would pass for a first contact, and take up whatever the pods write with.
-        return Unsealed(replace(backup, issued=(for_rollout(backup).config_hash,)), tuple(left_out.values()))
-    except Blocked as refusal:
-        raise Unusable(f"no config can hold its keys: {refusal.blocker.message}") from None
+        backup = _issued(backup)
+    except Blocked:
+        try:
+            backup = _issued(replace(backup, resources=_pooled(resources, writer)))
+        except Blocked as refusal:
+            raise Unusable(f"no config can hold its keys: {refusal.blocker.message}") from None
+    return Unsealed(backup, tuple(left_out.values()))
+
+
+def _issued(ring: Keyring) -> Keyring:
+    """With no config issued it would pass for a first contact, and take up whatever the pods write with."""
+    if sum(len(entry.configured) for entry in ring.resources.values()) > MAX_PAIRS:
+        raise Unusable(f"its resources list more than {MAX_PAIRS} keys in all")
+    return replace(ring, issued=(for_rollout(ring).config_hash,))
+
+
+def _pooled(resources: Mapping[str, Entry], writer: str) -> dict[str, Entry]:
+    """One list of keys for all. The copy outlives keyrings, so it may give a KMS name to a wildcard too."""
+    entry = Entry(writer).reading(*(id_ for each in resources.values() for id_ in each.configured))
+    return {p: entry for p in resources if not any(patterns.masks(other, p) for other in resources)}
 
 
 def _keys(

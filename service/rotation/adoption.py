@@ -104,6 +104,11 @@ class Findings:
     def working(self) -> list[Server]:
         return [server for server in self.servers if server.working]
 
+    def unheeded(self) -> "Findings":
+        """With every server taken for one that needs a repair."""
+        servers = [dataclasses.replace(server, working=False) for server in self.servers]
+        return dataclasses.replace(self, servers=servers)
+
     def not_yet_promoted(self, ring: Keyring, *, gate_stands: bool, delivered: bool) -> list[str]:
         """The resources whose promotion no server has taken up, and that a working one may not be ready for.
 

@@ -54,19 +54,22 @@ def undo_unconfirmed_progress(step: Step) -> Step:
 
 
 def adopt_configs(step: Step) -> Step:
-    ring = adoption.adopt(step.ring, step.found, step.now)
-    try:
-        if ring.resources != step.ring.resources:
-            step.seen.delivery.render(ring)
-    except Blocked as refusal:
-        if refusal.blocker.reason is not Reason.CONFIG_NOT_EXPRESSIBLE or step.is_first_contact:
-            raise
-        message = (
-            "A config that someone has put in use cannot be joined with the keyring's, as one KMS name would "
-            "stand twice. If its pods stored nothing, take that config out of the workload and delete them"
-        )
-        raise Blocked(Reason.CONFIG_NOT_EXPRESSIBLE, message) from None
-    return step.with_ring(ring)
+    """Where no config could follow the pods' write keys, those of a keyring that was imported whole stand."""
+    imported = step.ring.imported and step.ring.imported.whole
+    for found in (step.found, step.found.unheeded()) if imported else (step.found,):
+        ring = adoption.adopt(step.ring, found, step.now)
+        try:
+            if ring.resources != step.ring.resources:
+                step.seen.delivery.render(ring)
+            return step.with_ring(ring)
+        except Blocked as refusal:
+            if refusal.blocker.reason is not Reason.CONFIG_NOT_EXPRESSIBLE or step.is_first_contact:
+                raise
+    message = (
+        "A config that someone has put in use cannot be joined with the keyring's, as one KMS name would "
+        "stand twice. If its pods stored nothing, take that config out of the workload and delete them"
+    )
+    raise Blocked(Reason.CONFIG_NOT_EXPRESSIBLE, message)
 
 
 def note_revocations(step: Step) -> Step:
