@@ -436,6 +436,61 @@ mended:
     - [refuse_the_copy, {by: admission}]
     - [run_on, {seed: 16}]
     - [settle, {seed: 267}]
+  a pod is unready for want of a key for Secrets, of which a rebuilt keyring knows nothing:
+    setup: {previous_keys: 0, encrypted: true}
+    steps:
+    - [edit, {path: resources, value: ['*.batch']}]
+    - [run_on, {seed: 247}]
+    - [restore, {ago: 1, ring: lost, configs: kept, workload: kept, applied: true}]
+    - [restore_etcd, {ago: 1000}]
+    - [settle, {seed: 580}]
+  a rebuilt keyring says Ready while a resource of the spec is under a lost key:
+    setup: {previous_keys: 0}
+    steps:
+    - [edit, {path: resources, value: ['*.batch']}]
+    - [wait_for, {phase: Migrating, seed: 714}]
+    - [edit, {path: key.plaintext, value: {}}]
+    - [settle, {seed: 434}]
+    - [switch_delivery, {}]
+    - [run_on, {seed: 811}]
+    - [restore, {ago: 9, ring: kept, configs: old, workload: old, applied: false}]
+    - [lag, {haste: 4, seed: 42}]
+    - [restore, {ago: 1, ring: lost, configs: old, workload: kept, applied: false}]
+    - [run_on, {seed: 837}]
+    - [settle, {seed: 758}]
+  a restored keyring leads a KMS name to the key that it stood for before a release:
+    setup: {key: kms, previous_keys: 0}
+    steps:
+    - [decrypt_and_release, {}]
+    - [settle, {seed: 410}]
+    - [edit, {path: key.kms, value: {name: kms-a, endpoint: 'unix:///b.sock', timeout: 3s}}]
+    - [settle, {seed: 886}]
+    - [lose_namespace, {ago: 9, restored: true}]
+    - [settle, {seed: 603}]
+  a copy that has outlived a keyring gives one KMS name to a wildcard and a resource:
+    setup: {reloads: true, former_key: kms, escrow: true}
+    steps:
+    - [edit, {path: resources, value: ['*.*', secrets, configmaps]}]
+    - [recover_from_a_snapshot, {ago: 6}]
+    - [move_to_a_kms, {name: b}]
+    - [settle, {seed: 217}]
+    - [edit, {path: resources, value: [secrets, '*.']}]
+    - [recover_from_a_snapshot, {ago: 6}]
+    - [settle, {seed: 572}]
+    - [edit, {path: resources, value: [secrets, widgets.example.com, '*.example.com']}]
+    - [wait, {ticks: 2, haste: 3, seed: 187}]
+    - [restore, {ago: 1000, ring: old, configs: kept, workload: kept, applied: false}]
+    - [settle, {seed: 387}]
+    - [recover_from_a_snapshot, {ago: 6}]
+  a restore brings back a revoked key in the Secret of a former delivery:
+    setup: {reloads: true}
+    steps:
+    - [switch_delivery, {}]
+    - [settle, {seed: 1}]
+    - [revoke, {key: $active}]
+    - [settle, {seed: 2}]
+    - [restore, {ago: 9, ring: kept, configs: old, workload: kept, applied: false}]
+    - [settle, {seed: 3}]
 undone:
   unready_pods_are_asked_in_any_phase:
     breaks: repaired

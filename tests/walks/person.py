@@ -248,9 +248,22 @@ def _bring_keys_back(world, plane, blocker):
             for export in {*(of_its_time or exports)[-1:]} - imported:
                 imported.add(export)
                 backups.run_import(world, plane, export, with_revoked=True)
+        elif is_kms and (socket := _other_socket(plane, servers, value)):
+            _set(plane, key={"kms": {"name": name, "endpoint": socket}})
         elif is_kms:
             revoked = [each for each in plane.spec.get("revokedKeys", ()) if each != name]
             _set(plane, keepKeys=sorted({*plane.spec.get("keepKeys", ()), name}), revokedKeys=revoked or None)
+
+
+def _other_socket(plane, servers, value):
+    """Of the value's plugin, if the config has its name and leads that to another key."""
+    name = values.key_name(value.data)
+    keys = (key for server in servers for key in configs.providers(server.config, value.resource))
+    for key in (key for key in keys if values.is_under(value.data, key.kind, key.name)):
+        for socket in sorted(plane.guest.sockets.get(name, ())):
+            if plane.guest.opens(key._replace(endpoint=socket), value.data):
+                return socket
+    return None
 
 
 def _holds(plane, keyring, value, *, writing=False):

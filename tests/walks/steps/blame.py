@@ -16,6 +16,7 @@ def meddling(world, plane):
     placed = [config for config in plane.upcoming() if config not in before]
     guest.oracle.excuse(world.time, configs=placed)
     guest.oracle.escrow.disturbed(world.time)
+    plane.meddled_at = world.time
     delivered = plane.delivered
     # Whoever puts a config in place starts its plugins. One that only lies about needs none.
     world.kms.revive(key.endpoint for config in placed for key in configs.every_provider(config))

@@ -72,11 +72,12 @@ def recover_from_a_snapshot(world, plane, ago):
 def keys_from(plane, snapshot, now):
     """What `keyring import --snapshot` takes, if the oracle has found that this one keeps the promise."""
     copy = escrow.parse(snapshot.whole_copy)
-    if not (copy.keys and snapshot.keyring):
-        return None
     # As --kms would say. After a restore, the copy may name a key that the keyring had forgotten by then.
     rings = dict.fromkeys(each.keyring for each in (snapshot, *reversed(plane.backups)) if each.keyring)
-    plugins = [key for ring in rings for key in keyring_format.decode(ring).keys.values() if key.kms]
+    known = [key for ring in rings for key in keyring_format.decode(ring).keys.values()]
+    if not (snapshot.keyring and any(key.id in copy.keys for key in known)):  # a tenant may have added some
+        return None
+    plugins = [key for key in known if key.kms]
     owner = keyring.Owner("HostedControlPlane" if plane.is_hosted else "EncryptionPolicy", POLICY)
     unsealed = unsealing.unseal(copy, list(IDENTITIES.values()), owner, now.replace(microsecond=0), plugins)
     return keyring_format.encode(unsealed.backup)

@@ -154,6 +154,12 @@ class HostedPlane(Plane):
 
     # Its pods.
 
+    def excuse_the_mirror(self):
+        """A reconcile under way may yet update it, under a template that a person has just put there."""
+        template = self.workload and self.workload["spec"]["template"]
+        if template and (manifests.config_file(template) or [None])[0] == MIRROR:
+            self.guest.oracle.excuse(self.meddled_at, configs=[self.delivered])
+
     def config_for(self, template):
         """With the world's socket for each key, as a pod's own sockets go by role and its sidecars decide."""
         config, spec = super().config_for(template), template["spec"]

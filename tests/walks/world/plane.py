@@ -29,7 +29,7 @@ class Plane:
         self.failing_jobs = False
         self.backups = []
         self.damaged = False  # its keyring has been lost or rolled back since it was last at rest
-        self.before_a_revert = None
+        self.before_a_revert = self.meddled_at = None
         self.inherited = ()  # in a copy of another namespace, the keys that came with it
         self.create_namespace()
 
