@@ -49,7 +49,9 @@ def unseal(
     if not copy.keys:
         raise Unusable("it holds no key")
     keys, left_out = _keys(copy, identities, known, now)
+    keys = _with_one_plugin_per_socket(keys)
     listed = _listed(copy)
+    _refuse_too_many(sum(map(len, listed.values())))
     if lacking := [ids[0] for ids in listed.values() if ids[0] not in keys]:
         raise Unusable(left_out.get(lacking[0], "it lacks the key that wrote"))
     if len(keys) == 1:
@@ -87,15 +89,20 @@ def unseal(
 
 def _issued(ring: Keyring) -> Keyring:
     """With no config issued it would pass for a first contact, and take up whatever the pods write with."""
-    if sum(len(entry.configured) for entry in ring.resources.values()) > MAX_PAIRS:
-        raise Unusable(f"its resources list more than {MAX_PAIRS} keys in all")
     return replace(ring, issued=(for_rollout(ring).config_hash,))
 
 
 def _pooled(resources: Mapping[str, Entry], writer: str) -> dict[str, Entry]:
     """One list of keys for all. The copy outlives keyrings, so it may give a KMS name to a wildcard too."""
     entry = Entry(writer).reading(*(id_ for each in resources.values() for id_ in each.configured))
-    return {p: entry for p in resources if not any(patterns.masks(other, p) for other in resources)}
+    widest = [p for p in resources if not any(patterns.masks(other, p) for other in resources)]
+    _refuse_too_many(len(widest) * len(entry.configured))
+    return dict.fromkeys(widest, entry)
+
+
+def _refuse_too_many(pairs: int) -> None:
+    if pairs > MAX_PAIRS:
+        raise Unusable(f"its resources list more than {MAX_PAIRS} keys in all")
 
 
 def _keys(
@@ -116,6 +123,18 @@ def _keys(
         else:
             left_out[id_] = opened.unopened.get(id_, f"{sealed}: it has been altered")
     return keys, left_out
+
+
+def _with_one_plugin_per_socket(keys: Mapping[str, Key]) -> dict[str, Key]:
+    """`--kms` names no sidecar, so a key on the socket of one is served by that."""
+    served = (key.kms for key in keys.values() if key.kms and key.kms.plugin.sidecars)
+    plugins = {kms.endpoint: kms.plugin for kms in served}
+    return {
+        id_: replace(key, kms=replace(key.kms, plugin=plugins.get(key.kms.endpoint, key.kms.plugin)))
+        if key.kms and not key.kms.plugin.sidecars
+        else key
+        for id_, key in keys.items()
+    }
 
 
 def _age(sealed: SealedKey, now: datetime) -> datetime:

@@ -74,6 +74,14 @@ def test_under_a_wildcard_the_rendered_config_leaves_no_key_out():
     assert [key.id for key in rendered["*.*"]] == [ACTIVE.id, OLD.id, PLAINTEXT.id]
 
 
+def test_a_kms_name_that_stood_under_a_wildcard_and_then_beside_one_reads_everything():
+    first = sealed(ring_of(VAULT, pattern="*.*"))
+    ring = recovered(sealed(ring_of(ACTIVE, VAULT), into=first), VAULT)
+    assert {pattern: names(ring, pattern) for pattern in ring.resources} == {
+        "*.*": ["active", "vault", "plaintext"]
+    }
+
+
 def test_a_rendered_config_leaves_the_sealed_copy_readable():
     content = recovery.rescue_config(recovered(sealed(ring_of(ACTIVE, pattern="*.*"))))
     assert content.index(ESCROW.encode()) < content.index(b"*.*")
@@ -96,6 +104,13 @@ def test_a_kms_key_gets_the_first_settings_with_its_name_under_each_alias():
     assert (ring.active, for_rollout(recovered(copy, flag)).plugins) == (VAULT.id, {})
     with pytest.raises(Unusable, match="--kms vault=ENDPOINT"):
         recovered(copy)
+
+
+def test_a_kms_key_that_is_given_the_socket_of_anothers_sidecar_is_served_by_that():
+    former = Key("kms", "former", kms=Kms(VAULT.kms.endpoint))
+    ring = recovered(sealed(ring_of(VAULT, former)), VAULT, former)
+    assert names(ring) == ["vault", "former"]
+    assert for_rollout(ring).plugin() == VAULT.kms.plugin
 
 
 def test_a_kms_v1_key_keeps_its_version():
