@@ -124,7 +124,8 @@ def take_back_refused_plugins(step: Step) -> Step:
     The next pod to start would have no old one, and would never be ready. So the new plugins are taken out
     again, until someone approves or changes something.
     """
-    if is_worth_another_try(step) and step.seen.verdict.open and step.is_delivered:
+    is_back = step.is_delivered and (step.seen.verdict.open or step.seen.lacks_key)  # or never will be ready
+    if is_worth_another_try(step) and is_back:
         step = step.noting(taken_back=None)
     ring, refused = step.ring, step.seen.plugins.refused
     if refused and ring.adding:
