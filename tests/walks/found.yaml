@@ -491,6 +491,23 @@ mended:
     - [settle, {seed: 2}]
     - [restore, {ago: 9, ring: kept, configs: old, workload: kept, applied: false}]
     - [settle, {seed: 3}]
+  a rebuilt keyring sweeps under an untried key_id before the pods are asked for theirs:
+    setup: {key: kms, previous_keys: 0, kind: StatefulSet}
+    steps:
+    - [restart_container, {number: 0}]
+    - [rotate_kms_key, {key: a, fails: Decrypt}]
+    - [restore, {ago: 1, ring: lost, configs: kept, workload: kept, applied: false}]
+    - [run_on, {seed: 1}]
+    - [settle, {seed: 2}]
+  a plugin that was taken back is never tried again, as the pods are unready for want of it:
+    setup: {key: kms, reloads: true, escrow: true, replicas: 2, previous_keys: 0}
+    steps:
+    - [edit, {path: key.plaintext, value: {}}]
+    - [wait_for, {phase: Migrating, seed: 1}]
+    - [recover_from_a_snapshot, {ago: 0}]
+    - [rotate_kms_key, {key: a, fails: Encrypt}]
+    - [run_on, {seed: 1}]
+    - [settle, {seed: 2}]
 undone:
   unready_pods_are_asked_in_any_phase:
     breaks: repaired
