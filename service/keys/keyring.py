@@ -238,14 +238,17 @@ class Keyring(Model, frozen=True, kw_only=True):
         return replace(self, keys=self.keys | {id_: key for id_, key in new.items() if id_ not in self.keys})
 
     def with_resources(self, resources: dict[str, Entry]) -> "Keyring":
-        """A KMS name may stand only once, so a new resource stays part of a wildcard that shares one."""
-        resources = dict(resources)
-        for pattern in [each for each in resources if each not in self.resources]:
-            wider = next((each for each in patterns.coverers(pattern) if each in self.resources), pattern)
+        return replace(self, resources=resources).pooled([p for p in resources if p not in self.resources])
+
+    def pooled(self, these: list[str]) -> "Keyring":
+        """A KMS name may stand only once, so each becomes part of a wildcard with which it shares one."""
+        resources = dict(self.resources)
+        for pattern in sorted(these, key=patterns.breadth):
+            wider = next((each for each in patterns.coverers(pattern)[1:] if each in resources), pattern)
             new, old = resources[pattern], resources[wider]
             if (
                 wider != pattern
-                and new.write == old.write
+                and (new.write, new.target) == (old.write, old.target)
                 and any(self.keys[id_].kms for id_ in old.configured if id_ in new.configured)
             ):
                 old = old.reading(*resources.pop(pattern).read)

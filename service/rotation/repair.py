@@ -105,7 +105,7 @@ def put_back_needed_keys(step: Step) -> Step:
     restored = None if seen.background.has_left(mark) else mark
     asks = seen.facts.request.attest
     more = retention.put_back(ring, restored, named, step.now, lacks_key=seen.lacks_key, asks=asks)
-    return step.with_ring(ring).unless_refused(lambda step: step.with_ring(more))
+    return step.with_ring(ring).reading_like(more)
 
 
 def refuse_a_revoked_wish(step: Step) -> Step:
@@ -122,7 +122,7 @@ def refuse_a_revoked_wish(step: Step) -> Step:
 def keep_wanted_keys(step: Step) -> Step:
     intent = step.intent
     if not intent.stands_still:
-        step = step.unless_refused(lambda it: it.with_ring(retention.retained(it.ring, intent, it.now)))
+        step = step.reading_like(retention.retained(step.ring, intent, step.now))
     for name in retention.missing(step.ring, intent):
         if name in (each.ref.name for each in step.ring.revoked):
             why = "has been revoked; take it out"

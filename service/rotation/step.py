@@ -7,7 +7,7 @@ from datetime import datetime
 from msgspec import structs
 
 from service.api.blockers import Blocked, Blocker
-from service.keys import collisions
+from service.keys import collisions, wildcards
 from service.keys.key import Key
 from service.keys.keyring import Keyring, Phase, new_keyring
 from service.keys.revision import Revision
@@ -136,6 +136,12 @@ class Step:
                 raise
             return self.blocked_by(refusal.blocker)
         return after
+
+    def reading_like(self, ring: Keyring) -> "Step":
+        """With the keys that `ring` has brought back, as far as a config can hold them."""
+        if ring.resources != self.ring.resources:
+            ring = wildcards.fitted(self.ring, ring, self.seen.delivery.render)
+        return self.unless_refused(lambda step: step.with_ring(ring))
 
     def vet(self, revision: Revision) -> None:
         """Raises `Blocked` if it cannot be delivered."""

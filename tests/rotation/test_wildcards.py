@@ -1,0 +1,51 @@
+"""A retired KMS key comes back that both a wildcard and a resource under it have written with."""
+
+from datetime import UTC, datetime
+
+from msgspec.structs import replace
+
+from service.keys import wildcards
+from service.keys.key import Key, Kms
+from service.keys.keyring import Entry, Owner, new_keyring
+from service.keys.revision import for_rollout
+
+NOW = datetime(2026, 6, 1, tzinfo=UTC)
+ONE, TWO = (Key("secretbox", name, name[0].encode() * 32) for name in ("one", "two"))
+VAULT = Key("kms", "vault", kms=Kms("unix:///vault.sock"))
+
+
+def ring_of(resources):
+    ring = new_keyring(Owner("EncryptionPolicy", "ours"), "", NOW).with_keys([ONE, TWO, VAULT], NOW)
+    entries = {
+        p: Entry(write.id).reading(*(key.id for key in read)) for p, (write, *read) in resources.items()
+    }
+    return replace(ring, resources=entries)
+
+
+def with_vault_back(resources):
+    before = ring_of(resources)
+    after = replace(before, resources={p: entry.reading(VAULT.id) for p, entry in before.resources.items()})
+    return wildcards.fitted(before, after, for_rollout).providers()
+
+
+def names(providers):
+    return {pattern: [key.name for key in keys] for pattern, keys in providers.items()}
+
+
+def test_what_a_config_can_hold_is_left_as_it_is():
+    providers = with_vault_back({"secrets": [ONE], "*.batch": [ONE]})
+    assert names(providers) == {"secrets": ["one", "vault"], "*.batch": ["one", "vault"]}
+
+
+def test_with_one_write_key_the_resource_joins_the_wildcard_and_keeps_its_keys():
+    assert names(with_vault_back({"secrets": [ONE, TWO], "*.*": [ONE]})) == {"*.*": ["one", "vault", "two"]}
+
+
+def test_with_two_write_keys_the_resource_gets_the_name():
+    providers = with_vault_back({"secrets": [ONE], "*.*": [TWO]})
+    assert names(providers) == {"secrets": ["one", "vault"], "*.*": ["two"]}
+
+
+def test_a_wildcard_never_loses_a_key_that_it_has_so_the_whole_is_left_to_be_refused():
+    providers = with_vault_back({"secrets": [ONE], "*.*": [TWO, VAULT]})
+    assert names(providers) == {"secrets": ["one", "vault"], "*.*": ["two", "vault"]}
