@@ -20,11 +20,12 @@ def condition_of(status: Status) -> Condition:
     # Nor does erasing etcd, or forgetting a revoked key, move an object.
     idle = ring and ring.phase is Phase.IDLE and ring.swept_at and not ring.sweep_owed
     tidying = idle and all(blocker.reason is Reason.ERASING for blocker in status.blockers)
+    refuted = status.verification and status.verification.passed is False
     if status.failing:
         reason = "ReEncryptionFailed"
     elif status.ready is None:
         true, reason = "Unknown", _WAITING
-    elif status.settled or retiring or tidying:
+    elif status.settled or ((retiring or tidying) and not refuted):
         true, reason = "True", "ReEncryptionCompleted"
     elif ring is None or (ring.phase is Phase.MIGRATING and not status.progress):
         reason = _WAITING

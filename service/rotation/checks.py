@@ -232,7 +232,8 @@ def _verdict(seen: Judgement, ring: Keyring) -> tuple[bool | None, str, str]:
     evidence, verdict = seen.evidence, seen.verdict
     if unreadable := seen.unreadable:
         return False, unreadable.reason, unreadable.message
-    if not seen.at_rest:
+    restored = canary.is_restored(ring, seen.answers.mark) and not seen.background.has_left(seen.answers.mark)
+    if not seen.at_rest and (ring.sweep_owed or not restored):  # a rotation may be paused after its sweep
         for pod in seen.stuck:  # as after a restore of etcd
             return None, Reason.POD_NOT_READY, f"{pod.name} is not ready"
         for blocker in verdict.blockers if _may_open(seen) else ():
@@ -242,7 +243,7 @@ def _verdict(seen: Judgement, ring: Keyring) -> tuple[bool | None, str, str]:
     for doubt in seen.standing.doubts:
         if doubt.reason is not Reason.KEYRING_MOVED:
             return None, doubt.reason, doubt.message
-    if canary.is_restored(ring, seen.answers.mark):
+    if restored:
         message = "The guest's etcd is not as the last sweep left it, as after a restore; it is swept again"
         return False, "EtcdRestored", message
     if verdict.open and verdict.key_ids == ring.key_ids and seen.stale_reads(ring):

@@ -508,6 +508,15 @@ mended:
     - [rotate_kms_key, {key: a, fails: Encrypt}]
     - [run_on, {seed: 1}]
     - [settle, {seed: 2}]
+  a plane that is paused after its sweep says that it is up to date after a restore:
+    setup: {kind: HostedControlPlane, previous_keys: 0}
+    steps:
+    - [rotate, {trigger: 1}]
+    - [wait_for, {phase: Idle, seed: 1}]
+    - [pause, {paused: true}]
+    - [restore_etcd, {ago: 1000}]
+    - [wait, {ticks: 16, haste: 8, seed: 1}]
+    - [settle, {seed: 2}]
 undone:
   unready_pods_are_asked_in_any_phase:
     breaks: repaired
