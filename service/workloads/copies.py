@@ -9,8 +9,10 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 
+import msgspec
+
 from service.api.blockers import Blocked, Blocker, Reason
-from service.api.meta import FIELD_MANAGER, Json, Secret
+from service.api.meta import FIELD_MANAGER, Json, Model, Secret
 from service.api.workloads import Pod
 from service.documents import DocumentError
 from service.keys import config, keyring_format, revocation
@@ -51,6 +53,18 @@ def with_forgotten_keys(ring: Keyring, files: Iterable[bytes]) -> Iterator[Found
                     if ring.is_revoked(key):
                         name = config.digest(f"{pattern} {key.id}".encode())
                         yield FoundConfig(name, {pattern: (key,)}, in_use=False, serial=SOME_SERIAL)
+
+
+class _Applied(Model, frozen=True):
+    data: dict[str, bytes] = {}
+    string_data: dict[str, str] = {}
+
+
+def _contents(secret: Secret) -> Iterator[bytes]:
+    yield from secret.data.values()
+    with suppress(msgspec.DecodeError):
+        applied = msgspec.json.decode(secret.metadata.annotations.get(LAST_APPLIED, "{}"), type=_Applied)
+        yield from (*applied.data.values(), *map(str.encode, applied.string_data.values()))
 
 
 def _has_revoked(secret: Secret, keys: Sequence[bytes]) -> bool:
@@ -105,7 +119,7 @@ class Clearing:
             elif all(each.manager != FIELD_MANAGER for each in metadata.managed_fields):
                 continue
             if name not in theirs:
-                returned += with_forgotten_keys(ring, filter(serial_in, secret.data.values()))
+                returned += with_forgotten_keys(ring, filter(serial_in, _contents(secret)))
             edited = [f for f in files if serial_in(files[f]) or (name, f) == (mirror, CONFIG_KEY)]
             # One with a later serial may hold keys that are nowhere else.
             if edited and (

@@ -59,6 +59,21 @@ def test_only_the_file_that_we_wrote_is_emptied_and_one_that_is_mounted_stays_a_
     assert cleared(secret("mirror", {"config.yaml": PLAIN})) == [{"config.yaml": for_reload(RING).config}]
 
 
+@pytest.mark.parametrize(
+    ("data", "applied"),
+    [({"a": EDITED}, {}), ({}, {"data": {"a": EDITED}}), ({}, {"stringData": {"a": EDITED.decode()}})],
+)
+def test_a_forgotten_key_that_a_restore_has_brought_back_is_found_unless_the_copy_is_anothers(data, applied):
+    def returned(manager="planekeeper", theirs=()):
+        found = secret("old", data, manager, {LAST_APPLIED: msgspec.json.encode(applied).decode()})
+        other = msgspec.convert({"metadata": {"name": "other"}, "spec": mounting(*theirs)}, Pod)
+        clearing = Clearing.of(revocation.forgotten(RING), replicas(), [found], [other], "mirror")
+        return [each.keys_of("secrets") for each in clearing.returned]
+
+    assert returned() == [[LEAKED.id]]
+    assert returned(manager="kubectl") == returned(theirs=["old"]) == []
+
+
 def test_two_keyrings_that_have_revoked_one_key_do_not_wait_for_each_other():
     assert cleared(secret("planekeeper-keyring-deployment-other", {"keyring.json": encode(RING)})) == []
 
