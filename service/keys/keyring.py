@@ -238,12 +238,9 @@ class Keyring(Model, frozen=True, kw_only=True):
         return replace(self, keys=self.keys | {id_: key for id_, key in new.items() if id_ not in self.keys})
 
     def with_resources(self, resources: dict[str, Entry]) -> "Keyring":
-        return replace(self, resources=resources).pooled([p for p in resources if p not in self.resources])
-
-    def pooled(self, these: list[str]) -> "Keyring":
-        """A KMS name may stand only once, so each becomes part of a wildcard with which it shares one."""
-        resources = dict(self.resources)
-        for pattern in sorted(these, key=patterns.breadth):
+        """A KMS name may stand only once, so a resource joins a wildcard with which it shares one."""
+        resources = dict(resources)
+        for pattern in sorted(resources, key=patterns.breadth):
             wider = next((each for each in patterns.coverers(pattern)[1:] if each in resources), pattern)
             new, old = resources[pattern], resources[wider]
             if (

@@ -19,7 +19,7 @@ def fitted(before: Keyring, after: Keyring, render: Renderer) -> Keyring:
 
     No resource loses a key that it has in `before`, and none gets another write key.
     """
-    for each in (after, pooled := after.pooled(list(after.resources)), _narrowed(before, pooled)):
+    for each in (after, pooled := after.with_resources(after.resources), _narrowed(before, pooled)):
         with suppress(Blocked):
             if each.resources != before.resources:
                 render(each)

@@ -517,6 +517,15 @@ mended:
     - [restore_etcd, {ago: 1000}]
     - [wait, {ticks: 16, haste: 8, seed: 1}]
     - [settle, {seed: 2}]
+  an export with a wildcard is refused by a new keyring that has begun with a resource under it:
+    setup: {encrypted: true}
+    steps:
+    - [edit, {path: resources, value: [secrets, '*.']}]
+    - [move_to_a_kms, {name: a}]
+    - [settle, {seed: 443}]
+    - [edit, {path: resources, value: [configmaps]}]
+    - [lose_namespace, {ago: 4, restored: false}]
+    - [settle, {seed: 585}]
 undone:
   unready_pods_are_asked_in_any_phase:
     breaks: repaired

@@ -22,6 +22,7 @@ def meddling(world, plane):
     world.kms.revive(key.endpoint for config in placed for key in configs.every_provider(config))
     if plane.damaged:
         world.kms.revive(world.kms.plugins)
+    if plane.damaged or not plane.keyring:
         # With no true keyring, the controller can know only the keys of the delivered config.
         known = Server("", delivered or None, guest.opens)
         running = [*(pod.process.config for pod in plane.pods if pod.process), *before]
