@@ -1,13 +1,12 @@
 """Which key each resource should write with next."""
 
 import itertools
-import zlib
 from collections.abc import Sequence
 
 from msgspec.structs import replace
 
 from service.api.blockers import Blocked, Reason
-from service.keys import collisions, patterns
+from service.keys import collisions, patterns, wildcards
 from service.keys.key import PLAINTEXT, Entropy, Generated, Key, random_name
 from service.keys.keyring import Keyring
 from service.keys.wish import Wish
@@ -109,8 +108,7 @@ def named(ring: Keyring, targets: dict[str, Key]) -> dict[str, Key]:
         key = targets[members[0]]
         others = {id_ for p, entry in ring.resources.items() if p not in members for id_ in entry.configured}
         held = (ring.keys[id_] for id_ in configured if ring.keys[id_].base.id == key.id)
-        # No other keyring gives a wildcard's alias to another resource, or the two could never be joined.
-        numbers = itertools.count(100 + zlib.crc32(wildcard.encode()) % 9900 if wildcard else 2)
+        numbers = itertools.count(wildcards.first_alias(wildcard) if wildcard else 2)
         candidates = itertools.chain(held, [key], map(key.alias, numbers))
         # A v1 key of the same name is another key, and may not stand before this one.
         v1_names = {k.name for k in ring.keys.values() if k.kms and k.kms.api_version == "v1"}

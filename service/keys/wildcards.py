@@ -4,6 +4,7 @@ Each wildcard is given a name of its own. But a resource that has left one, or a
 another, may need that name in two places when a retired key comes back.
 """
 
+import zlib
 from contextlib import suppress
 
 from msgspec.structs import replace
@@ -19,7 +20,7 @@ def fitted(before: Keyring, after: Keyring, render: Renderer) -> Keyring:
 
     No resource loses a key that it has in `before`, and none gets another write key.
     """
-    for each in (after, pooled := after.with_resources(after.resources), _narrowed(before, pooled)):
+    for each in (after, after.with_resources(after.resources), _shared_out(before, after)):
         with suppress(Blocked):
             if each.resources != before.resources:
                 render(each)
@@ -27,19 +28,25 @@ def fitted(before: Keyring, after: Keyring, render: Renderer) -> Keyring:
     return after
 
 
-def _narrowed(before: Keyring, after: Keyring) -> Keyring:
-    """The wildcards go without each new KMS key that stands elsewhere too."""
-    resources = dict(after.resources)
-    for pattern in sorted(filter(patterns.is_wildcard, resources), key=patterns.breadth, reverse=True):
-        held = {
-            id_ for p in before.resources if _goes_by(after, p) == pattern for id_ in before.entry(p).read
-        }
-        others = {id_ for p, entry in resources.items() if p != pattern for id_ in entry.configured}
-        clashing = {id_ for id_ in others - held if after.keys[id_].kms}
-        entry = resources[pattern]
-        resources[pattern] = replace(entry, read=tuple(id_ for id_ in entry.read if id_ not in clashing))
+def first_alias(wildcard: str) -> int:
+    """No other keyring gives this number to another resource, or the two could never be joined."""
+    return 100 + zlib.crc32(wildcard.encode()) % 9900
+
+
+def _shared_out(before: Keyring, after: Keyring) -> Keyring:
+    """Each KMS name that comes back goes to the wildcard that it was made for, or else to no wildcard."""
+    wildcards = [pattern for pattern in after.resources if patterns.is_wildcard(pattern)]
+    kms_keys = [key for key in after.keys.values() if key.kms]
+    owners = {key.base.alias(first_alias(each)).id: each for key in kms_keys for each in wildcards}
+
+    def may_have(pattern: str, id_: str) -> bool:
+        readers = [each for each, entry in after.resources.items() if id_ in entry.configured]
+        if id_ in before.entry(pattern).configured or readers == [pattern] or not after.keys[id_].kms:
+            return True
+        return pattern == owners[id_] if owners.get(id_) in readers else pattern not in wildcards
+
+    resources = {
+        pattern: replace(entry, read=tuple(id_ for id_ in entry.read if may_have(pattern, id_)))
+        for pattern, entry in after.resources.items()
+    }
     return replace(after, resources=resources)
-
-
-def _goes_by(ring: Keyring, pattern: str) -> str:
-    return next((each for each in patterns.coverers(pattern) if each in ring.resources), pattern)

@@ -46,6 +46,18 @@ def test_with_two_write_keys_the_resource_gets_the_name():
     assert names(providers) == {"secrets": ["one", "vault"], "*.*": ["two"]}
 
 
+def test_where_a_third_resource_keeps_them_from_joining_each_name_goes_to_whom_it_was_made_for():
+    alias = VAULT.alias(wildcards.first_alias("*.batch"))
+    before = ring_of({"secrets": [TWO], "jobs.batch": [ONE], "*.batch": [ONE]}).with_keys([alias], NOW)
+    needed = {"secrets": [VAULT.id], "jobs.batch": [VAULT.id, alias.id], "*.batch": [alias.id]}
+    after = replace(before, resources={p: entry.reading(*needed[p]) for p, entry in before.resources.items()})
+    assert names(wildcards.fitted(before, after, for_rollout).providers()) == {
+        "secrets": ["two", "vault"],
+        "jobs.batch": ["one", "vault"],
+        "*.batch": ["one", alias.name],
+    }
+
+
 def test_a_wildcard_never_loses_a_key_that_it_has_so_the_whole_is_left_to_be_refused():
     providers = with_vault_back({"secrets": [ONE], "*.*": [TWO, VAULT]})
     assert names(providers) == {"secrets": ["one", "vault"], "*.*": ["two", "vault"]}
