@@ -39,7 +39,8 @@ def kill_plugin(world, plane, key):
 @step(2, sequel="restore", suits=has_a_kms)
 def retire_unused_plugins(world, plane):
     """Those of keys that have been rotated away from, and that no config has any more."""
-    if all(each.is_ready for each in world.tenants) and len(world.planes) == len(world.guests):
+    at_rest = all(each.is_ready and b'"imported":' not in (each.keyring or b"") for each in world.tenants)
+    if at_rest and len(world.planes) == len(world.guests):
         used = {socket for sockets in plane.guest.sockets.values() for socket in sockets}
         for socket in used.difference(
             *(people.needed_sockets(world, each, running=True) for each in world.tenants)

@@ -9,7 +9,7 @@ from tests.walks.steps import blame
 from tests.walks.steps.registry import encrypts_cron_jobs, has_a_policy_and_a_workload, has_a_workload, step
 from tests.walks.world import manifests
 from tests.walks.world.management import POLICIES, as_manifest, data_of, secret
-from tests.walks.world.manifests import BATCH_OFF, NAME, POLICY, RELOAD_FLAG, RELOADED, WORKLOADS
+from tests.walks.world.manifests import BATCH_OFF, MIRROR, NAME, POLICY, RELOAD_FLAG, RELOADED, WORKLOADS
 from tests.walks.world.rest import merged
 
 
@@ -173,8 +173,9 @@ def reinstall(world, plane):
         plane.delete(WORKLOADS[plane.kind], NAME)
         plane.apply_workload(plane.manifest)
         file = manifests.config_file(plane.manifest["spec"]["template"])
-        if file and file[0] == RELOADED and not plane.secret(RELOADED):
-            plane.put("secrets", secret(RELOADED, {"config.yaml": world.first_config}))
+        if file and file[0] in (RELOADED, MIRROR) and not plane.secret(file[0]):
+            first = manifests.own_config(manifests.HOSTED_KEY) if file[0] == MIRROR else world.first_config
+            plane.put("secrets", secret(file[0], {"config.yaml": first}))
 
 
 @step(3, ago=(1, 2, 3, 5, 8, 1000), sequel="undo_revert", suits=has_a_workload)
