@@ -130,7 +130,7 @@ def _turn_safeguards_on(world, plane, blocker):
 def _mend_the_kms(world, plane, blocker):
     if not world.kms.is_well:
         world.kms.mend()
-    elif people.redirects(world, plane, plane.spec) or _names_no_plugin(world, plane):
+    elif _names_no_plugin(world, plane) or _reaches_another_key(world, plane):
         _choose_another_key(world, plane, blocker)
     elif dead := _sockets_with_no_plugin(world, plane, blocker):
         world.kms.plugins |= {socket: Plugin("stand-in") for socket in dead}  # until its key is dropped
@@ -179,6 +179,15 @@ def _sockets_with_no_plugin(world, plane, blocker):
     else:
         sockets = {key.endpoint for key in configs.every_provider(plane.delivered) if key.endpoint}
     return sockets - world.kms.plugins.keys()
+
+
+def _reaches_another_key(world, plane):
+    """Than it did when it wrote, or than the delivered config does under that name."""
+    kms, plugins = plane.spec["key"].get("kms"), world.kms.plugins
+    held = (key for key in configs.every_provider(plane.delivered) if kms and key.name == kms["name"])
+    live = (plugins[key.endpoint] for key in held if key.endpoint in plugins)
+    redirects = people.redirects(world, plane, plane.spec)
+    return redirects or any(plugin.key != plugins[kms["endpoint"]].key for plugin in live)
 
 
 def _names_no_plugin(world, plane):
