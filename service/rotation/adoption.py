@@ -6,7 +6,7 @@ gives way only to evidence that the keyring is out of date, never to an apiserve
 """
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from datetime import datetime
 
@@ -104,11 +104,6 @@ class Findings:
     def working(self) -> list[Server]:
         return [server for server in self.servers if server.working]
 
-    def unheeded(self) -> "Findings":
-        """With every server taken for one that needs a repair."""
-        servers = [dataclasses.replace(server, working=False) for server in self.servers]
-        return dataclasses.replace(self, servers=servers)
-
     def not_yet_promoted(self, ring: Keyring, *, gate_stands: bool, delivered: bool) -> list[str]:
         """The resources whose promotion no server has taken up, and that a working one may not be ready for.
 
@@ -132,8 +127,30 @@ class Findings:
         return all(key in found.keys_of(pattern) for found in self.run_by([server]))
 
 
+def joins(ring: Keyring, found: Findings, now: datetime) -> Iterator[Keyring]:
+    """The keyring with all that is found. The later ones are for when a KMS name would stand twice in it."""
+    yield (joined := adopt(ring, found, now))
+    if ring.imported and ring.imported.whole:  # its write keys stand, and the pods are repaired
+        broken = [dataclasses.replace(server, working=False) for server in found.servers]
+        yield adopt(ring, dataclasses.replace(found, servers=broken), now)
+    if found.working:
+        yield _as_running(
+            joined, [each for each in found.configs if each.in_use] + found.run_by(found.servers)
+        )
+
+
+def _as_running(ring: Keyring, configs: Sequence[FoundConfig]) -> Keyring:
+    """With each KMS key only where the pods have it. They work without the rest, until a read fails."""
+    resources = {}
+    for pattern, entry in ring.resources.items():
+        held = {id_ for each in configs for id_ in each.keys_of(pattern)}
+        gone = [id_ for id_ in entry.read if ring.keys[id_].kms and id_ not in held]
+        read = tuple(id_ for id_ in entry.read if id_ not in gone)
+        resources[pattern] = replace(entry, read=read, leaving=(*entry.leaving, *gone))
+    return replace(ring, resources=resources)
+
+
 def adopt(ring: Keyring, found: Findings, now: datetime) -> Keyring:
-    """Raises `Blocked` if no config could read all that is found."""
     restored = bool(ring.imported and ring.imported.whole)
     if restored and recovery.was_about_to_promote(ring) and not found.working:
         # The export was made just before the promotion, which has very likely happened since.

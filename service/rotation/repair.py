@@ -54,10 +54,7 @@ def undo_unconfirmed_progress(step: Step) -> Step:
 
 
 def adopt_configs(step: Step) -> Step:
-    """Where no config could follow the pods' write keys, those of a keyring that was imported whole stand."""
-    imported = step.ring.imported and step.ring.imported.whole
-    for found in (step.found, step.found.unheeded()) if imported else (step.found,):
-        ring = adoption.adopt(step.ring, found, step.now)
+    for ring in adoption.joins(step.ring, step.found, step.now):
         try:
             if ring.resources != step.ring.resources:
                 step.seen.delivery.render(ring)

@@ -526,6 +526,16 @@ mended:
     - [edit, {path: resources, value: [configmaps]}]
     - [lose_namespace, {ago: 4, restored: false}]
     - [settle, {seed: 585}]
+  a restored keyring has a KMS name that a wildcard has taken since:
+    setup: {former_key: kms}
+    steps:
+    - [edit, {path: previousKeysLimit, value: 0}]
+    - [settle, {seed: 1}]
+    - [edit, {path: resources, value: ['*.batch']}]
+    - [move_to_a_kms, {name: c}]
+    - [settle, {seed: 1}]
+    - [restore, {ago: 12, ring: old, configs: kept, workload: kept, applied: false}]
+    - [settle, {seed: 2}]
 undone:
   unready_pods_are_asked_in_any_phase:
     breaks: repaired

@@ -253,7 +253,7 @@ def _bring_keys_back(world, plane, blocker):
         no_keep_keys = is_kms and is_hosted(plane.policy)
         if no_keep_keys or not _holds(plane, plane.keyring, value):
             exports = [each.keyring for each in plane.backups if _holds(plane, each.keyring, value)]
-            of_its_time = [each for each in exports if _holds(plane, each, value, writing=True)]
+            of_its_time = [each for each in exports if _holds(plane, each, value, configured=True)]
             for export in {*(of_its_time or exports)[-1:]} - imported:
                 imported.add(export)
                 backups.run_import(world, plane, export, with_revoked=True)
@@ -275,12 +275,12 @@ def _other_socket(plane, servers, value):
     return None
 
 
-def _holds(plane, keyring, value, *, writing=False):
+def _holds(plane, keyring, value, *, configured=False):
     """Whether it has the value's key, for the value's resource."""
     ring = json.loads(keyring or b'{"keys": {}, "resources": {}}')
     covering = [pattern for pattern in ring["resources"] if configs.covers(pattern, value.resource)]
     entry = ring["resources"].get(min(covering, key=lambda pattern: pattern.count("*"), default=""), {})
-    earlier = () if writing else entry.get("earlier", ())
+    earlier = entry.get("read" if configured else "earlier", ())
     for id_ in (entry.get("write", "identity"), entry.get("target"), *earlier):
         if key := ring["keys"].get(id_):
             held = configs.Provider(
