@@ -146,10 +146,12 @@ def take_back_refused_plugins(step: Step) -> Step:
 
 def may_be_taken_back(step: Step) -> tuple[str, ...]:
     """The plugins that a delivery adds. Settings on trial go by the trial's name."""
-    ring, trial = step.ring, step.ring.trial
-    configs = (each for each in step.found.configs if each.in_use)
-    in_use = {id_ for each in configs for pattern in each.providers for id_ in each.keys_of(pattern)}
-    new = {id_ for id_ in plugins.configured(ring) if id_ in ring.adding or id_ not in in_use}
+    ring, trial, found = step.ring, step.ring.trial, step.found
+    # A restored keyring may have adopted a plugin from a config that no pod would load.
+    all_known = found.servers and all(found.run_by([server]) for server in found.servers)
+    configs = found.run_by(found.servers) if all_known else [each for each in found.configs if each.in_use]
+    loaded = {id_ for each in configs for pattern in each.providers for id_ in each.keys_of(pattern)}
+    new = {id_ for id_ in plugins.configured(ring) if id_ in ring.adding or id_ not in loaded}
     new -= {entry.write for entry in ring.resources.values()}
     return (*sorted(new), *([trial.resource] if trial and trial.settings and trial.reading else []))
 

@@ -536,6 +536,17 @@ mended:
     - [settle, {seed: 1}]
     - [restore, {ago: 12, ring: old, configs: kept, workload: kept, applied: false}]
     - [settle, {seed: 2}]
+  a restored keyring adopts a dead plugin that no pod would load, and never takes it back:
+    setup: {kind: StaticPod, replicas: 2, encrypted: true}
+    steps:
+    - [restore, {ago: 4, ring: old, configs: old, workload: old, applied: false}]
+    - [wait, {ticks: 1, haste: 8, seed: 729}]
+    - [wait, {ticks: 5, haste: 8, seed: 142}]
+    - [edit, {path: key.kms, value: {name: kms-b, endpoint: 'unix:///nothing.sock'}}]
+    - [wait, {ticks: 2, haste: 1, seed: 970}]
+    - [wait, {ticks: 1, haste: 1, seed: 264}]
+    - [restore, {ago: 1, ring: old, configs: old, workload: kept, applied: true}]
+    - [settle, {seed: 539}]
 undone:
   unready_pods_are_asked_in_any_phase:
     breaks: repaired

@@ -22,8 +22,8 @@ def meddling(world, plane):
     world.kms.revive(key.endpoint for config in placed for key in configs.every_provider(config))
     if plane.damaged:
         world.kms.revive(world.kms.plugins)
-    if plane.damaged or not plane.keyring:
-        # With no true keyring, the controller can know only the keys of the delivered config.
+    if plane.damaged or not plane.keyring or plane.spec.get("paused"):
+        # Unless it has a true keyring, and may write to it, it knows only the delivered config's keys.
         known = Server("", delivered or None, guest.opens)
         running = [*(pod.process.config for pod in plane.pods if pod.process), *before]
         guest.oracle.excuse(
