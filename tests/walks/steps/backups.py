@@ -7,9 +7,10 @@ import msgspec
 
 from service.api.blockers import Blocked
 from service.keys import keyring, keyring_format, recovery
+from tests.oracle.configs import every_provider
 from tests.walks.steps import blame, people
 from tests.walks.steps.registry import has_a_neighbour, has_a_workload, step
-from tests.walks.world.management import as_manifest, secret
+from tests.walks.world.management import as_manifest, data_of, secret
 from tests.walks.world.manifests import MIRROR, NAME, ORDER, POLICY, RELOADED, WORKLOADS
 from tests.walks.world.plane import CONFIG_PREFIX, LAST_APPLIED
 
@@ -50,6 +51,8 @@ def restore(world, plane, ago, ring, configs, workload, applied):
                 plane.delete("secrets", name)
             elif old and (fate == "old" or (fate == "added" and not plane.secret(name))):
                 plane.put("secrets", _applied(old) if applied else as_manifest(old))
+        if configs != "kept" and (order := data_of(plane.secret(ORDER)).get("config.yaml")):
+            world.kms.revive(key.endpoint for key in every_provider(order))  # it is about to be in place
         if workload == "lost" and plane.workload:
             plane.delete(WORKLOADS[plane.kind], NAME)
         elif workload == "old" and backup.workload:

@@ -26,11 +26,10 @@ def meddling(world, plane):
         # Unless it has a true keyring, and may write to it, it knows only the delivered config's keys.
         known = Server("", delivered or None, guest.opens)
         running = [*(pod.process.config for pod in plane.pods if pod.process), *before]
-        guest.oracle.excuse(
-            world.time,
-            values=[value.data for value in guest.etcd.values.values() if not known.reads(value)],
-            configs=[config for config in running if config != delivered],
-        )
+        unread = [value.data for value in guest.etcd.values.values() if not known.reads(value)]
+        # A pod that cannot read what is stored is broken already, and no repair waits for it.
+        broken = [config for config in running if config != delivered or (unread and plane.damaged)]
+        guest.oracle.excuse(world.time, values=unread, configs=broken)
     note_what_is_switched_off(plane)
 
 
