@@ -10,6 +10,7 @@ from service.census import coverage, witness
 from service.keys import canary, plugins, revocation, sealing
 from service.keys.key import Key
 from service.keys.keyring import Keyring, Phase
+from service.keys.patterns import EVERYTHING
 from service.keys.revision import short
 from service.rotation import gate
 from service.rotation.actions import AskPods, ReadAll, Seal
@@ -122,6 +123,8 @@ def suspects(seen: Judgement) -> ReadAll | None:
     configured = (pattern for each in seen.delivery.configs for pattern in each.providers)
     patterns = [*(ring.resources if ring else configured), *(seen.intent.resources or ["secrets"])]
     patterns += _READ_AT_START if seen.stuck else ()
+    if ring is None and (answers := seen.facts.answers) and answers.mark and answers.mark.sweep:
+        patterns.append(EVERYTHING)  # a keyring that is gone has swept this guest
     return ReadAll(pods, list(dict.fromkeys(patterns))) if pods else None
 
 

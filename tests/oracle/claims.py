@@ -11,6 +11,14 @@ def is_true(policy, condition):
     return any((each["type"], each["status"]) == (condition, "True") for each in conditions)
 
 
+def is_overlooked(policy, resource):
+    """It takes attestation and the canary to notice a resource that only a lost keyring knew of."""
+    spec, status = ((policy or {}).get(part, {}) for part in ("spec", "status"))
+    known = (*spec.get("resources", ["secrets"]), *(each["resource"] for each in status.get("resources", ())))
+    is_off = "Disabled" in (spec.get("apiServer", {}).get(each) for each in ("attestation", "canary"))
+    return is_off and not any(configs.covers(pattern, resource) for pattern in known)
+
+
 def untrue(seen, unreadable, secrets):
     """Yields each claim with why. `secrets` has, by name, the bytes of every local key that a config had."""
     status = (seen.policy or {}).get("status", {})

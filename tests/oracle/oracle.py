@@ -130,6 +130,8 @@ class Oracle:
 
 def _can_be_noticed(seen, server, value):
     """It is a stated limit that a KMS's failure shows only in a read, and only to attestation."""
+    if claims.is_overlooked(seen.policy, value.resource):
+        return False
     unasked = (seen.policy or {}).get("spec", {}).get("apiServer", {}).get("attestation") == "Disabled"
     plugins = (key for key in configs.providers(server.config, value.resource) if key.endpoint)
     its_plugin_fails = any(values.is_under(value.data, key.kind, key.name) for key in plugins)

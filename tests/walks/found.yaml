@@ -547,6 +547,14 @@ mended:
     - [wait, {ticks: 1, haste: 1, seed: 264}]
     - [restore, {ago: 1, ring: old, configs: old, workload: kept, applied: true}]
     - [settle, {seed: 539}]
+  a new keyring says Ready beside a resource that only the lost one encrypted:
+    setup: {previous_keys: 0}
+    steps:
+    - [edit, {path: resources, value: ['*.example.com']}]
+    - [settle, {seed: 1}]
+    - [edit, {path: resources, value: [secrets]}]
+    - [lose_namespace, {ago: 0, restored: false}]
+    - [settle, {seed: 2}]
 undone:
   unready_pods_are_asked_in_any_phase:
     breaks: repaired

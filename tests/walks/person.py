@@ -3,7 +3,7 @@
 import base64
 import json
 
-from tests.oracle import configs, values
+from tests.oracle import claims, configs, values
 from tests.oracle.hypershift import is_hosted
 from tests.walks.steps import backups, blame, people
 from tests.walks.world import manifests
@@ -23,7 +23,17 @@ def attend(world, plane):
         if world.management.version != before:
             plane.guest.oracle.disturbed(world.time)
             return True
-    return False
+    if plane.is_ready and plane.damaged and _tenants_complain(plane):
+        _bring_keys_back(world, plane, {})
+        if world.management.version == before:  # as an import asks when a KMS name is in its way
+            _set(plane, key={"generated": {}}, previousKeysLimit=0, keepKeys=None)
+    return world.management.version != before
+
+
+def _tenants_complain(plane):
+    """Of what status cannot know, with a safeguard off."""
+    unseen = (value for value in plane.guest.data() if claims.is_overlooked(plane.policy, value.resource))
+    return any(not server.reads(value) for value in unseen for server in plane.next_servers())
 
 
 def complaints(plane):
