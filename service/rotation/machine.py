@@ -58,7 +58,7 @@ def _may_advance(step: Step) -> bool:
     refusal = step.intent.refusal
     if step.seen.standing.doubts or step.intent.stands_still:
         return False
-    if step.ring.kms_names() - step.seen.evidence.expected.kms_names:  # adopted since the pods were asked
+    if step.ring.kms_names() - step.before.kms_names():  # adopted since the pods were asked
         return False
     return refusal is None or (
         refusal.reason is not Reason.CANARY_UNAVAILABLE and step.ring.phase is not Phase.READ_ONLY_DEPLOY
