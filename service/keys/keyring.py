@@ -243,11 +243,10 @@ class Keyring(Model, frozen=True, kw_only=True):
         for pattern in sorted(resources, key=patterns.breadth):
             wider = next((each for each in patterns.coverers(pattern)[1:] if each in resources), pattern)
             new, old = resources[pattern], resources[wider]
-            if (
-                wider != pattern
-                and (new.write, new.target) == (old.write, old.target)
-                and any(self.keys[id_].kms for id_ in old.configured if id_ in new.configured)
-            ):
+            shared = [kms for id_ in old.configured if id_ in new.configured and (kms := self.keys[id_].kms)]
+            if pattern in self.resources or wider not in self.resources:  # a config may repeat a v1 name
+                shared = [kms for kms in shared if kms.api_version != "v1"]
+            if shared and wider != pattern and (new.write, new.target) == (old.write, old.target):
                 old = old.reading(*resources.pop(pattern).read)
                 earlier = (*old.earlier, *(id_ for id_ in new.earlier if id_ not in old.earlier))
                 leaving = tuple(

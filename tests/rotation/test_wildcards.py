@@ -58,6 +58,12 @@ def test_where_a_third_resource_keeps_them_from_joining_each_name_goes_to_whom_i
     }
 
 
+def test_a_v1_name_that_a_config_repeats_leaves_the_resource_its_own_entry():
+    old = Key("kms", "old", kms=Kms("unix:///old.sock", api_version="v1"))
+    ring = ring_of({}).with_keys([old], NOW).with_resources(dict.fromkeys(["secrets", "*.*"], Entry(old.id)))
+    assert names(ring.providers()) == {"secrets": ["old"], "*.*": ["old"]}
+
+
 def test_a_wildcard_never_loses_a_key_that_it_has_so_the_whole_is_left_to_be_refused():
     providers = with_vault_back({"secrets": [ONE], "*.*": [TWO, VAULT]})
     assert names(providers) == {"secrets": ["one", "vault"], "*.*": ["two", "vault"]}
