@@ -12,7 +12,7 @@ from datetime import UTC, datetime
 from msgspec.structs import replace
 
 from service.api.blockers import Blocked
-from service.keys import age, escrow, patterns
+from service.keys import age, escrow, patterns, wildcards
 from service.keys.escrow import Copy, SealedKey
 from service.keys.key import PLAINTEXT, Key
 from service.keys.keyring import Entry, Keyring, Owner, new_keyring
@@ -80,8 +80,10 @@ def unseal(
     try:
         backup = _issued(backup)
     except Blocked:
+        resources = wildcards.pooled(resources, writer)
+        _refuse_too_many(sum(len(entry.configured) for entry in resources.values()))
         try:
-            backup = _issued(replace(backup, resources=_pooled(resources, writer)))
+            backup = _issued(replace(backup, resources=resources))
         except Blocked as refusal:
             raise Unusable(f"no config can hold its keys: {refusal.blocker.message}") from None
     return Unsealed(backup, tuple(left_out.values()))
@@ -90,14 +92,6 @@ def unseal(
 def _issued(ring: Keyring) -> Keyring:
     """With no config issued it would pass for a first contact, and take up whatever the pods write with."""
     return replace(ring, issued=(for_rollout(ring).config_hash,))
-
-
-def _pooled(resources: Mapping[str, Entry], writer: str) -> dict[str, Entry]:
-    """One list of keys for all. The copy outlives keyrings, so it may give a KMS name to a wildcard too."""
-    entry = Entry(writer).reading(*(id_ for each in resources.values() for id_ in each.configured))
-    widest = [p for p in resources if not any(patterns.masks(other, p) for other in resources)]
-    _refuse_too_many(len(widest) * len(entry.configured))
-    return dict.fromkeys(widest, entry)
 
 
 def _refuse_too_many(pairs: int) -> None:

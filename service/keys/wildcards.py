@@ -5,14 +5,15 @@ another, may need that name in two places when a retired key comes back.
 """
 
 import zlib
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 
 from msgspec.structs import replace
 
 from service.api.blockers import Blocked
 from service.keys import patterns
-from service.keys.keyring import Keyring
-from service.keys.revision import Renderer
+from service.keys.keyring import Entry, Keyring
+from service.keys.revision import FoundConfig, Renderer
 
 
 def fitted(before: Keyring, after: Keyring, render: Renderer) -> Keyring:
@@ -26,6 +27,24 @@ def fitted(before: Keyring, after: Keyring, render: Renderer) -> Keyring:
                 render(each)
                 return each
     return after
+
+
+def as_running(ring: Keyring, configs: Sequence[FoundConfig]) -> Keyring:
+    """With each KMS key only where the pods have it. They work without the rest, until a read fails."""
+    resources = {}
+    for pattern, entry in ring.resources.items():
+        held = {id_ for each in configs for id_ in each.keys_of(pattern)}
+        gone = [id_ for id_ in entry.read if ring.keys[id_].kms and id_ not in held]
+        read = tuple(id_ for id_ in entry.read if id_ not in gone)
+        resources[pattern] = replace(entry, read=read, leaving=(*entry.leaving, *gone))
+    return replace(ring, resources=resources)
+
+
+def pooled(resources: Mapping[str, Entry], writer: str) -> dict[str, Entry]:
+    """One list of keys for all. A sealed copy outlives keyrings, so it may give a name to a wildcard too."""
+    entry = Entry(writer).reading(*(id_ for each in resources.values() for id_ in each.configured))
+    widest = [p for p in resources if not any(patterns.masks(other, p) for other in resources)]
+    return dict.fromkeys(widest, entry)
 
 
 def first_alias(wildcard: str) -> int:

@@ -13,7 +13,7 @@ from datetime import datetime
 from msgspec.structs import replace
 
 from service.api.blockers import Blocked, Blocker, Reason
-from service.keys import collisions, recovery, targets
+from service.keys import collisions, recovery, targets, wildcards
 from service.keys.key import PLAINTEXT, Key, Plugin
 from service.keys.keyring import Entry, Keyring, Phase
 from service.keys.revision import NO_CONFIG, SOME_SERIAL, FoundConfig, Renderer, short
@@ -128,26 +128,11 @@ class Findings:
 
 
 def joins(ring: Keyring, found: Findings, now: datetime) -> Iterator[Keyring]:
-    """The keyring with all that is found. The later ones are for when a KMS name would stand twice in it."""
+    """The keyring with all that is found, and then as it has to be if a KMS name would stand twice in it."""
     yield (joined := adopt(ring, found, now))
-    if ring.imported and ring.imported.whole:  # its write keys stand, and the pods are repaired
-        broken = [dataclasses.replace(server, working=False) for server in found.servers]
-        yield adopt(ring, dataclasses.replace(found, servers=broken), now)
     if found.working:
-        yield _as_running(
-            joined, [each for each in found.configs if each.in_use] + found.run_by(found.servers)
-        )
-
-
-def _as_running(ring: Keyring, configs: Sequence[FoundConfig]) -> Keyring:
-    """With each KMS key only where the pods have it. They work without the rest, until a read fails."""
-    resources = {}
-    for pattern, entry in ring.resources.items():
-        held = {id_ for each in configs for id_ in each.keys_of(pattern)}
-        gone = [id_ for id_ in entry.read if ring.keys[id_].kms and id_ not in held]
-        read = tuple(id_ for id_ in entry.read if id_ not in gone)
-        resources[pattern] = replace(entry, read=read, leaving=(*entry.leaving, *gone))
-    return replace(ring, resources=resources)
+        in_use = [each for each in found.configs if each.in_use]
+        yield wildcards.as_running(joined, [*in_use, *found.run_by(found.servers)])
 
 
 def adopt(ring: Keyring, found: Findings, now: datetime) -> Keyring:

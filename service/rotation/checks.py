@@ -235,7 +235,7 @@ def _verdict(seen: Judgement, ring: Keyring) -> tuple[bool | None, str, str]:
     evidence, verdict = seen.evidence, seen.verdict
     if unreadable := seen.unreadable:
         return False, unreadable.reason, unreadable.message
-    restored = canary.is_restored(ring, seen.answers.mark) and not seen.background.has_left(seen.answers.mark)
+    restored = canary.is_restored(ring, seen.earlier_mark)
     if not seen.at_rest and (ring.sweep_owed or not restored):  # a rotation may be paused after its sweep
         for pod in seen.stuck:  # as after a restore of etcd
             return None, Reason.POD_NOT_READY, f"{pod.name} is not ready"

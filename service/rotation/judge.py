@@ -8,7 +8,7 @@ from service.api.workloads import Pod
 from service.census import witness
 from service.census.witness import Reading, Readings, Witnessed
 from service.keys import canary, sealing
-from service.keys.canary import Proof
+from service.keys.canary import Mark, Proof
 from service.keys.key import PLAINTEXT, Key
 from service.keys.keyring import Keyring, Phase
 from service.keys.plugins import Plugins
@@ -90,6 +90,12 @@ class Judgement:
         """The names in the spec that this look has found the guest not to serve. None if it would not say."""
         found = self.answers.unserved if self.facts.answers else ()
         return found and [name for name in found if name in (self.intent.resources or ())]
+
+    @property
+    def earlier_mark(self) -> Mark | None:
+        """The guest's, unless the present sweep has left it: the keyring learns of that only at its end."""
+        mark, running = self.answers.mark, self.background.sweep
+        return None if mark and running and mark.sweep in running.tokens else mark
 
     @property
     def lacks_key(self) -> bool:

@@ -99,9 +99,8 @@ def put_back_needed_keys(step: Step) -> Step:
     ring = retention.with_written_target(step.ring, seen.witnessed.keys if seen.witnessed else (), mark)
     named = seen.stale_reads(ring) | ({wish.name} if isinstance(wish, Key) else set())
     named |= {key.name for key in ring.keys.values() if ring.taken_back and key.id in ring.taken_back.keys}
-    restored = None if seen.background.has_left(mark) else mark
     asks = seen.facts.request.attest
-    more = retention.put_back(ring, restored, named, step.now, lacks_key=seen.lacks_key, asks=asks)
+    more = retention.put_back(ring, seen.earlier_mark, named, step.now, lacks_key=seen.lacks_key, asks=asks)
     return step.with_ring(ring).reading_like(more)
 
 

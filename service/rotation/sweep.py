@@ -12,7 +12,7 @@ from service.api.blockers import Blocker
 from service.api.policy import Progress
 from service.census.datastore import Census, Check
 from service.keys import canary
-from service.keys.canary import Mark, Marking
+from service.keys.canary import Marking
 from service.keys.keyring import Keyring, Phase
 from service.rotation.actions import Action, CancelSweep, StartErasure, StartSweep
 from service.rotation.gate import Evidence, Verdict
@@ -202,10 +202,6 @@ class Background:
             if check is None or (report.census and report.census.check.digest == check.digest)
             else None
         )
-
-    def has_left(self, mark: Mark | None) -> bool:
-        """Whether the mark is the present sweep's, which the keyring learns of only at its end."""
-        return bool(mark and self.sweep and mark.sweep in self.sweep.tokens)
 
     @property
     def is_working(self) -> bool:
