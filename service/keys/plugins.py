@@ -57,6 +57,13 @@ def redirected(ring: Keyring, wish: Key) -> Key | None:
     return next((key for key in held if key.kms and _reach(key.kms) != _reach(wish.kms)), None)
 
 
+def moved_targets(before: Keyring, ring: Keyring) -> set[str]:
+    """Those with other settings than `before`. No object is under them, so they took those with no trial."""
+    written = {id_ for entry in ring.resources.values() for id_ in (entry.write, *entry.read)}
+    held = (configured(ring) - written) & before.keys.keys()
+    return {id_ for id_ in held if ring.keys[id_].kms != before.keys[id_].kms}
+
+
 def _reach(kms: Kms) -> object:
     def relevant(sidecar: Json) -> Json:
         return {field: value for field, value in sidecar.items() if field not in _HARMLESS}

@@ -151,6 +151,7 @@ def may_be_taken_back(step: Step) -> tuple[str, ...]:
     all_known = found.servers and all(found.run_by([server]) for server in found.servers)
     configs = found.run_by(found.servers) if all_known else [each for each in found.configs if each.in_use]
     loaded = {id_ for each in configs for pattern in each.providers for id_ in each.keys_of(pattern)}
+    loaded -= plugins.moved_targets(step.before, ring)
     new = {id_ for id_ in plugins.configured(ring) if id_ in ring.adding or id_ not in loaded}
     new -= {entry.write for entry in ring.resources.values()}
     return (*sorted(new), *([trial.resource] if trial and trial.settings and trial.reading else []))

@@ -555,6 +555,16 @@ mended:
     - [edit, {path: resources, value: [secrets]}]
     - [lose_namespace, {ago: 0, restored: false}]
     - [settle, {seed: 2}]
+  a target that the pods have loaded is moved to a socket with no plugin:
+    setup: {}
+    steps:
+    - [edit, {path: rotation.holdBefore, value: [WritePromote]}]
+    - [settle, {seed: 881}]
+    - [switch_delivery, {}]
+    - [edit, {path: key.kms, value: {name: kms-c, endpoint: 'unix:///b.sock', timeout: 3s}}]
+    - [run_on, {seed: 524}]
+    - [edit, {path: key.kms, value: {name: kms-c, endpoint: 'unix:///nothing.sock'}}]
+    - [settle, {seed: 648}]
 undone:
   unready_pods_are_asked_in_any_phase:
     breaks: repaired
