@@ -20,7 +20,7 @@ from service.keys.key import PLAINTEXT
 from service.keys.keyring import Keyring, Phase
 from service.release import handover
 from service.release.request import KEYRING_KEPT, RELEASED, Release
-from service.rotation import gate
+from service.rotation import gate, ownership
 from service.rotation import reconcile as protocol
 from service.rotation.actions import Action, AskPods, Question, ReadAll, StoreKeyring
 from service.rotation.decision import Decision, blocked, conclude, unable_to_verify
@@ -110,7 +110,8 @@ def _let_go(seen: Judgement, ring: Keyring, release: Release) -> Decision | Ques
     found = seen.answers.whereabouts
     unread = None in (found.guest, found.home) or not (found.claim or seen.answers.rights_missing)
     if unread or seen.standing.doubts:
-        return _wait(seen, "Waiting for the guest to show that it is ours", besides=seen.standing.doubts)
+        why_not = seen.standing.doubts or seen.verdict.unanswered or [ownership.UNREAD]
+        return _wait(seen, "Waiting for the guest to show that it is ours", besides=why_not)
     if pods and not (seen.answers.mark and ring.mark and seen.answers.mark.id == ring.mark):
         if facts.readings is None:  # nothing else shows that etcd has not gone back since the check
             return ReadAll(pods, list(ring.resources) or ["secrets"])

@@ -12,6 +12,11 @@ from service.keys.canary import digest
 from service.keys.keyring import Home, Keyring, workload_slug
 from service.rotation.gate import Verdict
 
+UNREAD = Blocker(
+    Reason.GUEST_UNREACHABLE,
+    "The guest's kube-system namespace, its mark or our own namespace cannot be read",
+)
+
 
 @dataclass(frozen=True, slots=True)
 class Claim:
@@ -62,8 +67,7 @@ def judge(
     guest, home = (ring.guest, ring.home) if ring else ("", None)
     unread = found.home is None or found.guest is None or (uses_canary and found.claim is None)
     if unread and (verdict.open or (ring and ring.doubts)):
-        message = "The guest's kube-system namespace, its mark or our own namespace cannot be read"
-        return Standing(guest, home, [Blocker(Reason.GUEST_UNREACHABLE, message)], unread=True)
+        return Standing(guest, home, [UNREAD], unread=True)
 
     tied = found.tied
     if tied is None and any(each.reason is Reason.WRONG_CLUSTER for each in verdict.blockers):

@@ -565,6 +565,14 @@ mended:
     - [run_on, {seed: 524}]
     - [edit, {path: key.kms, value: {name: kms-c, endpoint: 'unix:///nothing.sock'}}]
     - [settle, {seed: 648}]
+  a release whose kubeconfig stops working after the handover says why it waits:
+    setup: {resources: [secrets, configmaps, widgets.example.com]}
+    steps:
+    - [settle, {seed: 306}]
+    - [release, {delete_keyring: true}]
+    - [interrupt, {after: 35, by: [use_kubeconfig_of, {tenant: two}], haste: 2}]
+    - [wait, {ticks: 3, haste: 8, seed: 48}]
+    - [settle, {seed: 539}]
 undone:
   unready_pods_are_asked_in_any_phase:
     breaks: repaired
