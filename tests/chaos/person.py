@@ -41,8 +41,8 @@ class Person:
 
 
 @backups.run_import.register(World)
-def _run_import(world, plane, export, *, with_revoked=False):
-    before, flags = plane.keyring, ["--allow-revoked"] * with_revoked
+def _run_import(world, plane, export, *, with_revoked=False, force=False):
+    before, flags = plane.keyring, ["--allow-revoked"] * with_revoked + ["--force"] * force
     with blame.meddling(world, plane):
         world.kms.revive(world.kms.plugins)
         target = f"{plane.kind.lower()}/{NAME}"

@@ -573,6 +573,18 @@ mended:
     - [interrupt, {after: 35, by: [use_kubeconfig_of, {tenant: two}], haste: 2}]
     - [wait, {ticks: 3, haste: 8, seed: 48}]
     - [settle, {seed: 539}]
+  a snapshot whose copy a tenant has made name another guest is imported with --force:
+    setup: {kind: HostedControlPlane, escrow: true}
+    steps:
+    - [rotate, {trigger: 78}]
+    - [settle, {seed: 591}]
+    - [alter_the_copy, {how: name another guest, number: 1}]
+    - [restore, {ago: 1000, ring: kept, configs: kept, workload: lost, applied: true}]
+    - [settle, {seed: 251}]
+    - [change_hosted_keys, {active: a, backup: a}]
+    - [wait, {ticks: 5, haste: 2, seed: 94}]
+    - [recover_from_a_snapshot, {ago: 4}]
+    - [settle, {seed: 110}]
 undone:
   unready_pods_are_asked_in_any_phase:
     breaks: repaired

@@ -110,16 +110,17 @@ def import_a_neighbours_export(world, plane, ago):
 
 
 @functools.singledispatch
-def run_import(world, plane, export, *, with_revoked=False):
-    """`keyring import`, with no --force. A world that has the real command registers that."""
+def run_import(world, plane, export, *, with_revoked=False, force=False):
+    """`keyring import`. A world that has the real command registers that."""
     ring, backup = plane.keyring and keyring_format.decode(plane.keyring), keyring_format.decode(export)
     live = plane.guest.etcd.bodies["namespaces", "kube-system"]["metadata"]["uid"]
     guest, owner = ring.guest if ring and ring.guest else live, keyring.Owner("EncryptionPolicy", POLICY)
-    if recovery.why_foreign(backup, guest, plane.namespace, owner):
+    foreign = bool(recovery.why_foreign(backup, guest, plane.namespace, owner))
+    if foreign and not force:
         return
     with suppress(Blocked), blame.meddling(world, plane):
         world.kms.revive(world.kms.plugins)
         now = world.clock.now().replace(microsecond=0)
-        after = recovery.restore(ring, backup, now, with_revoked=with_revoked)
+        after = recovery.restore(ring, backup, now, with_revoked=with_revoked, foreign=foreign)
         new = secret(plane.keyring_name, {"keyring.json": keyring_format.encode(after)})
         plane.put("secrets", (plane.secret(plane.keyring_name) or new) | {"data": new["data"]})

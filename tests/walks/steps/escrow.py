@@ -87,5 +87,7 @@ def begin_again(world, plane, keys):
     plane.backups = []
     people.reinstall(world, plane)
     backups.run_import(world, plane, keys)
+    if plane.keyring is None:  # it is this guest's own snapshot, whatever a tenant has written in the copy
+        backups.run_import(world, plane, keys, force=True)
     world.back_up(plane, anyway=True)
     people.create_policy(world, plane)
