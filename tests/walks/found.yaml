@@ -585,6 +585,17 @@ mended:
     - [wait, {ticks: 5, haste: 2, seed: 94}]
     - [recover_from_a_snapshot, {ago: 4}]
     - [settle, {seed: 110}]
+  a revoked KMS key that came back with an unused config is imported for a restored etcd:
+    setup: {resources: ['*.*']}
+    steps:
+    - [move_to_a_kms, {name: c}]
+    - [settle, {seed: 798}]
+    - [revoke, {key: $active}]
+    - [move_to_a_kms, {name: b}]
+    - [run_on, {seed: 334}]
+    - [restore_etcd, {ago: 3}]
+    - [restore, {ago: 2, ring: kept, configs: added, workload: lost, applied: false}]
+    - [settle, {seed: 250}]
 undone:
   unready_pods_are_asked_in_any_phase:
     breaks: repaired

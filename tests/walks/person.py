@@ -86,11 +86,14 @@ def _choose_another_key(world, plane, blocker):
     return _set(plane, key={"generated": {}})
 
 
+def _revoked(plane):
+    return {each["ref"].get("name") for each in json.loads(plane.keyring or "{}").get("revoked", ())}
+
+
 def _leave_a_revoked_key(world, plane, blocker):
     """Nobody gives up a KMS key that is not the revoked one, whatever status says."""
     kms, sockets = plane.spec["key"].get("kms"), plane.guest.sockets
-    revoked = {each["ref"].get("name") for each in json.loads(plane.keyring or "{}").get("revoked", ())}
-    revoked.update(plane.spec.get("revokedKeys", ()))
+    revoked = {*_revoked(plane), *plane.spec.get("revokedKeys", ())}
     plugins = [world.kms.plugins[socket] for name in revoked for socket in sockets.get(name, ())]
     wanted = kms and world.kms.plugins.get(kms["endpoint"])
     same = wanted and any(
@@ -260,7 +263,7 @@ def _bring_keys_back(world, plane, blocker):
         if all(server.reads(value) for server in servers):
             continue
         name, is_kms = values.key_name(value.data), values.key_id(value.data) is not None
-        no_keep_keys = is_kms and is_hosted(plane.policy)
+        no_keep_keys = is_kms and (is_hosted(plane.policy) or name.partition("~")[0] in _revoked(plane))
         if no_keep_keys or not _holds(plane, plane.keyring, value):
             exports = [each.keyring for each in plane.backups if _holds(plane, each.keyring, value)]
             of_its_time = [each for each in exports if _holds(plane, each, value, configured=True)]
