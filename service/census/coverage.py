@@ -41,6 +41,13 @@ def noted(
     return replace(ring, served=tuple(sorted(now)), sweep_owed=ring.sweep_owed or bool(missed))
 
 
+def unknown(ring: Keyring | None, mark: Mark | None) -> list[str]:
+    """The patterns that have been encrypted, and that the keyring is too old or too new to know of."""
+    known = ring.resources.keys() if ring else set()
+    marked = mark.encrypted[:MAX_SERVED] if mark else ()
+    return [each for each in marked if known.isdisjoint(patterns.coverers(each))]
+
+
 def required(ring: Keyring) -> dict[str, Blocker]:
     """What a sweep has to go through, and what to say of each if the guest no longer serves it."""
     remedy = "Switch its API group on or install its CRD, or approve if its objects may be lost"

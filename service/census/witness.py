@@ -10,7 +10,9 @@ from dataclasses import dataclass, field
 
 from service.api.blockers import Blocker, Reason
 from service.api.workloads import Pod
+from service.census import coverage
 from service.keys import canary, config, patterns
+from service.keys.canary import Mark
 from service.keys.key import PLAINTEXT
 from service.keys.keyring import Keyring, Providers
 from service.keys.revision import with_escrow
@@ -95,9 +97,10 @@ class Witnessed:
         }
 
 
-def sees_all(ring: Keyring) -> bool:
+def sees_all(ring: Keyring, mark: Mark | None) -> bool:
     """A new pod counts no custom resource before its first request, and none that its config leaves out."""
-    return all(not patterns.group(name) and name in ring.swept_patterns() for name in ring.resources)
+    names = (*ring.resources, *coverage.unknown(ring, mark))
+    return all(not patterns.group(name) and name in ring.swept_patterns() for name in names)
 
 
 def process(pod: Pod) -> str:

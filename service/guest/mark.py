@@ -94,7 +94,11 @@ class Marker:
         elif not self._marking.may_resume(found, datetime.now(UTC)):
             begun, self.restarted = Mark(), self._marking.why_again(found)
         self._mark = replace(
-            begun, count=found.count % 10**15, keys=self._marking.keys_before, served=self._marking.served
+            begun,
+            count=found.count % 10**15,
+            keys=self._marking.keys_before,
+            served=self._marking.served,
+            encrypted=self._marking.encrypted_before,
         )
         await self._write(server)
         over = False
@@ -159,9 +163,8 @@ class Marker:
         if self._marking is None:
             return ""
         self.heard()
-        self._mark = replace(
-            self._mark, done=self._mark.done or not self._frozen, keys=self._marking.keys_after
-        )
+        done, after = self._mark.done or not self._frozen, self._marking
+        self._mark = replace(self._mark, done=done, keys=after.keys_after, encrypted=after.encrypted_after)
         await self._write(server)
         return self._mark.id
 

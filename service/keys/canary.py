@@ -46,6 +46,7 @@ class Mark(Model, frozen=True):
     time: datetime | None = None
     keys: tuple[str, ...] = ()  # the ids of those that objects may be under
     served: tuple[str, ...] = ()  # as in the keyring, which may be lost
+    encrypted: tuple[str, ...] = ()  # the patterns that may have objects under a key
     # Everything up to here has been rewritten.
     resource: str = ""
     after: str = ""
@@ -71,6 +72,8 @@ class Marking:
     if_unfinished: str = ""  # and another's is there, which is not `last`
     last: str = ""
     served: tuple[str, ...] = ()
+    encrypted_before: tuple[str, ...] = ()
+    encrypted_after: tuple[str, ...] = ()
 
     def may_resume(self, mark: Mark, now: datetime) -> bool:
         """Our own token on a mark may be from a leader before us, whose pods we have not watched since."""

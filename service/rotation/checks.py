@@ -10,7 +10,6 @@ from service.census import coverage, witness
 from service.keys import canary, plugins, revocation, sealing
 from service.keys.key import Key
 from service.keys.keyring import Keyring, Phase
-from service.keys.patterns import EVERYTHING
 from service.keys.revision import short
 from service.rotation import gate
 from service.rotation.actions import AskPods, ReadAll, Seal
@@ -106,8 +105,9 @@ def counts_matter(seen: Judgement) -> bool:
 def suspects(seen: Judgement) -> ReadAll | None:
     """For the pods that may be unable to read something. One with no config counts nothing."""
     ring, memory = seen.ring, seen.memory
+    mark = seen.facts.answers.mark if seen.facts.answers else None  # whoever has claimed it
     stale = ring and seen.at_rest and seen.stale_reads(ring) and is_due(seen)
-    uncounted = ring and seen.at_rest and not witness.sees_all(ring)
+    uncounted = ring and seen.at_rest and not witness.sees_all(ring, mark)
     pods = [
         pod
         for pod, answer in seen.evidence.counted
@@ -119,12 +119,10 @@ def suspects(seen: Judgement) -> ReadAll | None:
             and (witness.process(pod), answer.failed_reads) not in memory.read_all
         )
     ]
-    # The keyring may be too old, or too new, to know of all that has been encrypted.
     configured = (pattern for each in seen.delivery.configs for pattern in each.providers)
-    patterns = [*(ring.resources if ring else configured), *(seen.intent.resources or ["secrets"])]
+    patterns = [*(ring.resources if ring else configured), *coverage.unknown(ring, mark)]
+    patterns += seen.intent.resources or ["secrets"]
     patterns += _READ_AT_START if seen.stuck else ()
-    if ring is None and (answers := seen.facts.answers) and answers.mark and answers.mark.sweep:
-        patterns.append(EVERYTHING)  # a keyring that is gone has swept this guest
     return ReadAll(pods, list(dict.fromkeys(patterns))) if pods else None
 
 

@@ -116,7 +116,9 @@ class Sweep:
         tokens = (*self.tokens, marking.token)[-_RUNS_KEPT:] if marking else ()
         return replace(self, servers=servers(replicas), access=access, tokens=tokens)
 
-    def marking(self, ring: Keyring, replicas: Replicas, evidence: Evidence) -> Marking:
+    def marking(
+        self, ring: Keyring, patterns: Sequence[str], replicas: Replicas, evidence: Evidence
+    ) -> Marking:
         """A new leader has watched nothing, so it gets the same token only if nothing at all has changed.
 
         A pod that came and went meanwhile has left its identity Lease.
@@ -141,6 +143,8 @@ class Sweep:
             if_unfinished="" if self.salt else "the workload or its pods changed while no one was sweeping",
             last=ring.mark,
             served=ring.served,
+            encrypted_before=tuple(patterns),
+            encrypted_after=tuple(ring.swept_patterns()),
         )
 
 

@@ -596,6 +596,16 @@ mended:
     - [restore_etcd, {ago: 3}]
     - [restore, {ago: 2, ring: kept, configs: added, workload: lost, applied: false}]
     - [settle, {seed: 250}]
+  a keyring is rolled back to before a resource that the spec has dropped too:
+    setup: {escrow: true}
+    steps:
+    - [recover_from_a_snapshot, {ago: 2}]
+    - [edit, {path: resources, value: [cronjobs.batch]}]
+    - [settle, {seed: 549}]
+    - [edit, {path: resources, value: [gadgets.example.com]}]
+    - [restore, {ago: 1000, ring: old, configs: lost, workload: old, applied: false}]
+    - [run_on, {seed: 488}]
+    - [run_on, {seed: 905}]
 undone:
   unready_pods_are_asked_in_any_phase:
     breaks: repaired

@@ -185,7 +185,7 @@ def _stuck_on_an_old_template(plane):
 def _sockets_with_no_plugin(world, plane, blocker):
     """In the config, or of a plugin that has been taken out of it."""
     if "approval" in blocker:
-        keys = json.loads(plane.keyring)["keys"].values()
+        keys = json.loads(plane.keyring or "{}").get("keys", {}).values()
         sockets = {
             key["kms"]["endpoint"] for key in keys if "kms" in key and key["name"] in blocker["message"]
         }
