@@ -204,6 +204,10 @@ class Keyring(Model, frozen=True, kw_only=True):
     def entry(self, pattern: str) -> Entry:
         return patterns.lookup(self.resources, pattern, Entry())
 
+    def bases(self) -> dict[str, Key]:
+        """By id. A keyring that came from a config or a sealed copy may hold only an alias of one."""
+        return {key.base.id: key.base for key in self.keys.values()}
+
     def previous_keys(self) -> list[Key]:
         """The keys other than the active and the target that some pod may still need."""
         ids = (key for entry in self.resources.values() for key in (*entry.read, *entry.leaving))

@@ -49,12 +49,13 @@ def _check(ring: Keyring) -> None:
             raise UnreadableKeyring("one of its keys has been altered")
         if key.kms and not key.kms.plugin.is_named():
             raise UnreadableKeyring("one of its sidecars, volumes or mounts has no name")
-    used = {PLAINTEXT.id, ring.active, ring.target, (ring.trial and ring.trial.against) or None}
+    used = {PLAINTEXT.id, ring.active, ring.target}
     for entry in (*ring.resources.values(), *(ring.imported.resources.values() if ring.imported else ())):
         used |= {entry.write, entry.target, *entry.earlier}
         if not {*entry.read, *entry.leaving} <= set(entry.earlier):
             raise UnreadableKeyring("it lists a read key that is not among the earlier keys")
-    if not used - {None} <= ring.keys.keys():
+    compared = {ring.trial.against} - {""} if ring.trial else set()
+    if not (used - {None} <= ring.keys.keys() and compared <= ring.bases().keys()):
         raise UnreadableKeyring("it refers to a key that it does not hold")
     rotating = ring.phase in (Phase.READ_ONLY_DEPLOY, Phase.WRITE_PROMOTE)
     dates = (

@@ -98,7 +98,7 @@ def target_key_id(ring: Keyring, key_ids: Mapping[str, str]) -> str:
 
 def trial_has_the_key_id(ring: Keyring, key_ids: Mapping[str, str]) -> bool:
     """That of the key which it is compared with, under whichever name that is in the config."""
-    held = ring.keys[ring.trial.against] if ring.trial and ring.trial.against else None
+    held = ring.bases()[ring.trial.against] if ring.trial and ring.trial.against else None
     return not held or key_ids.get(held.name + TRIAL_SUFFIX, "") == _key_id(ring, held.id, key_ids)
 
 

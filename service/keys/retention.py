@@ -6,7 +6,7 @@ from datetime import datetime
 
 from msgspec.structs import replace
 
-from service.keys import targets
+from service.keys import patterns, targets
 from service.keys.canary import Mark, is_restored
 from service.keys.key import PLAINTEXT
 from service.keys.keyring import ARCHIVE_LIMIT, Entry, Keyring
@@ -21,6 +21,13 @@ def retained(ring: Keyring, wish: Wish, now: datetime) -> Keyring:
         extra = (key.id for key in backups if key.provider == ring.keys[entry.write].provider)
         resources[pattern] = entry.reading(*_kept(ring, entry, wish), *extra)
     return replace(ring.with_keys(backups, now), resources=resources)
+
+
+def covering(ring: Keyring, wish: Wish) -> Keyring:
+    """With each wanted resource. A keyring that was rolled back may not know that its keys wrote those."""
+    wanted = wish.resources or ()
+    new = (p for p in wanted if {*ring.resources, *wanted}.intersection(patterns.coverers(p)) == {p})
+    return replace(ring, resources=ring.resources | {p: Entry() for p in new if p not in ring.resources})
 
 
 def put_back(

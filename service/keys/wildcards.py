@@ -11,7 +11,7 @@ from contextlib import suppress
 from msgspec.structs import replace
 
 from service.api.blockers import Blocked
-from service.keys import patterns
+from service.keys import collisions, patterns
 from service.keys.keyring import Entry, Keyring
 from service.keys.revision import FoundConfig, Renderer
 
@@ -26,6 +26,20 @@ def fitted(before: Keyring, after: Keyring, render: Renderer) -> Keyring:
             if each.resources != before.resources:
                 render(each)
                 return each
+    return after
+
+
+def levelled(ring: Keyring) -> Keyring:
+    """The resources that write with one KMS name read with the same keys, and so can share its place."""
+    resources = {}
+    for pattern, entry in ring.resources.items():
+        peers = (e for e in ring.resources.values() if e.write == entry.write and ring.keys[e.write].kms)
+        first, *others = [*peers, entry]
+        level = first.reading(*(id_ for each in others for id_ in each.read))
+        earlier = (*level.earlier, *(id_ for id_ in entry.earlier if id_ not in level.earlier))
+        resources[pattern] = replace(entry.reading(*level.read), earlier=earlier)
+    after = replace(ring, resources=resources)
+    collisions.refuse_new_aescbc_namesakes(ring, after)
     return after
 
 

@@ -130,6 +130,7 @@ class Findings:
 def joins(ring: Keyring, found: Findings, now: datetime) -> Iterator[Keyring]:
     """The keyring with all that is found, and then as it has to be if a KMS name would stand twice in it."""
     yield (joined := adopt(ring, found, now))
+    yield wildcards.levelled(joined)
     if found.working:
         in_use = [each for each in found.configs if each.in_use]
         yield wildcards.as_running(joined, [*in_use, *found.run_by(found.servers)])

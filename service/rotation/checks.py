@@ -107,11 +107,13 @@ def suspects(seen: Judgement) -> ReadAll | None:
     ring, memory = seen.ring, seen.memory
     mark = seen.facts.answers.mark if seen.facts.answers else None  # whoever has claimed it
     stale = ring and seen.at_rest and seen.stale_reads(ring) and is_due(seen)
+    unread = seen.standing.unread  # its namespace or its mark, perhaps for want of a key
     uncounted = ring and seen.at_rest and not witness.sees_all(ring, mark)
     pods = [
         pod
         for pod, answer in seen.evidence.counted
         if stale
+        or unread
         or memory.unreadable
         or pod in seen.stuck
         or (
@@ -122,7 +124,7 @@ def suspects(seen: Judgement) -> ReadAll | None:
     configured = (pattern for each in seen.delivery.configs for pattern in each.providers)
     patterns = [*(ring.resources if ring else configured), *coverage.unknown(ring, mark)]
     patterns += seen.intent.resources or ["secrets"]
-    patterns += _READ_AT_START if seen.stuck else ()
+    patterns += _READ_AT_START if seen.stuck or unread else ()
     return ReadAll(pods, list(dict.fromkeys(patterns))) if pods else None
 
 
@@ -237,8 +239,8 @@ def _verdict(seen: Judgement, ring: Keyring) -> tuple[bool | None, str, str]:
     if not seen.at_rest and (ring.sweep_owed or not restored):  # a rotation may be paused after its sweep
         for pod in seen.stuck:  # as after a restore of etcd
             return None, Reason.POD_NOT_READY, f"{pod.name} is not ready"
-        for blocker in verdict.blockers if _may_open(seen) else ():
-            if blocker.reason in _SILENT:
+        for blocker in verdict.blockers:
+            if blocker.reason is Reason.SCALED_TO_ZERO or (blocker.reason in _SILENT and _may_open(seen)):
                 return None, blocker.reason, blocker.message
         return None, NOT_CHECKED, "The guest is checked once it is idle"
     for doubt in seen.standing.doubts:

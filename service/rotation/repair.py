@@ -100,7 +100,8 @@ def put_back_needed_keys(step: Step) -> Step:
     named = seen.stale_reads(ring) | ({wish.name} if isinstance(wish, Key) else set())
     named |= {key.name for key in ring.keys.values() if ring.taken_back and key.id in ring.taken_back.keys}
     asks = seen.facts.request.attest
-    more = retention.put_back(ring, seen.earlier_mark, named, step.now, lacks_key=seen.lacks_key, asks=asks)
+    wide = retention.covering(ring, step.intent) if seen.lacks_key else ring
+    more = retention.put_back(wide, seen.earlier_mark, named, step.now, lacks_key=seen.lacks_key, asks=asks)
     return step.with_ring(ring).reading_like(more)
 
 

@@ -5,7 +5,7 @@ from datetime import UTC, datetime
 import pytest
 
 from service.api.blockers import Blocked
-from service.keys import keyring_format, targets
+from service.keys import canary, keyring_format, plugins, targets
 from service.keys.key import Key, Kms
 from service.keys.keyring import Entry, Owner, new_keyring
 from service.keys.recovery import rescue_config, restore
@@ -45,3 +45,13 @@ def test_a_new_resource_joins_its_wildcard_only_if_they_share_a_kms_name(name, s
     joined = ring.with_resources(ring.resources | {"configmaps": Entry().reading(own.id)})
     assert ("configmaps" in joined.resources) is stays_apart
     assert own.id in joined.entry("configmaps").read
+
+
+def test_new_settings_can_be_tried_for_a_key_of_which_the_keyring_has_only_an_alias():
+    now, alias = datetime(2026, 1, 1, tzinfo=UTC), Key("kms", "a", kms=Kms("unix:///a.sock")).alias(2)
+    ring = new_keyring(Owner("EncryptionPolicy", "main"), "", now).with_keys([alias], now)
+    ring = ring.with_resources({"*.*": Entry().reading(alias.id)})
+    ring = canary.with_another_trial(ring, alias.base.id, Kms("unix:///b.sock"))
+    assert keyring_format.decode(keyring_format.encode(ring)) == ring
+    assert plugins.trial_has_the_key_id(ring, {"a~2": "1", "a~canary": "1"})
+    assert not plugins.trial_has_the_key_id(ring, {"a~2": "1", "a~canary": "2"})

@@ -296,3 +296,15 @@ def test_an_export_whose_write_keys_no_config_could_hold_still_gives_its_keys(st
     merged = recovery.restore(ring, export, ring.phase_since)
     assert merged.entry("secrets").write == ring.entry("secrets").write
     assert {export.active, begun.target} <= set(merged.entry("secrets").read)
+
+
+def test_a_resource_that_only_the_mark_knows_holds_the_sweep_until_its_key_is_imported(start):
+    it = through(start, "a", "b")
+    older = it.back_up()
+    export = it.edit(own("c"), resources=["cronjobs.batch"]).finish().keyring
+    lose_the_configs(it.edit(own("b"), resources=["secrets"])).restore_workload(older)
+    it.start_pods_again()
+    it.restore_keyring(older.keyring).until(lambda: it.says("UnreadableData", "cronjobs")).tick(10)
+    it.count_afresh().tick(20)
+    assert (it.ready, it.deliveries) == (False, [])
+    assert it.import_keyring(export).finish().stored("cronjobs.batch") == {"plaintext"}

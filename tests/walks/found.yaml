@@ -606,6 +606,40 @@ mended:
     - [restore, {ago: 1000, ring: old, configs: lost, workload: old, applied: false}]
     - [run_on, {seed: 488}]
     - [run_on, {seed: 905}]
+  a config and a keyring are rolled back to before the namespaces were encrypted:
+    setup: {reloads: true, encrypted: true}
+    steps:
+    - [import_export, {ago: 0, tenant: 0}]
+    - [edit, {path: resources, value: ['*.*', secrets, '*.']}]
+    - [settle, {seed: 981}]
+    - [restore, {ago: 9, ring: old, configs: old, workload: kept, applied: true}]
+    - [settle, {seed: 724}]
+  a pooled copy is imported beside a reinstalled config with a key of its own:
+    setup: {encrypted: true, escrow: true}
+    steps:
+    - [edit, {path: key.kms, value: {name: kms-b, endpoint: 'unix:///b.sock'}}]
+    - [wait, {ticks: 2, haste: 2, seed: 602}]
+    - [edit, {path: resources, value: ['*.example.com']}]
+    - [settle, {seed: 213}]
+    - [recover_from_a_snapshot, {ago: 0}]
+    - [settle, {seed: 603}]
+  etcd is restored while a rotation waits for a workload that is scaled to zero:
+    setup: {key: secretRef, former_key: kms}
+    steps:
+    - [edit, {path: key.kms, value: {name: kms-c, endpoint: 'unix:///b.sock'}}]
+    - [settle, {seed: 11}]
+    - [restore_etcd, {ago: 6}]
+    - [scale, {replicas: 0}]
+    - [rotate, {trigger: 81}]
+    - [wait, {ticks: 16, haste: 8, seed: 799}]
+  an export has an alias of a KMS key whose sidecar has changed since:
+    setup: {former_key: kms, resources: [secrets, configmaps, widgets.example.com], previous_keys: 0, encrypted: true}
+    steps:
+    - [release, {delete_keyring: true}]
+    - [settle, {seed: 982}]
+    - [edit, {path: key.kms, value: {name: kms-c, endpoint: 'unix:///c.sock', sidecars: [{name: two, image: two}], volumeMounts: [{name: two, mountPath: /one/two}]}}]
+    - [restore_etcd, {ago: 1000}]
+    - [settle, {seed: 858}]
 undone:
   unready_pods_are_asked_in_any_phase:
     breaks: repaired

@@ -197,7 +197,11 @@ def _sockets_with_no_plugin(world, plane, blocker):
 def _reaches_another_key(world, plane):
     """Than it did when it wrote, or than the delivered config does under that name."""
     kms, plugins = plane.spec["key"].get("kms"), world.kms.plugins
-    held = (key for key in configs.every_provider(plane.delivered) if kms and key.name == kms["name"])
+    held = (
+        key
+        for key in configs.every_provider(plane.delivered)
+        if kms and key.name.partition("~")[0] == kms["name"]
+    )
     live = (plugins[key.endpoint] for key in held if key.endpoint in plugins)
     redirects = people.redirects(world, plane, plane.spec)
     return redirects or any(plugin.key != plugins[kms["endpoint"]].key for plugin in live)
