@@ -20,9 +20,10 @@ from service.rotation.work import Work
 
 def of_target(step: Step) -> tuple[Step, bool]:
     """A new name, and whether it has passed. If it has the active key's key_id, the two are then compared."""
-    ring = step.ring
-    shared = plugins.shared_key_id(ring, step.seen.verdict.key_ids)
-    if not (step.seen.can_try and canary.needs_trial(ring)):
+    ring, key_ids = step.ring, step.seen.verdict.key_ids
+    shared = plugins.shared_key_id(ring, key_ids)
+    is_renewed = ring.target == ring.active and plugins.untried(ring, key_ids, has_stale=False)
+    if not (step.seen.can_try and (canary.needs_trial(ring) or is_renewed)):
         return step.noting(same_key=plugins.is_telling(shared)) if shared else step, True
     if ring.trial is None:  # the rotation began without the canary
         return step.with_ring(canary.with_trial(ring)), False

@@ -640,6 +640,23 @@ mended:
     - [edit, {path: key.kms, value: {name: kms-c, endpoint: 'unix:///c.sock', sidecars: [{name: two, image: two}], volumeMounts: [{name: two, mountPath: /one/two}]}}]
     - [restore_etcd, {ago: 1000}]
     - [settle, {seed: 858}]
+  a resource is added under a KMS key whose new version does not decrypt:
+    setup: {kind: StaticPod}
+    steps:
+    - [move_to_a_kms, {name: b}]
+    - [settle, {seed: 468}]
+    - [rotate_kms_key, {key: b, fails: Decrypt}]
+    - [edit, {path: resources, value: ['*.batch']}]
+    - [run_on, {seed: 397}]
+  a restored keyring has a retired plugin, and the pod is too old to say what it runs:
+    setup: {kind: StaticPod, key: kms, previous_keys: 0, minor: 33}
+    steps:
+    - [move_to_a_kms, {name: c}]
+    - [wait_for, {phase: Migrating, seed: 68}]
+    - [wait_for, {phase: ReadOnlyDeploy, seed: 112}]
+    - [restore, {ago: 6, ring: old, configs: old, workload: kept, applied: true}]
+    - [retire_unused_plugins, {}]
+    - [settle, {seed: 107}]
 undone:
   unready_pods_are_asked_in_any_phase:
     breaks: repaired

@@ -153,6 +153,11 @@ def _mend_the_kms(world, plane, blocker):
         _approve(world, plane, blocker)
 
 
+def _read_the_log(world, plane, blocker):
+    if plane.damaged and "its log says why" in blocker["message"]:
+        world.kms.revive(world.kms.plugins)  # a restored keyring may need one that has been retired since
+
+
 def _reach_the_guest(world, plane, blocker):
     """Without attestation, a guest with no Ready pod cannot be asked anything."""
     before = world.management.version
@@ -354,6 +359,7 @@ REMEDIES = {
     "AttestationUnsupported": _turn_safeguards_on,
     "KMSUnhealthy": _mend_the_kms,
     "DecryptFailed": _mend_the_kms,
+    "ConfigNotLoaded": _read_the_log,
     "PodNotReady": _look_at_the_pod,
     "NoAPIServer": _look_at_the_pod,
     "HookFailed": _mend_the_hooks,
