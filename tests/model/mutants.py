@@ -89,8 +89,8 @@ def _interrupted_but_for(**blind):
     )
 
 
-def _marking_with_no_leases(real, self, ring, replicas, evidence):
-    return real(self, ring, replicas, replace(evidence, leases=()))
+def _marking_with_no_leases(real, self, ring, patterns, replicas, evidence):
+    return real(self, ring, patterns, replicas, replace(evidence, leases=()))
 
 
 SWEEP_PARTS = [
