@@ -48,8 +48,9 @@ def unknown(ring: Keyring | None, mark: Mark | None) -> list[str]:
     return [each for each in marked if known.isdisjoint(patterns.coverers(each))]
 
 
-def required(ring: Keyring) -> dict[str, Blocker]:
+def required(ring: Keyring, mark: Mark | None) -> dict[str, Blocker]:
     """What a sweep has to go through, and what to say of each if the guest no longer serves it."""
+    marked = set(unknown(ring, mark))
     remedy = "Switch its API group on or install its CRD, or approve if its objects may be lost"
     return {
         name: Blocker(
@@ -58,7 +59,7 @@ def required(ring: Keyring) -> dict[str, Blocker]:
             _token(ring, name),
         )
         for name in ring.served
-        if _is_swept(ring, name)
+        if _is_swept(ring, name) or marked.intersection(patterns.coverers(name))
     }
 
 

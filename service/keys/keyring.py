@@ -1,6 +1,7 @@
 """The keyring: everything that is true of one workload's encryption. Status is a projection of it."""
 
 import hashlib
+from collections.abc import Mapping
 from datetime import datetime
 from enum import StrEnum
 
@@ -81,6 +82,13 @@ class Entry(Model, frozen=True):
             leaving=tuple(key for key in self.leaving if key not in new),
             earlier=(*self.earlier, *(key for key in new if key not in self.earlier)),
         )
+
+    def joining(self, other: "Entry") -> "Entry":
+        """Reading with all that may have written for `other`, and with its retired keys too."""
+        entry = self.reading(other.write, *other.read)
+        earlier = (*entry.earlier, *(k for k in other.earlier if k not in (self.write, *entry.earlier)))
+        leaving = (k for k in dict.fromkeys((*self.leaving, *other.leaving)) if k not in entry.configured)
+        return replace(entry, earlier=earlier, leaving=tuple(leaving))
 
     def writing(self, key: str) -> "Entry":
         """With `key` as the write key, one rotation later.
@@ -251,12 +259,7 @@ class Keyring(Model, frozen=True, kw_only=True):
             if pattern in self.resources or wider not in self.resources:  # a config may repeat a v1 name
                 shared = [kms for kms in shared if kms.api_version != "v1"]
             if shared and wider != pattern and (new.write, new.target) == (old.write, old.target):
-                old = old.reading(*resources.pop(pattern).read)
-                earlier = (*old.earlier, *(id_ for id_ in new.earlier if id_ not in old.earlier))
-                leaving = tuple(
-                    id_ for id_ in dict.fromkeys((*old.leaving, *new.leaving)) if id_ not in old.read
-                )
-                resources[wider] = replace(old, earlier=earlier, leaving=leaving)
+                resources[wider] = old.joining(resources.pop(pattern))
         return replace(self, resources=resources)
 
     def entering(self, phase: Phase, now: datetime) -> "Keyring":
@@ -306,6 +309,11 @@ class Keyring(Model, frozen=True, kw_only=True):
         resources = {pattern: replace(entry, target=None) for pattern, entry in self.resources.items()}
         return replace(self.closing(INTERRUPTED, now), resources=resources).entering(Phase.IDLE, now)
 
+    def with_other_writers(self, now: datetime) -> "Keyring":
+        """After its write keys have changed outside a rotation. That ends any that was under way."""
+        active = self.keys[leading(self.resources).write].base
+        return replace(self.interrupted(now).with_keys([active], now), active=active.id)
+
     def promoted(self) -> "Keyring":
         resources = {}
         for pattern, entry in self.resources.items():
@@ -348,6 +356,12 @@ class Keyring(Model, frozen=True, kw_only=True):
             return self
         resources = {pattern: entry.reading(*entry.leaving) for pattern, entry in self.resources.items()}
         return replace(self, resources=resources).entering(Phase.MIGRATING, now)
+
+
+def leading(resources: Mapping[str, Entry]) -> Entry:
+    """The entry whose write key is the active one: that of Secrets, or else of any that is encrypted."""
+    entries = (patterns.lookup(resources, "secrets", Entry()), *resources.values())
+    return next((entry for entry in entries if entry.write != PLAINTEXT.id), Entry())
 
 
 def workload_slug(kind: str, name: str) -> str:

@@ -15,7 +15,7 @@ from service.api.blockers import Blocked
 from service.keys import age, escrow, patterns, wildcards
 from service.keys.escrow import Copy, SealedKey
 from service.keys.key import PLAINTEXT, Key
-from service.keys.keyring import Entry, Keyring, Owner, new_keyring
+from service.keys.keyring import Entry, Keyring, Owner, leading, new_keyring
 from service.keys.revision import SOME_SERIAL, for_rollout
 
 # One controller renders the configs of every tenant, so a forged copy must not make that slow.
@@ -64,9 +64,7 @@ def unseal(
         pattern: Entry(promoted.get(pattern, ids[0])).reading(*(keys[i].id for i in ids if i in keys))
         for pattern, ids in listed.items()
     }
-    writers = (patterns.lookup(resources, pattern, Entry()).write for pattern in ("secrets", *resources))
-    writer = next((id_ for id_ in writers if id_ != PLAINTEXT.id), PLAINTEXT.id)
-    active = keys[writer].base
+    active = keys[leading(resources).write].base
     trigger = copy.pending_trigger if promoted else copy.trigger
     backup = replace(
         new_keyring(owner, trigger[:_TRIGGER_LENGTH], now).with_keys([*keys.values(), active], now),
@@ -80,10 +78,10 @@ def unseal(
     try:
         backup = _issued(backup)
     except Blocked:
-        resources = wildcards.pooled(resources, writer)
-        _refuse_too_many(sum(len(entry.configured) for entry in resources.values()))
+        backup = wildcards.pooled(backup, now)  # a copy outlives keyrings, and each gives out its own names
+        _refuse_too_many(sum(len(entry.configured) for entry in backup.resources.values()))
         try:
-            backup = _issued(replace(backup, resources=resources))
+            backup = _issued(backup)
         except Blocked as refusal:
             raise Unusable(f"no config can hold its keys: {refusal.blocker.message}") from None
     return Unsealed(backup, tuple(left_out.values()))

@@ -4,24 +4,26 @@ Each wildcard is given a name of its own. But a resource that has left one, or a
 another, may need that name in two places when a retired key comes back.
 """
 
+import functools
 import zlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
+from datetime import datetime
 
 from msgspec.structs import replace
 
 from service.api.blockers import Blocked
 from service.keys import collisions, patterns
-from service.keys.keyring import Entry, Keyring
+from service.keys.keyring import Entry, Keyring, leading
 from service.keys.revision import FoundConfig, Renderer
 
 
-def fitted(before: Keyring, after: Keyring, render: Renderer) -> Keyring:
+def fitted(before: Keyring, after: Keyring, render: Renderer, *last_resort: Keyring) -> Keyring:
     """As much of what `after` reads as a config can hold. It is `after` if that would be nothing new.
 
-    No resource loses a key that it has in `before`, and none gets another write key.
+    No resource loses a key that it has in `before`, and only in the `last_resort` gets another write key.
     """
-    for each in (after, after.with_resources(after.resources), _shared_out(before, after)):
+    for each in (after, after.with_resources(after.resources), _shared_out(before, after), *last_resort):
         with suppress(Blocked):
             if each.resources != before.resources:
                 render(each)
@@ -54,11 +56,12 @@ def as_running(ring: Keyring, configs: Sequence[FoundConfig]) -> Keyring:
     return replace(ring, resources=resources)
 
 
-def pooled(resources: Mapping[str, Entry], writer: str) -> dict[str, Entry]:
-    """One list of keys for all. A sealed copy outlives keyrings, so it may give a name to a wildcard too."""
-    entry = Entry(writer).reading(*(id_ for each in resources.values() for id_ in each.configured))
+def pooled(ring: Keyring, now: datetime) -> Keyring:
+    """One list of keys for all, led by the active one. No KMS name then needs a second place."""
+    resources = ring.resources
+    entry = functools.reduce(Entry.joining, resources.values(), leading(resources))
     widest = [p for p in resources if not any(patterns.masks(other, p) for other in resources)]
-    return dict.fromkeys(widest, entry)
+    return replace(ring, resources=dict.fromkeys(widest, entry)).with_other_writers(now)
 
 
 def first_alias(wildcard: str) -> int:

@@ -66,8 +66,7 @@ async def restore(
             )
         try:
             if after != before:
-                # The controller stops for good at a keyring that it cannot read.
-                await store.write(keyring_format.decode(keyring_format.encode(after)))
+                await store.write(after)
         except keyring_format.UnreadableKeyring as error:
             raise Impossible(f"the two keyrings cannot be joined, as {error}") from None
         except Conflict:

@@ -177,11 +177,7 @@ def adopt(ring: Keyring, found: Findings, now: datetime) -> Keyring:
     issued = tuple(dict.fromkeys([*ring.issued, *(each.hash for each in foreign)]))
     ring = replace(ring.with_resources(resources), sweep_owed=True, issued=issued, adding=())
     collisions.refuse_new_aescbc_namesakes(before, ring)
-    if not moved:
-        return ring
-    writers = (ring.entry(pattern).write for pattern in ("secrets", *resources))
-    active = ring.keys[next((key for key in writers if key != PLAINTEXT.id), PLAINTEXT.id)].base
-    return replace(ring.interrupted(now).with_keys([active], now), active=active.id)
+    return ring.with_other_writers(now) if moved else ring
 
 
 def _with_newer_settings(ring: Keyring, found: Findings) -> Keyring:

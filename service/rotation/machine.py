@@ -16,7 +16,7 @@ from service.api.blockers import Blocked, Blocker, Reason
 from service.census import coverage, datastore
 from service.keys import canary, plugins, retention, revocation, sealing, targets
 from service.keys.key import PLAINTEXT, Generated, Key
-from service.keys.keyring import HISTORY_LIMIT, Keyring, Phase, Rotation
+from service.keys.keyring import HISTORY_LIMIT, Entry, Keyring, Phase, Rotation
 from service.keys.revision import Revision
 from service.rotation import repair, trials
 from service.rotation.judge import Judgement
@@ -143,7 +143,8 @@ def _start_rotation(step: Step, wish: Key | Generated) -> Step:
         return waiting_to_begin(step, Work.RETIREMENT) or _migrate(step)
     if changes:
         targets.refuse_namesake(ring, key)
-        coverage.refuse_misspelt(p for p in changes if p not in ring.resources and key != PLAINTEXT)
+        new = (p for p in changes if ring.resources.get(p, Entry()).write == PLAINTEXT.id != key.id)
+        coverage.refuse_misspelt(new)
         waiting = waiting_to_begin(step, Work.ROTATION, Phase.READ_ONLY_DEPLOY)
         return waiting or _deploy_read_only(step, key, changes)
     if _has_new_version(step):

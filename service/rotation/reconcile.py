@@ -244,14 +244,14 @@ def _with_sweep(seen: Judgement, ring: Keyring, background: Background) -> Backg
     basis = Basis.of(replicas, seen.delivery, seen.verdict)
     begun = background.sweep or Sweep.begin(basis, replicas, facts.now.clock, salt)
     drain = WRITE_DRAIN_SECONDS if seen.delivery.mode is Mode.RELOAD else 0
-    patterns = [*ring.swept_patterns(), *coverage.unknown(ring, seen.answers.mark)]
+    patterns = [*ring.swept_patterns(), *coverage.unknown(ring, mark := seen.answers.mark)]
     start = StartSweep(
         through=seen.evidence.active if facts.request.attest else [],
         patterns=patterns,
         delay=max(0, drain - round(facts.now.clock - begun.began)),
         marking=None if seen.no_canary else begun.marking(ring, patterns, replicas, seen.evidence),
         check=check and check.under(seen.verdict.key_ids),
-        required={} if check else coverage.required(ring),  # a census sees what is really there
+        required={} if check else coverage.required(ring, mark),  # a census sees what is really there
     )
     access = sweep.access_of(facts.access, ring, check)
     return background.sweeping(begun.running(replicas, access, start.marking), start)

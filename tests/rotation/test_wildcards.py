@@ -5,7 +5,7 @@ from datetime import UTC, datetime
 from msgspec.structs import replace
 
 from service.keys import wildcards
-from service.keys.key import Key, Kms
+from service.keys.key import PLAINTEXT, Key, Kms
 from service.keys.keyring import Entry, Owner, new_keyring
 from service.keys.revision import for_rollout
 
@@ -67,3 +67,12 @@ def test_a_v1_name_that_a_config_repeats_leaves_the_resource_its_own_entry():
 def test_a_wildcard_never_loses_a_key_that_it_has_so_the_whole_is_left_to_be_refused():
     providers = with_vault_back({"secrets": [ONE], "*.*": [TWO, VAULT]})
     assert names(providers) == {"secrets": ["one", "vault"], "*.*": ["two", "vault"]}
+
+
+def test_pooled_all_write_with_the_key_of_secrets_and_none_forgets_a_key():
+    ring = ring_of({"*.": [PLAINTEXT, VAULT], "secrets": [ONE, VAULT], "jobs.batch": [PLAINTEXT]})
+    ring = replace(ring, resources=ring.resources | {"jobs.batch": Entry(earlier=(TWO.id,))})
+    pooled = wildcards.pooled(ring, NOW)
+    assert names(pooled.providers()) == {"*.": ["one", "vault", ""], "jobs.batch": ["one", "vault", ""]}
+    assert (pooled.active, pooled.entry("jobs.batch").retired) == (ONE.id, [TWO.id])
+    assert for_rollout(pooled).config.count(b"name: vault") == 1

@@ -390,6 +390,15 @@ async def test_a_command_reads_and_writes_the_keyring_with_no_controller(it):
 
 
 @scenario
+async def test_a_keyring_that_could_not_be_read_again_is_not_stored(it):
+    await it.rotate(A)
+    store = await KeyringStore.read(it.command(), *WORKLOAD)
+    with pytest.raises(keyring_format.UnreadableKeyring, match="a key that it does not hold"):
+        await store.write(msgspec.structs.replace(store.ring, active=B.id))
+    assert (await it.reconcile(restarted=True)).ring == ring_of(A)
+
+
+@scenario
 async def test_before_any_policy_a_command_reads_the_files_and_stores_no_keyring(it):
     it.file("x").write_bytes(config_of(A))
     await anyio.sleep(6)

@@ -657,6 +657,21 @@ mended:
     - [restore, {ago: 6, ring: old, configs: old, workload: kept, applied: true}]
     - [retire_unused_plugins, {}]
     - [settle, {seed: 107}]
+  a restore needs one KMS name for a wildcard and for a resource that has left it:
+    setup: {previous_keys: 0}
+    steps:
+    - [edit, {path: resources, value: [cronjobs.batch]}]
+    - [settle, {seed: 916}]
+    - [restore, {ago: 0, ring: lost, configs: added, workload: old, applied: true}]
+    - [edit, {path: key.kms, value: {name: kms-c, endpoint: 'unix:///a.sock'}}]
+    - [edit, {path: resources, value: ['*.', secrets]}]
+    - [settle, {seed: 157}]
+    - [edit, {path: key.generated, value: {}}]
+    - [run_on, {seed: 743}]
+    - [edit, {path: resources, value: [secrets]}]
+    - [settle, {seed: 730}]
+    - [restore_etcd, {ago: 9}]
+    - [settle, {seed: 283}]
 undone:
   unready_pods_are_asked_in_any_phase:
     breaks: repaired

@@ -118,7 +118,7 @@ def a_foreign_export_is_refused(patch):
 
 @undoes
 def what_is_not_served_is_not_swept(patch):
-    patch.setattr(coverage, "required", lambda ring: {})
+    patch.setattr(coverage, "required", lambda ring, mark: {})
 
 
 @undoes

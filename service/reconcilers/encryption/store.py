@@ -44,10 +44,12 @@ class KeyringStore:
         return store
 
     async def write(self, ring: Keyring) -> None:
-        """Raises `Conflict` if anyone else has written it since it was read."""
-        data = await self.seals.sealed(
-            self.client, self.namespace, self.name, {DATA_KEY: keyring_format.encode(ring)}
-        )
+        """Raises `Conflict` if anyone else has written it since it was read.
+
+        Raises `UnreadableKeyring` in place of storing one, as everything would stop there for good.
+        """
+        keyring_format.decode(encoded := keyring_format.encode(ring))
+        data = await self.seals.sealed(self.client, self.namespace, self.name, {DATA_KEY: encoded})
         if self.version:
             body = {"metadata": WITHOUT_LAST_APPLIED, "data": data}  # a restore leaves every key there
             written = await self.client.patch(
