@@ -75,7 +75,7 @@ async def _assert_ready(controller: RunningController, count: int) -> Metrics:
 
 async def _restart(launcher: Launcher, count: int, idle_seconds: float) -> dict[str, float]:
     apiserver, watches = launcher.sandbox.apiserver, await _watches(launcher.sandbox)
-    controller = await rig.start_controller(launcher, UNVERIFIED, wait=False)
+    controller = await rig.start_controller(launcher, UNVERIFIED, wait=False, escrow=True)
     process = controller.process
     async with observing.probing(lambda: controller.get("/healthz"), 0.05) as probes:
         await process.until(controller.ready)

@@ -672,6 +672,32 @@ mended:
     - [settle, {seed: 730}]
     - [restore_etcd, {ago: 9}]
     - [settle, {seed: 283}]
+  a restore needs one KMS name in two places, while the pods are ready:
+    setup: {previous_keys: 0}
+    steps:
+    - [edit, {path: key.kms, value: {name: kms-c, endpoint: 'unix:///a.sock'}}]
+    - [edit, {path: resources, value: [secrets, '*.batch']}]
+    - [settle, {seed: 1}]
+    - [edit, {path: key.generated, value: {}}]
+    - [settle, {seed: 2}]
+    - [edit, {path: resources, value: [secrets, cronjobs.batch]}]
+    - [settle, {seed: 3}]
+    - [restore_etcd, {ago: 9}]
+    - [settle, {seed: 4}]
+  a restore needs one KMS name in two places, and only a generated key can write for both:
+    setup: {previous_keys: 0}
+    steps:
+    - [edit, {path: key.kms, value: {name: kms-c, endpoint: 'unix:///a.sock'}}]
+    - [edit, {path: resources, value: [secrets, '*.batch']}]
+    - [settle, {seed: 1}]
+    - [edit, {path: key.generated, value: {}}]
+    - [settle, {seed: 2}]
+    - [edit, {path: resources, value: [secrets, cronjobs.batch]}]
+    - [settle, {seed: 3}]
+    - [edit, {path: key.kms, value: {name: kms-c, endpoint: 'unix:///a.sock'}}]
+    - [settle, {seed: 5}]
+    - [restore_etcd, {ago: 13}]
+    - [settle, {seed: 4}]
 undone:
   unready_pods_are_asked_in_any_phase:
     breaks: repaired
