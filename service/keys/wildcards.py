@@ -18,12 +18,12 @@ from service.keys.keyring import Entry, Keyring, leading
 from service.keys.revision import FoundConfig, Renderer
 
 
-def fitted(before: Keyring, after: Keyring, render: Renderer, *last_resort: Keyring) -> Keyring:
+def fitted(before: Keyring, after: Keyring, render: Renderer) -> Keyring:
     """As much of what `after` reads as a config can hold. It is `after` if that would be nothing new.
 
-    No resource loses a key that it has in `before`, and only in the `last_resort` gets another write key.
+    No resource loses a key that it has in `before`, and none gets another write key.
     """
-    for each in (after, after.with_resources(after.resources), _shared_out(before, after), *last_resort):
+    for each in (after, after.with_resources(after.resources), _shared_out(before, after)):
         with suppress(Blocked):
             if each.resources != before.resources:
                 render(each)

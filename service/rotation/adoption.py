@@ -6,7 +6,7 @@ gives way only to evidence that the keyring is out of date, never to an apiserve
 """
 
 import dataclasses
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 from datetime import datetime
 
@@ -122,6 +122,12 @@ class Findings:
             and any(self._may_read(server, pattern, entry.earlier[0]) for server in self.servers)
             and not (gate_stands and all(entry.write in found.keys_of(pattern) for found in in_use))
         ]
+
+    def all_read(self, key: str, patterns: Collection[str]) -> bool:
+        """Whether every server is known to have it for each of them, and so would one that started now."""
+        configs = [*self.run_by(self.servers), *(found for found in self.configs if found.in_use)]
+        known = all(self.run_by([server]) for server in self.servers)
+        return known and all(key in found.keys_of(pattern) for found in configs for pattern in patterns)
 
     def _may_read(self, server: Server, pattern: str, key: str) -> bool:
         return all(key in found.keys_of(pattern) for found in self.run_by([server]))

@@ -105,19 +105,15 @@ def _interrupt_if_unwanted(step: Step) -> Step:
 
 
 def _interrupt_if_abandoned(step: Step) -> Step:
-    if not _abandons_its_sweep(step):
+    if not _abandons_untried_key(step):
         return step
     return step.with_ring(step.ring.interrupted(step.now)).noting(active=step.ring.target or step.ring.active)
 
 
-def _abandons_its_sweep(step: Step) -> bool:
-    """Whether another key is wanted in place of one under which the sweep may never end.
-
-    Its new key_id may never pass its trial, or no config can hold it beside a key that objects need.
-    """
+def _abandons_untried_key(step: Step) -> bool:
+    """Whether another key is wanted in place of one whose new key_id may never pass its trial."""
     ring, wish = step.ring, step.intent.key
-    is_in_the_way = any(each.reason is Reason.CONFIG_NOT_EXPRESSIBLE for each in step.blockers)
-    if wish is None or not (trials.has_untried_key_id(step) or (is_in_the_way and step.seen.lacks_key)):
+    if wish is None or not trials.has_untried_key_id(step):
         return False
     key = targets.wanted_key(ring, wish, step.seen.facts.entropy)
     return key.id != (ring.target or ring.active) and not _needs_room_for(step, key)
@@ -160,7 +156,7 @@ def _start_rotation(step: Step, wish: Key | Generated) -> Step:
 
 def _start_sweep(step: Step) -> Step:
     ring = step.ring
-    if not (ring.sweep_owed or retention.has_excess(ring, step.intent)) or _abandons_its_sweep(step):
+    if not (ring.sweep_owed or retention.has_excess(ring, step.intent)) or _abandons_untried_key(step):
         return step
     return waiting_to_begin(step, Work.SWEEP if ring.sweep_owed else Work.RETIREMENT) or _migrate(step)
 

@@ -7,9 +7,9 @@ from dataclasses import replace
 
 from service.api.blockers import Blocked, Blocker, Reason
 from service.census import coverage
-from service.keys import retention, revocation, sealing
+from service.keys import canary, retention, revocation, sealing, wildcards
 from service.keys.key import Key
-from service.keys.keyring import Phase
+from service.keys.keyring import Keyring, Phase, leading
 from service.keys.revision import short
 from service.rotation import adoption
 from service.rotation.step import Step
@@ -97,12 +97,29 @@ def note_strays(step: Step) -> Step:
 def put_back_needed_keys(step: Step) -> Step:
     seen, mark, wish = step.seen, step.seen.answers.mark, step.intent.key
     ring = retention.with_written_target(step.ring, seen.witnessed.keys if seen.witnessed else (), mark)
-    named = seen.stale_reads(ring) | ({wish.name} if isinstance(wish, Key) else set())
+    named = seen.stale_reads(ring) | step.intent.keep_keys | ({wish.name} if isinstance(wish, Key) else set())
     named |= {key.name for key in ring.keys.values() if ring.taken_back and key.id in ring.taken_back.keys}
     asks = seen.facts.request.attest
     wide = retention.covering(ring, step.intent) if seen.lacks_key else ring
     more = retention.put_back(wide, seen.earlier_mark, named, step.now, lacks_key=seen.lacks_key, asks=asks)
-    return step.with_ring(ring).reading_like(more)
+    after = step.with_ring(ring).reading_like(more)
+    clashes = any(each.reason is Reason.CONFIG_NOT_EXPRESSIBLE for each in after.blockers)
+    return _pool(step.with_ring(ring), more) if clashes and seen.lacks_key else after
+
+
+def _pool(step: Step, needed: Keyring) -> Step:
+    """One list of keys holds any KMS name, but gives some resources another write key."""
+    seen, ring = step.seen, step.ring
+    writer = ring.keys[leading(ring.resources).write]
+    token = f"Pool-{canary.digest(writer.id, ring.swept_at)[:8]}"
+    unseen = ring.doubts or (seen.evidence.departures.may_serve and not seen.verdict.open)
+    if token in step.intent.approvals or (step.found.all_read(writer.id, needed.resources) and not unseen):
+        return step.unless_refused(lambda step: step.with_ring(wildcards.pooled(needed, step.now)))
+    message = (
+        "A wildcard and another resource both need one retired KMS key, so every resource has to write with "
+        f"{writer.ref}. An apiserver may fail to read those writes until it has that config; approve to go on"
+    )
+    return step.blocked_by(Blocker(Reason.CONFIG_NOT_EXPRESSIBLE, message, token))
 
 
 def refuse_a_revoked_wish(step: Step) -> Step:

@@ -9,7 +9,7 @@ from msgspec import structs
 from service.api.blockers import Blocked, Blocker
 from service.keys import collisions, wildcards
 from service.keys.key import Key
-from service.keys.keyring import Keyring, Phase, leading, new_keyring
+from service.keys.keyring import Keyring, Phase, new_keyring
 from service.keys.revision import Revision
 from service.rotation.actions import Action
 from service.rotation.adoption import Findings
@@ -140,20 +140,8 @@ class Step:
     def reading_like(self, ring: Keyring) -> "Step":
         """With the keys that `ring` has brought back, as far as a config can hold them."""
         if ring.resources != self.ring.resources:
-            may_pool = self.seen.lacks_key and self._all_read_with(leading(ring.resources).write)
-            pooled = [wildcards.pooled(structs.replace(ring, sweep_owed=True), self.now)] if may_pool else []
-            ring = wildcards.fitted(self.ring, ring, self.seen.delivery.render, *pooled)
+            ring = wildcards.fitted(self.ring, ring, self.seen.delivery.render)
         return self.unless_refused(lambda step: step.with_ring(ring))
-
-    def _all_read_with(self, key: str) -> bool:
-        """Whether every apiserver that may be serving has it for every resource."""
-        seen, stuck = self.seen, {pod.name for pod in self.seen.stuck}
-        runs = (self.found.run_by([server]) for server in seen.servers if server.name not in stuck)
-        return (seen.verdict.open or not seen.evidence.departures.may_serve) and all(
-            configs and key in configs[0].keys_of(pattern)
-            for configs in runs
-            for pattern in self.ring.resources
-        )
 
     def vet(self, revision: Revision) -> None:
         """Raises `Blocked` if it cannot be delivered."""

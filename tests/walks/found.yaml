@@ -684,7 +684,7 @@ mended:
     - [settle, {seed: 3}]
     - [restore_etcd, {ago: 9}]
     - [settle, {seed: 4}]
-  a restore needs one KMS name in two places, and only a generated key can write for both:
+  a restore needs one KMS name in two places, and another writes, so it takes an approval:
     setup: {previous_keys: 0}
     steps:
     - [edit, {path: key.kms, value: {name: kms-c, endpoint: 'unix:///a.sock'}}]

@@ -122,7 +122,11 @@ def _put_resources_back(world, plane, blocker):
     entries = plane.status.get("resources", ())
     former = [each["resource"] for each in entries if each["key"]["provider"] != "identity"]
     former = former or [each["resource"] for each in entries]
-    if "take that config out" in blocker["message"]:
+    if "approval" in blocker:  # which is to accept that the pods of the moment read less
+        running = [pod.process.config for pod in plane.pods if pod.process]
+        plane.guest.oracle.excuse(world.time, configs=[*running, *plane.upcoming()], disturbs=False)
+        _approve(world, plane, blocker)
+    elif "take that config out" in blocker["message"]:
         _begin_with_the_first_config(world, plane)
     elif "wildcard" in blocker["message"] and former:
         _set(plane, resources=former, key={"generated": {}}, previousKeysLimit=0, keepKeys=None)
