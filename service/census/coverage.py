@@ -42,10 +42,9 @@ def noted(
 
 
 def unknown(ring: Keyring | None, mark: Mark | None) -> list[str]:
-    """The patterns that have been encrypted, and that the keyring is too old or too new to know of."""
-    known = ring.resources.keys() if ring else set()
+    """The patterns that the mark knows to be encrypted, and to which the keyring gives no key."""
     marked = mark.encrypted[:MAX_SERVED] if mark else ()
-    return [each for each in marked if known.isdisjoint(patterns.coverers(each))]
+    return [each for each in marked if not (ring and _is_swept(ring, each))]
 
 
 def required(ring: Keyring, mark: Mark | None) -> dict[str, Blocker]:

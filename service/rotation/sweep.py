@@ -13,6 +13,7 @@ from service.api.policy import Progress
 from service.census.datastore import Census, Check
 from service.keys import canary
 from service.keys.canary import Marking
+from service.keys.key import PLAINTEXT
 from service.keys.keyring import Keyring, Phase
 from service.rotation.actions import Action, CancelSweep, StartErasure, StartSweep
 from service.rotation.gate import Evidence, Verdict
@@ -144,7 +145,7 @@ class Sweep:
             last=ring.mark,
             served=ring.served,
             encrypted_before=tuple(patterns),
-            encrypted_after=tuple(ring.swept_patterns()),
+            encrypted_after=tuple(p for p, entry in ring.resources.items() if entry.write != PLAINTEXT.id),
         )
 
 

@@ -698,6 +698,18 @@ mended:
     - [settle, {seed: 5}]
     - [restore_etcd, {ago: 13}]
     - [settle, {seed: 4}]
+  etcd is restored to before a group was decrypted, while that group is switched off:
+    setup: {previous_keys: 0}
+    steps:
+    - [revoke, {key: $active}]
+    - [move_to_a_kms, {name: b}]
+    - [edit, {path: resources, value: ['*.batch']}]
+    - [wait_for, {phase: Migrating, seed: 892}]
+    - [edit, {path: key.plaintext, value: {}}]
+    - [settle, {seed: 286}]
+    - [switch_batch_group, {'on': false}]
+    - [restore_etcd, {ago: 6}]
+    - [settle, {seed: 622}]
 undone:
   unready_pods_are_asked_in_any_phase:
     breaks: repaired
