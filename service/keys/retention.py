@@ -70,13 +70,12 @@ def with_written_target(ring: Keyring, read: Collection[str], mark: Mark | None 
     if ring.target == ring.active:  # it only gains resources
         return ring
     marked = mark.keys if mark and mark.id != ring.mark else ()
-    resources = {
+    written = {
         pattern: entry.reading(entry.target)
-        if entry.target and (entry.target in marked or ring.keys[entry.target].name in read)
-        else entry
         for pattern, entry in ring.resources.items()
+        if entry.target and (entry.target in marked or ring.keys[entry.target].name in read)
     }
-    return ring if resources == ring.resources else replace(ring, resources=resources, sweep_owed=True)
+    return replace(ring, resources=ring.resources | written, sweep_owed=True) if written else ring
 
 
 def missing(ring: Keyring, wish: Wish) -> list[str]:

@@ -70,7 +70,7 @@ def _state(facts: Facts, ring: Keyring | None) -> str:
 
 def question(seen: Judgement, *, thorough: bool, decrypts: bool = False) -> AskPods:
     ring, request, may_open = seen.ring, seen.facts.request, _may_open(seen)
-    container, asks = seen.replicas.container["name"], may_open or thorough
+    container, asks = seen.replicas.container["name"], may_open or thorough or bool(ring and ring.doubts)
     running = [pod for pod in seen.evidence.active if pod.status.pod_ip and pod.runs(container)]
     uses_canary = request.canary != "Disabled"
     writes = uses_canary and not (request.previewing or request.paused) and ring is not None

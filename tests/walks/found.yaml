@@ -710,6 +710,18 @@ mended:
     - [switch_batch_group, {'on': false}]
     - [restore_etcd, {ago: 6}]
     - [settle, {seed: 622}]
+  a keyring is restored from before its target, an earlier key, wrote again:
+    setup: {kind: StatefulSet, key: kms, disabled: canary}
+    steps:
+    - [edit, {path: key.generated, value: {}}]
+    - [settle, {seed: 509}]
+    - [force_delete_pod, {number: 2, node_deleted: true, crowd: true}]
+    - [rotate, {trigger: 97}]
+    - [settle, {seed: 328}]
+    - [move_to_a_kms, {name: a}]
+    - [settle, {seed: 14}]
+    - [lose_namespace, {ago: 4, restored: true}]
+    - [run_on, {seed: 279}]
 undone:
   unready_pods_are_asked_in_any_phase:
     breaks: repaired
