@@ -722,6 +722,17 @@ mended:
     - [settle, {seed: 14}]
     - [lose_namespace, {ago: 4, restored: true}]
     - [run_on, {seed: 279}]
+  a first contact waits for a guest whose only pod is stuck on an old template:
+    setup: {kind: StatefulSet, resources: [secrets, cronjobs.batch], previous_keys: 0, escrow: true}
+    steps:
+    - [switch_delivery, {}]
+    - [move_to_a_kms, {name: c}]
+    - [wait, {ticks: 1, haste: 8, seed: 27}]
+    - [refuse_the_copy, {by: rights}]
+    - [wait, {ticks: 3, haste: 3, seed: 505}]
+    - [restore, {ago: 9, ring: lost, configs: kept, workload: old, applied: true}]
+    - [edit, {path: resources, value: [widgets.example.com, '*.']}]
+    - [settle, {seed: 569}]
 undone:
   unready_pods_are_asked_in_any_phase:
     breaks: repaired

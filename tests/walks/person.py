@@ -163,11 +163,11 @@ def _read_the_log(world, plane, blocker):
 
 
 def _reach_the_guest(world, plane, blocker):
-    """Without attestation, a guest with no Ready pod cannot be asked anything."""
+    """A guest with no Ready pod may not be able to answer."""
     before = world.management.version
     _correct_access(world, plane, blocker)
     if world.management.version == before and not any(pod.ready for pod in plane.pods):
-        _turn_safeguards_on(world, plane, blocker)
+        _look_at_the_pod(world, plane, {})
 
 
 def _look_at_the_pod(world, plane, blocker):
