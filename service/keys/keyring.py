@@ -83,6 +83,12 @@ class Entry(Model, frozen=True):
             earlier=(*self.earlier, *(key for key in new if key not in self.earlier)),
         )
 
+    def archiving(self, *keys: str) -> "Entry":
+        """With these retired, and ranked past any limit, which would bring them back. The oldest fills in."""
+        earlier = [key for key in self.earlier if key not in keys]
+        earlier += [(self.write, *earlier)[-1]] * (ARCHIVE_LIMIT - len(earlier)) * bool(keys)
+        return replace(self, read=tuple(k for k in self.read if k not in keys), earlier=(*earlier, *keys))
+
     def joining(self, other: "Entry") -> "Entry":
         """Reading with all that may have written for `other`, and with its retired keys too."""
         entry = self.reading(other.write, *other.read)

@@ -177,9 +177,7 @@ def adopt(ring: Keyring, found: Findings, now: datetime) -> Keyring:
         writers = (key for each in sources if each.in_use and (key := each.keys_of(pattern)[0]) in dormant)
         gone = [key for key in entry.read if key in dropped]
         leaving = tuple(dict.fromkeys((*entry.leaving, *writers, *gone)))
-        earlier = (*(key for key in entry.earlier if key not in gone), *gone, *retired)
-        read = tuple(key for key in entry.read if key not in gone)
-        resources[pattern] = replace(entry, read=read, earlier=earlier, leaving=leaving)
+        resources[pattern] = replace(entry.archiving(*gone, *retired), leaving=leaving)
     issued = tuple(dict.fromkeys([*ring.issued, *(each.hash for each in foreign)]))
     ring = replace(ring.with_resources(resources), sweep_owed=True, issued=issued, adding=())
     collisions.refuse_new_aescbc_namesakes(before, ring)
@@ -207,9 +205,9 @@ def _dormant(ring: Keyring, found: Findings) -> set[str]:
     running = found.alive
     dormant, needed = set[str](), {key.id for keys in ring.providers().values() for key in keys}
     for each in found.configs:
-        old = each not in running and (
-            0 < each.serial < latest or (each.serial <= ring.serial and ring.issued)
-        )
+        superseded = 0 < each.serial < latest or (each.serial <= ring.serial and ring.issued)
+        # Serials start again after a release, so a high one says little against pods that work without it.
+        old = each not in running and (superseded or (found.working and not each.in_use))
         for key in (key for keys in each.providers.values() for key in keys if key.kms):
             retired = not each.in_use or key.id in ring.keys or ring.is_revoked(key)
             (dormant if old and retired else needed).add(key.id)

@@ -733,6 +733,15 @@ mended:
     - [restore, {ago: 9, ring: lost, configs: kept, workload: old, applied: true}]
     - [edit, {path: resources, value: [widgets.example.com, '*.']}]
     - [settle, {seed: 569}]
+  a config Secret from before a release comes back, with a KMS key whose plugin is gone:
+    setup: {key: kms}
+    steps:
+    - [decrypt_and_release, {}]
+    - [release, {delete_keyring: true}]
+    - [settle, {seed: 626}]
+    - [restore, {ago: 9, ring: kept, configs: old, workload: kept, applied: true}]
+    - [retire_unused_plugins, {}]
+    - [settle, {seed: 847}]
 undone:
   unready_pods_are_asked_in_any_phase:
     breaks: repaired

@@ -40,7 +40,11 @@ def needed_sockets(world, plane, *, running=False):
     spec, sockets = plane.spec, plane.guest.sockets
     stored = {values.key_name(value.data) for value in plane.guest.data()}
     names = {*stored, *spec.get("keepKeys", ()), spec["key"].get("kms", {}).get("name")}
-    loaded = [*(pod.process.config for pod in plane.pods if pod.process), *plane.upcoming()] * running
+    loaded = [
+        *(pod.process.config for pod in plane.pods if pod.process),
+        *plane.upcoming(),
+        plane.delivered,
+    ] * running
     return {
         *(socket for name in names for socket in sockets.get(name, ())),
         *(provider.endpoint for config in loaded for provider in configs.every_provider(config)),
