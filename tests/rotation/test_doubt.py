@@ -19,6 +19,15 @@ def test_in_doubt_nothing_moves_on_but_a_revert_is_repaired(start, phase):
     assert it.settle().approve().finish().stored() == {"b"}
 
 
+def test_a_doubt_is_still_named_while_a_pod_keeps_the_gate_shut(start):
+    it = start(own("a")).edit(own("b")).until(PHASES[1])
+    it.plane.create_namespace()
+    it.until(lambda: it.says("KeyringMoved"))
+    people.restart_workload(it.world, it.plane)
+    for _ in range(4):
+        assert (it.tick(frozen=True).says("KeyringMoved"), it.says("GuestUnreachable")) == (True, False)
+
+
 def test_a_keyring_that_has_moved_is_ready_while_there_is_nothing_to_do(start):
     it = start(own("a"))
     it.plane.create_namespace()

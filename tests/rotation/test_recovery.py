@@ -231,6 +231,14 @@ def test_a_name_that_no_guest_can_serve_is_refused_before_the_first_encryption(s
     assert it.edit(resources=["secrets", "services", "nodes", "endpoints"]).finish().stored() == {"generated"}
 
 
+def test_such_a_name_is_still_refused_after_a_restore_has_brought_keys_back(start):
+    it = through(start, "a")
+    backup = it.back_up()
+    it.edit(own("b")).finish().edit(resources=["secrets", "configmap"]).restore_etcd(backup)
+    it.until(lambda: it.stored() == {"b"}).settle()
+    assert (it.ready, it.says("ResourceNotServed", "configmap,")) == (False, True)
+
+
 def test_nothing_is_decrypted_while_a_wanted_resource_may_be_misspelt(start):
     it = through(start, "a").edit(resources=["secrets.v1"]).settle()
     assert (it.reasons, it.deliveries) == (["ResourceNotServed"], [])

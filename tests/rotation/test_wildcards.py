@@ -8,6 +8,8 @@ from service.keys import wildcards
 from service.keys.key import PLAINTEXT, Key, Kms
 from service.keys.keyring import Entry, Owner, new_keyring
 from service.keys.revision import for_rollout
+from tests.walks.scenario import kms, own
+from tests.walks.world.world import Setup
 
 NOW = datetime(2026, 6, 1, tzinfo=UTC)
 ONE, TWO = (Key("secretbox", name, name[0].encode() * 32) for name in ("one", "two"))
@@ -76,3 +78,26 @@ def test_pooled_all_write_with_the_key_of_secrets_and_none_forgets_a_key():
     assert names(pooled.providers()) == {"*.": ["one", "vault", ""], "jobs.batch": ["one", "vault", ""]}
     assert (pooled.active, pooled.entry("jobs.batch").retired) == (ONE.id, [TWO.id])
     assert for_rollout(pooled).config.count(b"name: vault") == 1
+
+
+def restored_from_before_narrowing(start, *keys, replicas=1):
+    it = start(kms("a"), resources=["*."], previousKeysLimit=0, setup=Setup(replicas=replicas))
+    backup = it.back_up()
+    it.edit(own("x")).finish().edit(resources=["secrets"]).finish()
+    for key in keys:
+        it.edit(key).finish()
+    return it.restore_etcd(backup).until(lambda: not it.ready)
+
+
+def test_after_a_restore_they_are_pooled_unasked_once_every_pod_reads_the_write_key(start):
+    it = restored_from_before_narrowing(start)
+    assert (it.finish().stored(), it.stored("configmaps")) == ({"x"}, {"plaintext"})
+
+
+def test_where_a_pod_cannot_read_it_no_write_key_changes_without_an_approval(start):
+    it = restored_from_before_narrowing(start, kms("b"), replicas=2).settle()
+    assert it.says("ConfigNotExpressible", "approve")
+    assert (it.configured()[0], it.configured("configmaps")[0]) == ("b", "plaintext")
+    it.guest.oracle.excuse(it.world.time, configs=[pod.process.config for pod in it.plane.pods])
+    it.approve().until(lambda: it.stored("configmaps") == {"b"})
+    assert it.stored() == {"b"}
