@@ -193,7 +193,7 @@ def after_answers(seen: Judgement) -> Memory:
     counts = {pod.name: (witness.process(pod), answer.failed_reads) for pod, answer in seen.evidence.counted}
     read_all = frozenset(each for name, each in counts.items() if name in passed or each in memory.read_all)
     memory = replace(memory, read_all=read_all)
-    if readings.unreadable or readings.reads_all or not seen.is_delivered:
+    if readings.unreadable or readings.reads_all or not (seen.is_delivered and facts.request.attest):
         memory = replace(memory, unreadable=seen.unreadable)
     if ring is None:
         return memory

@@ -286,7 +286,8 @@ def _report(
     settled: bool = False,
 ) -> Decision:
     background, unreadable, report = seen.background, seen.memory.unreadable, seen.background.report
-    found = [*([unreadable] if unreadable else []), *(report.blockers if report else ()), *blockers]
+    faults = (unreadable, *seen.verdict.unanswered) if unreadable else ()  # a repair needs the pods' word
+    found = [*faults, *(report.blockers if report else ()), *blockers]
     if erasure := background.erasure:
         working = Blocker(Reason.ERASING, "etcd is being compacted and defragmented")
         found.append(Blocker(Reason.ERASURE_FAILED, erasure.failure) if erasure.failure else working)

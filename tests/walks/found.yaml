@@ -742,6 +742,22 @@ mended:
     - [restore, {ago: 9, ring: kept, configs: old, workload: kept, applied: true}]
     - [retire_unused_plugins, {}]
     - [settle, {seed: 847}]
+  a pod that cannot read can no longer be asked, as the policy has the wrong port:
+    setup: {previous_keys: 0}
+    steps:
+    - [edit, {path: paused, value: true}]
+    - [restore_etcd, {ago: 4}]
+    - [wait, {ticks: 3, haste: 3, seed: 795}]
+    - [edit, {path: apiServer.port, value: 4}]
+    - [settle, {seed: 288}]
+  attestation is turned off while a pod cannot read, and then the KMS is mended:
+    setup: {key: kms}
+    steps:
+    - [deny_decrypt, {key: a}]
+    - [restart_workload, {}]
+    - [wait, {ticks: 14, haste: 3, seed: 795}]
+    - [edit, {path: apiServer.attestation, value: Disabled}]
+    - [settle, {seed: 288}]
 undone:
   unready_pods_are_asked_in_any_phase:
     breaks: repaired
