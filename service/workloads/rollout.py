@@ -177,7 +177,11 @@ class Rollout(Delivery):
         rolls = strategy.type != "OnDelete" and not strategy.rolling_update.partition
         if self.workload.kind != "StatefulSet" or not rolls:
             return []
-        outdated = (pod for pod in self.pods if is_outdated(pod, self.annotations))
+        outdated = (
+            pod
+            for pod in self.pods
+            if is_outdated(pod, self.annotations) or self._files.get(pod.name, self.file) != self.file
+        )
         return [
             DeletePod(pod.name, pod.metadata.resource_version) for pod in outdated if self._is_stuck(pod, now)
         ]

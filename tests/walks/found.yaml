@@ -758,6 +758,25 @@ mended:
     - [wait, {ticks: 14, haste: 3, seed: 795}]
     - [edit, {path: apiServer.attestation, value: Disabled}]
     - [settle, {seed: 288}]
+  a StatefulSet's pod has our revision's annotation, and waits for another Secret:
+    setup: {reloads: true, kind: StatefulSet, key: kms, resources: [secrets, cronjobs.batch]}
+    steps:
+    - [switch_delivery, {}]
+    - [edit, {path: key.plaintext, value: {}}]
+    - [settle, {seed: 653}]
+    - [switch_delivery, {}]
+    - [wait_for, {phase: ReadOnlyDeploy, seed: 575}]
+    - [switch_delivery, {}]
+    - [edit, {path: previousKeysLimit, value: 0}]
+    - [settle, {seed: 400}]
+    - [restore_a_missing_secret, {ago: 2, number: 1}]
+    - [settle, {seed: 108}]
+    - [decrypt_and_release, {}]
+    - [wait_for, {phase: Idle, seed: 977}]
+    - [edit, {path: resources, value: null}]
+    - [wait_for, {phase: Retiring, seed: 106}]
+    - [restore, {ago: 9, ring: old, configs: lost, workload: old, applied: true}]
+    - [settle, {seed: 983}]
 undone:
   unready_pods_are_asked_in_any_phase:
     breaks: repaired
