@@ -45,7 +45,8 @@ def moved_kms_key(name: str, endpoint: str, other: str) -> Blocked:
     return Blocked(
         Reason.KEY_NAME_COLLISION,
         f"KMS name {name} stands for {endpoint} and also for {other}, which may be two keys. "
-        "If they are one key, use one endpoint for now; if not, give the newer key a name of its own",
+        "If they are one key, use one endpoint for now; if not, give the newer key a name of its own. "
+        "If one is in an old config whose pods stored nothing, take that config out of the workload",
     )
 
 

@@ -777,6 +777,23 @@ mended:
     - [wait_for, {phase: Retiring, seed: 106}]
     - [restore, {ago: 9, ring: old, configs: lost, workload: old, applied: true}]
     - [settle, {seed: 983}]
+  an old config comes back in which a KMS name of a new keyring reaches another key:
+    setup: {}
+    steps:
+    - [edit, {path: key.kms, value: {name: kms-a, endpoint: 'unix:///b.sock', timeout: 3s}}]
+    - [settle, {seed: 164}]
+    - [switch_delivery, {}]
+    - [run_on, {seed: 804}]
+    - [switch_delivery, {}]
+    - [move_to_a_kms, {name: b}]
+    - [run_on, {seed: 978}]
+    - [revoke, {key: $active}]
+    - [release, {delete_keyring: true}]
+    - [settle, {seed: 93}]
+    - [move_to_a_kms, {name: a}]
+    - [run_on, {seed: 551}]
+    - [reinstall, {}]
+    - [settle, {seed: 630}]
 undone:
   unready_pods_are_asked_in_any_phase:
     breaks: repaired

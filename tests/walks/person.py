@@ -134,6 +134,11 @@ def _put_resources_back(world, plane, blocker):
         _correct_spec(world, plane, blocker)
 
 
+def _part_the_namesakes(world, plane, blocker):
+    if not _choose_another_key(world, plane, blocker) and "take that config out" in blocker["message"]:
+        _begin_with_the_first_config(world, plane)
+
+
 def _begin_with_the_first_config(world, plane):
     with blame.meddling(world, plane):
         plane.delete("secrets", manifests.RELOADED)
@@ -356,7 +361,7 @@ REMEDIES = {
     "ConfigNotExpressible": _put_resources_back,
     "EscrowUnavailable": lambda world, plane, blocker: _set(plane, escrow=None),
     "KeyRevoked": _leave_a_revoked_key,
-    "KeyNameCollision": _choose_another_key,
+    "KeyNameCollision": _part_the_namesakes,
     "SidecarConflict": _choose_another_key,
     "DeliveryRejected": _choose_another_key,
     "CanaryUnavailable": _turn_safeguards_on,
