@@ -39,10 +39,13 @@ def put_back(
     one `asks` the pods, no failed read shows, and the mark's word has to do.
     """
     named = set(mark.keys) if mark and is_restored(ring, mark) else set()
+    local = [id_ for id_, key in ring.keys.items() if not key.kms]
+    may_guess = all({*local} <= {*entry.configured} for entry in ring.resources.values())
     resources = {}
     for pattern, entry in ring.resources.items():
-        # The backup may be from the rotation after its mark.
-        likely = named | {newer for newer, older in itertools.pairwise(entry.earlier) if older in named}
+        # The backup may be from the rotation after its mark. For a KMS key, that is the last thing to try.
+        after = (newer for newer, older in itertools.pairwise(entry.earlier) if older in named)
+        likely = named | {id_ for id_ in after if may_guess or id_ in local}
         needed = []
         for key in (ring.keys[id_] for id_ in entry.retired):
             if key.kms:  # a dead plugin would keep every pod unready, so something has to point to it
@@ -53,7 +56,7 @@ def put_back(
                 wanted = lacks_key or (key.id in likely and not ring.is_revoked(key))
             needed += [key.id] if wanted or (key.id in named and not asks) else []
         if lacks_key:  # plaintext too, and a target that was given up as never having written
-            needed += [id_ for id_, key in ring.keys.items() if not key.kms and id_ not in entry.configured]
+            needed += [id_ for id_ in local if id_ not in entry.configured]
         resources[pattern] = entry.reading(*needed)
     return (
         ring

@@ -185,8 +185,18 @@ def test_after_a_restore_a_kms_key_comes_back_only_if_the_restored_mark_points_t
     for key in (kms("b"), own("x"), own("y")):
         it.edit(key).finish()
     it.restore_etcd(backup).count_afresh().until(lambda: it.deliveries)
-    assert it.configured() == ["y", "x", "b", "a", "plaintext"]
+    assert it.configured() == ["y", "x", "a", "plaintext"]
     assert (it.finish().configured(), it.stored()) == (["y"], {"y"})
+
+
+def test_the_kms_key_after_the_marks_comes_back_if_reads_still_fail(start):
+    it = start(kms("a"), previousKeysLimit=0).edit(kms("b")).until("Migrating")
+    it.store(it.plane.pods[0].process.encrypt("secrets"))
+    backup = it.back_up()
+    it.finish().edit(own("x")).finish()
+    it.restore_etcd(backup).count_afresh().until(lambda: it.deliveries)
+    assert (it.configured(), it.stored()) == (["x", "a", "plaintext"], {"a", "b"})
+    assert it.until(lambda: "b" in it.configured()).finish().stored() == {"x"}
 
 
 def test_a_restored_mark_brings_a_sweep_and_no_kms_key_while_no_read_fails(start):

@@ -794,6 +794,16 @@ mended:
     - [run_on, {seed: 551}]
     - [reinstall, {}]
     - [settle, {seed: 630}]
+  a restore needs only a local key, and the plugin of the KMS key before it is gone:
+    setup: {kind: HostedControlPlane, key: kms}
+    steps:
+    - [edit, {path: key.generated.cipher, value: secretbox}]
+    - [wait, {ticks: 5, haste: 8, seed: 42}]
+    - [move_to_a_kms, {name: b}]
+    - [settle, {seed: 794}]
+    - [restore_etcd, {ago: 6}]
+    - [retire_unused_plugins, {}]
+    - [settle, {seed: 132}]
 undone:
   unready_pods_are_asked_in_any_phase:
     breaks: repaired
