@@ -143,7 +143,9 @@ def _answers(fault, times):
     async def inject(rig):
         rules = [rig.management.inject(fault, method="PATCH", path=_KEYRING, times=times)]
         if rig.phase is Phase.MIGRATING:
-            rules.append(rig.pods.inject(fault, method="PATCH", times=10))
+            # One pass uses up those of the objects. Each of the others costs a pass, and a longer back-off.
+            rules.append(rig.pods.inject(fault, method="PATCH", path="/secrets/", times=10))
+            rules.append(rig.pods.inject(fault, method="PATCH", path="/leases/"))
             rules.append(rig.pods.inject(fault, method="GET", path=r"/secrets\?", times=times))
         elif not rig.delivered:
             rules.append(rig.management.inject(fault, method="PATCH", path="/deployments/", times=times))
