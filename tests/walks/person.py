@@ -165,6 +165,7 @@ def _mend_the_kms(world, plane, blocker):
 def _read_the_log(world, plane, blocker):
     if plane.damaged and "its log says why" in blocker["message"]:
         world.kms.revive(world.kms.plugins)  # a restored keyring may need one that has been retired since
+        world.kms.plugins |= {each: Plugin("stand-in") for each in _sockets_with_no_plugin(world, plane, {})}
 
 
 def _reach_the_guest(world, plane, blocker):
