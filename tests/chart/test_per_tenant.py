@@ -79,7 +79,10 @@ async def test_a_binding_is_all_that_a_tenant_of_a_set_needs_and_its_loss_shows(
     await client.create(CLUSTER_BINDINGS, None, await binding(client, controller, "view", "auditor"))
     kubeconfig = sandbox.authority.kubeconfig(sandbox.url, token=await mint_token(sandbox, home, "auditor"))
     auditor = Cli(write_private(tmp_path / "auditor", kubeconfig), plane.namespace)
-    for words in (["status", policy.name], ["status", f"set/{fleet.name}"], ["status", "-A"], ["report"]):
+    for words in (["status", "-A"], ["report"]):  # their exit codes also tell of other tests' policies
+        done = await auditor(*words)
+        assert (plane.namespace in done.out, done.err) == (True, ""), words
+    for words in (["status", policy.name], ["status", f"set/{fleet.name}"]):
         done = await auditor(*words)
         assert (done.code, done.err) == (0, ""), words
     for words in (["keyring", "export", "-f", tmp_path / "keys"], ["rotate"], ["release", "--yes"]):
