@@ -342,7 +342,7 @@ RULES: tuple[Rule, ...] = (
     repair.note_revocations,           # after adoption, so that an adopted key is revoked too
     repair.note_the_guest,
     repair.note_strays,
-    repair.put_back_needed_keys,       # Retiring ► Migrating
+    repair.put_back_needed_keys,       # Retiring ► Migrating; any ► Idle, if that takes pooling
     repair.refuse_a_revoked_wish,      # before the rules that act on the wish
     trials.apply_settings,
     repair.keep_wanted_keys,
