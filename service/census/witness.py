@@ -99,7 +99,7 @@ class Witnessed:
 
 def sees_all(ring: Keyring, mark: Mark | None) -> bool:
     """A new pod counts no custom resource before its first request, and none that its config leaves out."""
-    names = (*ring.resources, *coverage.unknown(ring, mark))
+    names = ("secrets", *ring.resources, *coverage.unknown(ring, mark))
     return all(not patterns.group(name) and name in ring.swept_patterns() for name in names)
 
 

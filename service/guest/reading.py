@@ -18,7 +18,7 @@ from service.rotation.actions import ReadAll
 
 # An unreadable object can hold a list up for 30 s. A reconcile is cancelled after 60, with no verdict.
 SECONDS = 40.0
-_WITHOUT_DISCOVERY = (SECRETS, CONFIG_MAPS, NAMESPACES)  # which a pod that cannot start may refuse
+_READ_AT_START = (SECRETS, CONFIG_MAPS, NAMESPACES)  # a pod that cannot read these may refuse discovery
 
 
 async def read_all(guest: Guest, asked: ReadAll) -> dict[str, Reading]:
@@ -35,9 +35,17 @@ async def read_all(guest: Guest, asked: ReadAll) -> dict[str, Reading]:
 
 
 async def through(server: Client, patterns: Sequence[str]) -> Reading:
-    first = [each for each in _WITHOUT_DISCOVERY if set(patterns) & set(coverers(str(each)))]
+    """What an apiserver needs to start is listed whatever the patterns, if the kubeconfig may.
+
+    A config that is gone without a trace may have encrypted it.
+    """
+    first = [each for each in _READ_AT_START if set(patterns) & set(coverers(str(each)))]
     result = await _list(server, first)
-    if result.unreadable or set(patterns) <= set(map(str, first)):
+    if result.unreadable:
+        return result
+    if (others := await _list(server, [each for each in _READ_AT_START if each not in first])).unreadable:
+        return others
+    if set(patterns) <= set(map(str, first)):
         return result
     try:
         resources = (await covered(server, patterns)).resources

@@ -6,6 +6,7 @@ A guest passes if its pods run our config and can read, and its etcd is as the l
 from dataclasses import replace
 
 from service.api.blockers import Reason
+from service.api.workloads import Pod
 from service.census import coverage, witness
 from service.keys import canary, plugins, revocation, sealing
 from service.keys.key import Key
@@ -16,11 +17,11 @@ from service.rotation.actions import AskPods, ReadAll, Seal
 from service.rotation.facts import Facts, Memory
 from service.rotation.judge import Judgement
 from service.rotation.status import NOT_CHECKED, UNASKED, Notice, Verification, unconfirmed
+from service.workloads.attestation import Attestation
 from service.workloads.delivery import Mode
 
 _FAILURES = (Reason.KMS_UNHEALTHY, Reason.KEY_ID_MISMATCH, Reason.CONFIG_NOT_LOADED)
 _SILENT = (Reason.ATTESTATION_FAILED, Reason.GUEST_UNREACHABLE)
-_READ_AT_START = ("secrets", "configmaps", "namespaces")  # an apiserver is unready until it has these
 _RECHECK_SECONDS = 30  # after a check that did not pass
 
 
@@ -118,14 +119,19 @@ def suspects(seen: Judgement) -> ReadAll | None:
         or pod in seen.stuck
         or (
             (answer.failed_reads or not answer.reads or uncounted)
-            and (witness.process(pod), answer.failed_reads) not in memory.read_all
+            and _reader(seen, pod, answer) not in memory.read_all
         )
     ]
     configured = (pattern for each in seen.delivery.configs for pattern in each.providers)
     patterns = [*(ring.resources if ring else configured), *coverage.unknown(ring, mark)]
     patterns += seen.intent.resources or ["secrets"]
-    patterns += _READ_AT_START if seen.stuck or unread else ()
     return ReadAll(pods, list(dict.fromkeys(patterns))) if pods else None
+
+
+def _reader(seen: Judgement, pod: Pod, answer: Attestation) -> str:
+    """What a list that has ended well speaks for. In Reload, a process may go on to another config."""
+    config = next((each.config for each in seen.servers if each.name == pod.name), None)
+    return f"{witness.process(pod)}/{config}/{answer.failed_reads}"
 
 
 def repair_of_escrow(seen: Judgement) -> Seal | None:
@@ -190,7 +196,7 @@ def after_answers(seen: Judgement) -> Memory:
         return memory
 
     passed = {name for name, reading in (facts.readings or {}).items() if reading == witness.Reading()}
-    counts = {pod.name: (witness.process(pod), answer.failed_reads) for pod, answer in seen.evidence.counted}
+    counts = {pod.name: _reader(seen, pod, answer) for pod, answer in seen.evidence.counted}
     read_all = frozenset(each for name, each in counts.items() if name in passed or each in memory.read_all)
     memory = replace(memory, read_all=read_all)
     if readings.unreadable or readings.reads_all or not (seen.is_delivered and facts.request.attest):

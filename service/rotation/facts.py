@@ -111,7 +111,7 @@ class Memory:
     next_check: float | None = None
     checked: str = ""  # the state that the last one was about
     must_ask: bool = False  # the guest's last answers stood in the way, and only new ones can change that
-    read_all: frozenset[tuple[str, int]] = frozenset()  # processes, with their failed reads at the time
+    read_all: frozenset[str] = frozenset()  # processes, with their config and failed reads at the time
     unreadable: Blocker | None = None  # as the last check found
 
     # These decide only what is said, and how soon we look again.

@@ -804,6 +804,16 @@ mended:
     - [restore_etcd, {ago: 6}]
     - [retire_unused_plugins, {}]
     - [settle, {seed: 132}]
+  a config encrypts Secrets while no keyring exists, and is gone before one does:
+    setup: {reloads: true, resources: [secrets, configmaps, widgets.example.com], previous_keys: 0, encrypted: true}
+    steps:
+    - [edit, {path: resources, value: ['*.example.com']}]
+    - [release, {delete_keyring: true}]
+    - [settle, {seed: 219}]
+    - [restore, {ago: 1000, ring: old, configs: old, workload: kept, applied: true}]
+    - [wait_for, {phase: Migrating, seed: 631}]
+    - [restore, {ago: 6, ring: old, configs: old, workload: old, applied: false}]
+    - [settle, {seed: 769}]
 undone:
   unready_pods_are_asked_in_any_phase:
     breaks: repaired
