@@ -151,10 +151,10 @@ class Census:
     def stranded(self) -> list[Stray]:
         return list(filter(self.check.would_strand, self.counts))
 
-    @property
-    def blockers(self) -> list[Blocker]:
+    def blockers(self, *, needed: bool = False) -> list[Blocker]:
+        """It is `needed` where nothing else can show what a resource that is no longer served has left."""
         if self.failure:
-            return [self.failure] if self.check.required else []
+            return [self.failure] if needed or self.check.required else []
         return [self._blocker(stray) for stray in self.stranded[:_SHOWN]]
 
     def record(self, now: datetime, *, erases_at_once: bool = False) -> EtcdRecord:

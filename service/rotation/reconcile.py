@@ -251,7 +251,7 @@ def _with_sweep(seen: Judgement, ring: Keyring, background: Background) -> Backg
         delay=max(0, drain - round(facts.now.clock - begun.began)),
         marking=None if seen.no_canary else begun.marking(ring, patterns, replicas, seen.evidence),
         check=check and check.under(seen.verdict.key_ids),
-        required={} if check else coverage.required(ring, mark),  # a census sees what is really there
+        required=coverage.required(ring, mark),
     )
     access = sweep.access_of(facts.access, ring, check)
     return background.sweeping(begun.running(replicas, access, start.marking), start)

@@ -814,6 +814,13 @@ mended:
     - [wait_for, {phase: Migrating, seed: 631}]
     - [restore, {ago: 6, ring: old, configs: old, workload: old, applied: false}]
     - [settle, {seed: 769}]
+  a group is switched off while the datastore is another guest's:
+    setup: {resources: [secrets, cronjobs.batch]}
+    steps:
+    - [edit, {path: datastore.endpoints, value: ['http://etcd.two:2379']}]
+    - [edit, {path: key.plaintext, value: {}}]
+    - [switch_batch_group, {'on': false}]
+    - [settle, {seed: 440}]
 undone:
   unready_pods_are_asked_in_any_phase:
     breaks: repaired
