@@ -101,6 +101,10 @@ class Findings:
         ]
 
     @property
+    def all_known(self) -> bool:
+        return all(self.run_by([server]) for server in self.servers)
+
+    @property
     def working(self) -> list[Server]:
         return [server for server in self.servers if server.working]
 
@@ -126,8 +130,9 @@ class Findings:
     def all_read(self, key: str, patterns: Collection[str]) -> bool:
         """Whether every server is known to have it for each of them, and so would one that started now."""
         configs = [*self.run_by(self.servers), *(found for found in self.configs if found.in_use)]
-        known = all(self.run_by([server]) for server in self.servers)
-        return known and all(key in found.keys_of(pattern) for found in configs for pattern in patterns)
+        return self.all_known and all(
+            key in found.keys_of(pattern) for found in configs for pattern in patterns
+        )
 
     def _may_read(self, server: Server, pattern: str, key: str) -> bool:
         return all(key in found.keys_of(pattern) for found in self.run_by([server]))

@@ -111,7 +111,7 @@ def _pool(step: Step, needed: Keyring) -> Step:
     """One list of keys holds any KMS name, but gives some resources another write key."""
     seen, ring = step.seen, step.ring
     writer = ring.keys[leading(ring.resources).write]
-    token = f"Pool-{canary.digest(writer.id, ring.swept_at)[:8]}"
+    token = f"Pool-{canary.digest(writer.id, ring.swept_at, *sorted(ring.doubts))[:8]}"
     unseen = ring.doubts or (seen.evidence.departures.may_serve and not seen.verdict.open)
     if token in step.intent.approvals or (step.found.all_read(writer.id, needed.resources) and not unseen):
         return step.unless_refused(lambda step: step.with_ring(wildcards.pooled(needed, step.now)))
@@ -119,6 +119,8 @@ def _pool(step: Step, needed: Keyring) -> Step:
         "A wildcard and another resource both need one retired KMS key, so every resource has to write with "
         f"{writer.ref}. An apiserver may fail to read those writes until it has that config; approve to go on"
     )
+    if ring.doubts:  # which cannot be settled while the guest cannot be read
+        message += ", but only once no other apiserver uses this etcd, as its owner is in doubt"
     return step.blocked_by(Blocker(Reason.CONFIG_NOT_EXPRESSIBLE, message, token))
 
 

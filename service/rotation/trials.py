@@ -149,8 +149,7 @@ def may_be_taken_back(step: Step) -> tuple[str, ...]:
     """The plugins that a delivery adds. Settings on trial go by the trial's name."""
     ring, trial, found = step.ring, step.ring.trial, step.found
     # A restored keyring may have adopted a plugin from a config that no pod would load.
-    all_known = found.servers and all(found.run_by([server]) for server in found.servers)
-    configs = found.run_by(found.servers) if all_known else [each for each in found.configs if each.in_use]
+    configs = (found.all_known and found.run_by(found.servers)) or [c for c in found.configs if c.in_use]
     loaded = {id_ for each in configs for pattern in each.providers for id_ in each.keys_of(pattern)}
     loaded -= plugins.moved_targets(step.before, ring)
     new = {id_ for id_ in plugins.configured(ring) if id_ in ring.adding or id_ not in loaded}
