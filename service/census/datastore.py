@@ -22,6 +22,7 @@ from service.keys.key import PLAINTEXT, KeyRef
 from service.keys.keyring import EtcdRecord, Keyring
 from service.keys.wish import Wish
 
+UNTOLD = "what --etcd-servers-overrides names"  # where only the running container knows
 _SHOWN, _COUNTED, _PATH_LENGTH = 10, 1000, 300
 _BEYOND_ERASURE = (
     "Earlier values remain in each member's WAL, until some 320 MB more have been written or the member is "
@@ -38,6 +39,9 @@ class Datastore:
     source: str  # a digest of the endpoints and the prefix
     erase: bool = False
     elsewhere: tuple[str, ...] = ()  # resources that the apiserver keeps in another etcd
+
+    def holds(self, resource: str) -> bool:
+        return {resource, UNTOLD}.isdisjoint(self.elsewhere)
 
     @property
     def digest(self) -> bytes:

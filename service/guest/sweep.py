@@ -74,7 +74,7 @@ class Sweep:
         self._waiting = plan.delay > 0
         self._failed: dict[tuple[Resource, ObjectKey], Unwritten] = {}
         self._gaps: dict[str, Blocker] = {}  # what the last pass could not even list
-        self._unserved: dict[str, Blocker] = {}  # of those that are required, in the last pass
+        self._left_to_census: set[str] = set()  # required but not served: etcd shows what they have left
         self._keyless: set[str] = set()  # those of the gaps that a missing key caused
         self._overflowed = False
         self._marker = Marker(plan.marking)
@@ -116,7 +116,7 @@ class Sweep:
         if len(failed) > _SHOWN_FAILURES:
             more = f"{'Over ' * self._overflowed}{len(failed) - _SHOWN_FAILURES}"
             blockers.append(Blocker(Reason.SWEEP_BLOCKED, f"{more} more objects cannot be rewritten"))
-        in_etcd = self._census.blockers(needed=bool(self._unserved)) if self._census else []
+        in_etcd = self._census.blockers(needed=bool(self._left_to_census)) if self._census else []
         gaps = (self._headway.judged(gap, self._position) for gap in self._gaps.values())
         room = [self._pace.blocker] if self._pace and self._pace.blocker else []
         shown = [*room, *islice(gaps, _SHOWN_FAILURES), *blockers, *in_etcd]
@@ -218,13 +218,14 @@ class Sweep:
             message = f"CRD {name} serves no version, so its stored objects cannot be rewritten"
             gaps[name] = Blocker(Reason.SWEEP_BLOCKED, message)
         served = set(map(str, found.resources if found else ()))
-        self._unserved = {name: blocker for name, blocker in self.plan.required.items() if name not in served}
-        gaps |= {} if self.plan.check else self._unserved  # a census sees what is really there
+        unserved, check = self.plan.required.keys() - served, self.plan.check
+        self._left_to_census = {name for name in unserved if check and check.datastore.holds(name)}
+        gaps |= {name: self.plan.required[name] for name in sorted(unserved - self._left_to_census)}
         if found:
             self._mutators = await admission.mutators(server) or ()
             self._mutable = [each for each in found.resources if any(m.sees(each) for m in self._mutators)]
         async with self._marker.keeping(server) as begun:
-            if gaps or self._unserved:
+            if gaps or self._left_to_census:
                 self._marker.freeze()
             for resource in sorted(found.resources if found and not begun.done else (), key=str):
                 if str(resource) >= begun.resource:

@@ -7,9 +7,10 @@ import pytest
 from service.etcd.values import Refused
 from tests.oracle.configs import Provider
 from tests.walks.scenario import DATASTORE, GENERATED, IDLE, MIGRATING, RETIRING, by_hand, kms, own, provider
+from tests.walks.steps import people
 from tests.walks.world import wire
 from tests.walks.world.etcd import sealed
-from tests.walks.world.management import secret
+from tests.walks.world.management import as_manifest, secret
 
 ERASING = DATASTORE | {"erase": True}
 RESOURCES = ["secrets", "*.example.com"]
@@ -203,3 +204,30 @@ def test_credentials_that_were_refused_are_tried_again_once_they_change_and_only
     it.until(lambda: "checkedTime" in it.status["datastore"], ticks=10)
     log_in(b"renewed")
     assert (notes(it.await_a_check()), tried) == ([], ["wrong", "right"])
+
+
+@pytest.mark.parametrize(
+    ("endpoints", "flags", "reason"),
+    [
+        (["http://nowhere:2379"], [], "DatastoreUnreadable"),
+        (
+            DATASTORE["endpoints"],
+            ["--etcd-servers-overrides=batch/cronjobs#http://other:2379"],
+            "SweepBlocked",
+        ),
+        (DATASTORE["endpoints"], ["--etcd-servers-overrides=$(FROM_A_SECRET)"], "SweepBlocked"),
+    ],
+    ids=["the census fails", "the group is in another etcd", "it may be"],
+)
+def test_only_a_census_that_saw_its_objects_stands_in_for_a_group_that_is_off(
+    start, endpoints, flags, reason
+):
+    it = start(own("old"), resources=["secrets", "cronjobs.batch"])
+    workload = as_manifest(it.plane.workload)
+    container = workload["spec"]["template"]["spec"]["containers"][0]
+    container["command"] += flags
+    container["envFrom"] = [{"secretRef": {"name": "settings", "optional": True}}]
+    it.plane.apply_workload(workload)
+    people.switch_batch_group(it.world, it.plane, on=False)
+    it.edit(own("new"), datastore={"endpoints": endpoints}).settle()
+    assert (it.reasons, it.ready) == ([reason], False)

@@ -101,3 +101,12 @@ def test_where_a_pod_cannot_read_it_no_write_key_changes_without_an_approval(sta
     it.guest.oracle.excuse(it.world.time, configs=[pod.process.config for pod in it.plane.pods])
     it.approve().until(lambda: it.stored("configmaps") == {"b"})
     assert it.stored() == {"b"}
+
+
+def test_an_approval_to_pool_does_not_cover_a_doubt_of_ownership_that_came_later(start):
+    it = restored_from_before_narrowing(start, kms("b"), replicas=2).settle()
+    before = it.tokens
+    it.plane.create_namespace()
+    it.settle().approve(*before).settle()
+    assert it.says("ConfigNotExpressible", "owner is in doubt")
+    assert it.configured("configmaps")[0] == "plaintext"

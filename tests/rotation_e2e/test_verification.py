@@ -65,6 +65,19 @@ async def test_a_key_that_restored_data_needs_is_put_back_and_dropped_again(make
 
 
 @pytest.mark.long
+async def test_a_secret_that_cannot_be_read_is_reported_though_the_policy_leaves_secrets_out(
+    make_plane, start_controller
+):
+    plane = await make_plane()
+    await start_controller(args=canary.OFTEN)
+    await plane.apply(resources=["configmaps"])
+    await canary.verified(plane.policy, "True")
+    lost = {f"{plane.guest.etcd_prefix}/secrets/default/old": b"k8s:enc:aescbc:v1:long-gone:" + bytes(48)}
+    await plane.guest.restore(await plane.guest.snapshot() | lost)
+    await canary.verified(plane.policy, "False", "UnreadableData", "import")
+
+
+@pytest.mark.long
 async def test_data_under_a_key_that_nobody_holds_is_reported_with_the_remedy(make_plane, start_controller):
     plane, controller, _, status = await rotated(make_plane, start_controller)
     good = await plane.guest.snapshot()

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from service.api.blockers import Blocked, Reason
 from service.api.meta import Json, Secret
 from service.api.policy import Datastore
+from service.census.datastore import UNTOLD
 from service.etcd.values import Access
 from service.kube.resources import SECRETS
 from service.reconcilers.encryption.reader import Reader
@@ -92,7 +93,5 @@ def stored_elsewhere(container: Json) -> tuple[str, ...]:
     names = set()
     for name in (each.partition("#")[0] for text in lists for each in text.split(",")):
         group, _, resource = name.partition("/")
-        names.add(
-            f"what {_OVERRIDES_FLAG} names" if podspec.UNKNOWN in name else f"{resource}.{group}".rstrip(".")
-        )
+        names.add(UNTOLD if podspec.UNKNOWN in name else f"{resource}.{group}".rstrip("."))
     return tuple(sorted(filter(None, names)))
