@@ -7,10 +7,10 @@ from datetime import datetime
 from msgspec.structs import replace
 
 from service.api.blockers import Blocked
-from service.keys import canary, collisions, config, patterns
+from service.keys import canary, collisions, config, patterns, wildcards
 from service.keys.key import PLAINTEXT, Key
 from service.keys.keyring import Entry, Imported, Keyring, Owner, Phase, Providers
-from service.keys.revision import SOME_SERIAL, Renderer, for_rollout, with_escrow
+from service.keys.revision import SOME_SERIAL, FoundConfig, Renderer, for_rollout, with_escrow
 
 _SERIALS_TRIED = 6  # on either side of the keyring's; a rotation takes three
 
@@ -48,7 +48,8 @@ def restore(
         ring = replace(ring, resources=unread).interrupted(now)
         with suppress(Blocked):
             return _joined(ring, backup, now, with_revoked, foreign)
-    # So do the backup's write keys: to read with them is all that the data needs.
+    # So do the backup's write keys: to read with them is all that the data needs. If even that does not fit,
+    # they wait for a read to fail.
     return _joined(ring, backup, now, with_revoked, foreign, may_lead=False)
 
 
@@ -74,7 +75,12 @@ def _joined(
     if not whole and merged == base:
         return base
     collisions.refuse_new_aescbc_namesakes(base, merged)
-    for_rollout(merged)
+    try:
+        for_rollout(merged)
+    except Blocked:
+        if may_lead:
+            raise
+        for_rollout(merged := wildcards.as_running(merged, [FoundConfig("", base.providers())]))
     if whole and ring:
         merged = replace(
             merged,

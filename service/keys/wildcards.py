@@ -81,8 +81,9 @@ def _shared_out(before: Keyring, after: Keyring) -> Keyring:
             return True
         return pattern == owners[id_] if owners.get(id_) in readers else pattern not in wildcards
 
-    resources = {
-        pattern: replace(entry, read=tuple(id_ for id_ in entry.read if may_have(pattern, id_)))
-        for pattern, entry in after.resources.items()
-    }
+    resources = {}
+    for pattern, entry in after.resources.items():
+        read = tuple(id_ for id_ in entry.read if may_have(pattern, id_))
+        leaving = tuple(id_ for id_ in before.entry(pattern).leaving if id_ not in read)
+        resources[pattern] = replace(entry, read=read, leaving=leaving)
     return replace(after, resources=resources)

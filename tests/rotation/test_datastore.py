@@ -215,7 +215,7 @@ def test_credentials_that_were_refused_are_tried_again_once_they_change_and_only
             ["--etcd-servers-overrides=batch/cronjobs#http://other:2379"],
             "SweepBlocked",
         ),
-        (DATASTORE["endpoints"], ["--etcd-servers-overrides=$(FROM_A_SECRET)"], "SweepBlocked"),
+        (DATASTORE["endpoints"], ["--etcd-servers-overrides=$(HOST_IP)"], "SweepBlocked"),
     ],
     ids=["the census fails", "the group is in another etcd", "it may be"],
 )
@@ -226,7 +226,7 @@ def test_only_a_census_that_saw_its_objects_stands_in_for_a_group_that_is_off(
     workload = as_manifest(it.plane.workload)
     container = workload["spec"]["template"]["spec"]["containers"][0]
     container["command"] += flags
-    container["envFrom"] = [{"secretRef": {"name": "settings", "optional": True}}]
+    container["env"] = [{"name": "HOST_IP", "valueFrom": {"fieldRef": {"fieldPath": "status.hostIP"}}}]
     it.plane.apply_workload(workload)
     people.switch_batch_group(it.world, it.plane, on=False)
     it.edit(own("new"), datastore={"endpoints": endpoints}).settle()

@@ -821,6 +821,19 @@ mended:
     - [edit, {path: key.plaintext, value: {}}]
     - [switch_batch_group, {'on': false}]
     - [settle, {seed: 440}]
+  an export gives a wildcard the KMS name that the restored keyring reads Secrets with:
+    setup: {previous_keys: 0}
+    steps:
+    - [edit, {path: key.kms, value: {name: kms-c, endpoint: 'unix:///c.sock'}}]
+    - [wait_for, {phase: WritePromote, seed: 787}]
+    - [edit, {path: key.generated, value: {}}]
+    - [edit, {path: resources, value: ['*.batch']}]
+    - [wait_for, {phase: WritePromote, seed: 214}]
+    - [wait_for, {phase: ReadOnlyDeploy, seed: 709}]
+    - [move_to_a_kms, {name: c}]
+    - [wait_for, {phase: Retiring, seed: 312}]
+    - [restore, {ago: 6, ring: old, configs: old, workload: old, applied: false}]
+    - [settle, {seed: 618}]
 undone:
   unready_pods_are_asked_in_any_phase:
     breaks: repaired
