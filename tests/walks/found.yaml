@@ -834,6 +834,14 @@ mended:
     - [wait_for, {phase: Retiring, seed: 312}]
     - [restore, {ago: 6, ring: old, configs: old, workload: old, applied: false}]
     - [settle, {seed: 618}]
+  a group is off from before a release until after the next policy:
+    setup: {resources: ['*.*'], previous_keys: 0}
+    steps:
+    - [switch_batch_group, {'on': false}]
+    - [release, {delete_keyring: true}]
+    - [run_on, {seed: 566}]
+    - [create_policy, {}]
+    - [run_on, {seed: 95}]
 undone:
   unready_pods_are_asked_in_any_phase:
     breaks: repaired

@@ -91,6 +91,8 @@ def delete_policy(world, plane):
 
 @step(0.5)
 def create_policy(world, plane):
+    if not (plane.policy or plane.keyring):  # as after a release, which leaves no record of the guest
+        blame.note_what_is_switched_off(plane)
     plane.apply_policy(plane.spec)
 
 
