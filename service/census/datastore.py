@@ -72,8 +72,9 @@ class Check:
     datastore: Datastore
     writers: Mapping[str, KeyRef]  # by pattern
     classifier: stored.Classifier
-    leaving: Mapping[str, frozenset[KeyRef]]  # by pattern
+    absent: Mapping[str, frozenset[KeyRef]]  # by pattern, the keys of ours that its config is not to have
     gone: frozenset[KeyRef]  # from the whole config, or from the keyring
+    required: bool  # something rests on it. If not, an etcd that cannot be read holds nothing up
     key_ids: Mapping[str, str] = field(default_factory=dict)  # as in the keyring
 
     @classmethod
@@ -85,12 +86,22 @@ class Check:
         staying = {id_ for entry in after.resources.values() for id_ in entry.configured} | {PLAINTEXT.id}
         leaving = {id_ for entry in after.resources.values() for id_ in entry.leaving}
         leaving |= {key.id for key in revocation.held(ring)}
+        revoked = {_named(each.ref) for each in ring.revoked}
+        # A restore may have brought back values under a key that left long ago.
+        ours = frozenset({*refs.values(), *revoked} - {refs[PLAINTEXT.id]})
+        absent = {
+            pattern: (ours - {refs[id_] for id_ in entry.configured}).union(
+                refs[id_] for id_ in entry.leaving
+            )
+            for pattern, entry in after.resources.items()
+        }
         return cls(
             datastore,
             {pattern: refs[entry.write] for pattern, entry in ring.resources.items()},
             stored.Classifier(datastore.prefix, stored.known_keys(ring), tuple(ring.resources)),
-            {p: frozenset(refs[id_] for id_ in entry.leaving) for p, entry in after.resources.items()},
-            frozenset(refs[id_] for id_ in leaving - staying),
+            absent,
+            frozenset(refs[id_] for id_ in leaving - staying) | revoked.difference(refs.values()),
+            datastore.erase or bool(leaving - staying) or any(e.leaving for e in after.resources.values()),
         )
 
     def under(self, key_ids: Mapping[str, str]) -> "Check":
@@ -98,14 +109,9 @@ class Check:
         return dataclasses.replace(self, key_ids=dict(key_ids))
 
     @property
-    def required(self) -> bool:
-        """Whether anything rests on it. If not, an etcd that cannot be read holds nothing up."""
-        return bool(self.gone or any(self.leaving.values()) or self.datastore.erase)
-
-    @property
     def digest(self) -> bytes:
-        leaving = sorted((pattern, sorted(map(str, keys))) for pattern, keys in self.leaving.items())
-        parts = (self.datastore.digest, self.writers, leaving, sorted(map(str, self.gone)))
+        absent = sorted((pattern, sorted(map(str, keys))) for pattern, keys in self.absent.items())
+        parts = (self.datastore.digest, self.writers, absent, sorted(map(str, self.gone)), self.required)
         return hashlib.sha256(repr(parts).encode()).digest()
 
     def stray(self, path: bytes, value: bytes) -> Stray | None:
@@ -124,8 +130,8 @@ class Check:
 
     def would_strand(self, stray: Stray) -> bool:
         """The end of a sweep tells the KMS's owner that earlier versions of the key may go."""
-        leaving: frozenset[KeyRef] = patterns.lookup(self.leaving, stray.resource, frozenset())
-        return stray.other_key_id or stray.key in self.gone or stray.key in leaving
+        absent: frozenset[KeyRef] = patterns.lookup(self.absent, stray.resource, frozenset())
+        return stray.other_key_id or stray.key in self.gone or stray.key in absent
 
 
 def _named(key: KeyRef) -> KeyRef:

@@ -151,8 +151,8 @@ def repair_of_escrow(seen: Judgement) -> Seal | None:
 
 
 def _needs_only_its_config(seen: Judgement, ring: Keyring) -> bool:
-    """Where the pods are not asked what they can read, only a sweep shows that."""
-    if not (seen.facts.request.attest or revocation.forgettable(ring)):
+    """Unless both the pods and the mark can tell of a restore, only a sweep shows that."""
+    if not (seen.can_try or revocation.forgettable(ring)):
         return seen.verdict.open and bool(seen.background.whole(None))
     owed = ring.sweep_owed or ring.imported or seen.has_strays(ring)
     return seen.at_rest and seen.verdict.open and seen.reads_all and not owed

@@ -842,6 +842,28 @@ mended:
     - [run_on, {seed: 566}]
     - [create_policy, {}]
     - [run_on, {seed: 95}]
+  etcd is restored under a revoked key while its group is off:
+    setup: {datastore: true, escrow: true}
+    steps:
+    - [edit, {path: resources, value: [cronjobs.batch]}]
+    - [run_on, {seed: 398}]
+    - [revoke, {key: $active}]
+    - [settle, {seed: 647}]
+    - [switch_batch_group, {'on': false}]
+    - [restore_etcd, {ago: 6}]
+    - [run_on, {seed: 231}]
+    - [settle, {seed: 1}]
+  with no canary, etcd is restored under a retired key while its group is off:
+    setup: {datastore: true, escrow: true, previous_keys: 0, resources: [cronjobs.batch], disabled: canary}
+    steps:
+    - [rotate, {trigger: 1}]
+    - [settle, {seed: 1}]
+    - [switch_batch_group, {'on': false}]
+    - [restore_etcd, {ago: 6}]
+    - [run_on, {seed: 1}]
+    - [rotate, {trigger: 2}]
+    - [run_on, {seed: 1}]
+    - [settle, {seed: 1}]
 undone:
   unready_pods_are_asked_in_any_phase:
     breaks: repaired
