@@ -88,11 +88,9 @@ class Check:
         leaving |= {key.id for key in revocation.held(ring)}
         revoked = {_named(each.ref) for each in ring.revoked}
         # A restore may have brought back values under a key that left long ago.
-        ours = frozenset({*refs.values(), *revoked} - {refs[PLAINTEXT.id]})
+        ours = frozenset({*refs.values(), *revoked})
         absent = {
-            pattern: (ours - {refs[id_] for id_ in entry.configured}).union(
-                refs[id_] for id_ in entry.leaving
-            )
+            pattern: (ours - {refs[id_] for id_ in entry.configured}) | {refs[id_] for id_ in entry.leaving}
             for pattern, entry in after.resources.items()
         }
         return cls(
@@ -189,7 +187,7 @@ class Census:
         )
 
     def _blocker(self, stray: Stray) -> Blocker:
-        so = "keep that version of the key in the KMS" if stray.other_key_id else "the key stays"
+        so = "keep that version of the key in the KMS" if stray.other_key_id else "the sweep cannot end"
         remedy = "Have an apiserver serve them, or delete them from etcd"
         return Blocker(Reason.KEY_STILL_IN_USE, f"{self._about(stray)}, so {so}. {remedy}")
 

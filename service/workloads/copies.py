@@ -40,8 +40,7 @@ def leaving(ring: Keyring) -> list[bytes]:
 
 def may_have_returned(ring: Keyring) -> bool:
     """Whether it has forgotten a key that a restore could bring back."""
-    forgotten = (each for each in ring.revoked if each.id not in ring.keys)
-    return ring.phase is Phase.IDLE and any(each.ref.provider != "kms" for each in forgotten)
+    return any(each.ref.provider != "kms" for each in ring.revoked if each.id not in ring.keys)
 
 
 def with_forgotten_keys(ring: Keyring, files: Iterable[bytes]) -> Iterator[FoundConfig]:

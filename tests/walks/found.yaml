@@ -864,6 +864,33 @@ mended:
     - [rotate, {trigger: 2}]
     - [run_on, {seed: 1}]
     - [settle, {seed: 1}]
+  a revoked key comes back in an annotation, and one rotation follows another:
+    setup: {previous_keys: 0}
+    steps:
+    - [switch_delivery, {}]
+    - [run_on, {seed: 740}]
+    - [revoke, {key: $active}]
+    - [settle, {seed: 490}]
+    - [restore, {ago: 3, ring: kept, configs: old, workload: kept, applied: true}]
+    - [settle, {seed: 914}]
+    - [rotate, {trigger: 68}]
+    - [wait_for, {phase: Idle, seed: 657}]
+    - [rotate, {trigger: 91}]
+    - [wait, {ticks: 3, haste: 2, seed: 931}]
+    - [restore, {ago: 9, ring: lost, configs: old, workload: kept, applied: false}]
+    - [rotate, {trigger: 25}]
+    - [settle, {seed: 418}]
+  etcd is restored to plaintext while its group is off:
+    setup: {previous_keys: 0, datastore: true}
+    steps:
+    - [edit, {path: key.kms, value: {name: kms-c, endpoint: 'unix:///a2.sock', timeout: 5s}}]
+    - [edit, {path: resources, value: [cronjobs.batch]}]
+    - [settle, {seed: 885}]
+    - [revoke, {key: $active}]
+    - [switch_batch_group, {'on': false}]
+    - [restore_etcd, {ago: 1000}]
+    - [run_on, {seed: 393}]
+    - [wait_for, {phase: WritePromote, seed: 247}]
 undone:
   unready_pods_are_asked_in_any_phase:
     breaks: repaired
