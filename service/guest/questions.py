@@ -62,7 +62,8 @@ async def ask(guest: Guest, asked: AskPods) -> Answers:
 async def _ask(server: Client, pods: dict[str, Client], asked: AskPods) -> Answers:
     attestations: dict[str, Attestation | str] = dict.fromkeys(pods, "")
     # A pod that is not ready holds a review up, and one that cannot read may not live for long.
-    reviews = asked.canary and (not asked.pods or any(pod.ready for pod in asked.pods))
+    ready = {pod.name for pod in asked.pods if pod.ready}
+    reviews = asked.canary and (ready or not asked.pods)
     answers = Answers(attestations, rights_missing=await canary.missing_rights(server) if reviews else ())
     if answers.rights_missing:
         asked = replace(asked, mark=False, serial=False, write=False)
@@ -81,7 +82,7 @@ async def _ask(server: Client, pods: dict[str, Client], asked: AskPods) -> Answe
         if pods[name] is server and asked.thorough:  # a second connection costs more than all the requests
             with anyio.move_on_after(_SHARING_SECONDS):
                 await server_is_free.wait()
-        attestations[name] = await attest(pods[name], asked, turn)
+        attestations[name] = await attest(pods[name], asked, turn, is_ready=name in ready)
 
     async with anyio.create_task_group() as tasks:
         for name in pods:
@@ -106,7 +107,7 @@ async def _ask(server: Client, pods: dict[str, Client], asked: AskPods) -> Answe
 
 
 async def attest(
-    pod: Client, asked: AskPods | None = None, turn: anyio.Lock | None = None
+    pod: Client, asked: AskPods | None = None, turn: anyio.Lock | None = None, *, is_ready: bool = True
 ) -> Attestation | str:
     """What the pod has loaded, or why that is not known."""
     asked, turn = asked or AskPods((), gate=False, thorough=False), turn or anyio.Lock()
@@ -125,7 +126,8 @@ async def attest(
             if not answer.config_hash:
                 answer = replace(answer, version=await _version(pod, TIMEOUT))
             if asked.serial and answer.too_old:
-                answer = replace(answer, serial=await _serial(pod, turn, may_fail=bool(answer.failed_reads)))
+                may_fail = bool(answer.failed_reads) or (asked.thorough and not is_ready)
+                answer = replace(answer, serial=await _serial(pod, turn, may_fail=may_fail))
             # After the key_id was read: the check that reports one fails unless the pod could take it up.
             return replace(answer, unhealthy=await _kms_failures(pod) if asked.kms_health else {})
         except (KubeError, attestation.UnreadableMetrics) as error:
@@ -141,7 +143,7 @@ async def etcd_size(server: Client) -> int:
 
 
 async def _serial(pod: Client, turn: anyio.Lock, *, may_fail: bool) -> str:
-    """A pod that cannot read its CRDs cannot write one, and its counts are needed all the more."""
+    """A pod that cannot read what is stored may be unable to write one, and has to be asked all the more."""
     with suppress(*[KubeError] * may_fail), anyio.move_on_after(TIMEOUT if may_fail else None):
         before = await _metrics(pod, attestation.is_serial)
         async with turn:

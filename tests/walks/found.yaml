@@ -891,6 +891,16 @@ mended:
     - [restore_etcd, {ago: 1000}]
     - [run_on, {seed: 393}]
     - [wait_for, {phase: WritePromote, seed: 247}]
+  before 1.34, a reloading pod cannot read its CRDs, which its config leaves out:
+    setup: {resources: ['*.*'], previous_keys: 0, minor: 33, encrypted: true}
+    steps:
+    - [switch_delivery, {}]
+    - [edit, {path: key.kms, value: {name: kms-b, endpoint: 'unix:///a.sock'}}]
+    - [run_on, {seed: 959}]
+    - [edit, {path: resources, value: [secrets]}]
+    - [run_on, {seed: 127}]
+    - [restore_etcd, {ago: 6}]
+    - [settle, {seed: 282}]
 undone:
   unready_pods_are_asked_in_any_phase:
     breaks: repaired
