@@ -176,7 +176,10 @@ def _as_sealed(key):
 
 
 def _is_required(seen):
-    return (seen.policy or {}).get("spec", {}).get("escrow", {}).get("mode") == "Required"
+    """An edit in mid-reconcile comes too late for what that reconcile does."""
+    spec, status, metadata = ((seen.policy or {}).get(part, {}) for part in ("spec", "status", "metadata"))
+    is_late = status.get("observedGeneration", metadata.get("generation")) != metadata.get("generation")
+    return spec.get("escrow", {}).get("mode") == "Required" and not is_late
 
 
 def _revoked(seen):

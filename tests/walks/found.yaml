@@ -901,6 +901,11 @@ mended:
     - [run_on, {seed: 127}]
     - [restore_etcd, {ago: 6}]
     - [settle, {seed: 282}]
+  escrow becomes Required in the very reconcile that gives birth:
+    setup: {reloads: true, managed: false, newborn: true, escrow: true}
+    steps:
+    - [interrupt, {after: 7, by: [edit, {path: escrow.mode, value: Required}], haste: 2}]
+    - [wait_for, {phase: Migrating, seed: 130}]
 undone:
   unready_pods_are_asked_in_any_phase:
     breaks: repaired
