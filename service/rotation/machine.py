@@ -145,8 +145,11 @@ def _start_rotation(step: Step, wish: Key | Generated) -> Step:
         targets.refuse_namesake(ring, key)
         new = (p for p in changes if ring.resources.get(p, Entry()).write == PLAINTEXT.id != key.id)
         coverage.refuse_misspelt(new)
+        begun = _deploy_read_only(step, key, changes)  # first, so that no wait hides a refusal
         waiting = waiting_to_begin(step, Work.ROTATION, Phase.READ_ONLY_DEPLOY)
-        return waiting or _deploy_read_only(step, key, changes)
+        if not (waiting or key.id == PLAINTEXT.id or intent.fixed_layout):
+            targets.refuse_to_decrypt_by_mistake(begun.ring, seen.unserved)
+        return waiting or begun
     if _has_new_version(step):
         return waiting_to_begin(step, Work.SWEEP) or _rotate_in_place(step, key)
     if due:
@@ -204,8 +207,6 @@ def _deploy_read_only(step: Step, key: Key, changes: dict[str, Key]) -> Step:
     if seen.can_try and canary.needs_trial(step.ring):
         step = step.with_ring(canary.with_trial(step.ring))
     seen.delivery.render(step.ring.promoted())  # a rotation that could not go on is refused before it begins
-    if key.id != PLAINTEXT.id and not intent.fixed_layout:
-        targets.refuse_to_decrypt_by_mistake(step.ring, seen.unserved)
     return step
 
 

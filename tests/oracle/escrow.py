@@ -178,7 +178,7 @@ def _as_sealed(key):
 def _is_required(seen):
     """An edit in mid-reconcile comes too late for what that reconcile does."""
     spec, status, metadata = ((seen.policy or {}).get(part, {}) for part in ("spec", "status", "metadata"))
-    is_late = status.get("observedGeneration", metadata.get("generation")) != metadata.get("generation")
+    is_late = metadata.get("generation", 1) != status.get("observedGeneration", 1)
     return spec.get("escrow", {}).get("mode") == "Required" and not is_late
 
 

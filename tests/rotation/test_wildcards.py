@@ -110,3 +110,9 @@ def test_an_approval_to_pool_does_not_cover_a_doubt_of_ownership_that_came_later
     it.settle().approve(*before).settle()
     assert it.says("ConfigNotExpressible", "owner is in doubt")
     assert it.configured("configmaps")[0] == "plaintext"
+
+
+def test_a_rotation_that_no_config_can_hold_is_refused_without_waiting_for_its_window(start):
+    it = start(kms("a"), resources=["*.*"])
+    it.edit(resources=["cronjobs.batch"], rotation={"window": {"schedule": "0 12 * * *", "duration": "1h"}})
+    assert it.settle().reasons == ["ConfigNotExpressible"]

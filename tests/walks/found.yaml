@@ -906,6 +906,16 @@ mended:
     steps:
     - [interrupt, {after: 7, by: [edit, {path: escrow.mode, value: Required}], haste: 2}]
     - [wait_for, {phase: Migrating, seed: 130}]
+  a KMS name is given to another key and revoked, and etcd is restored under the first:
+    setup: {former_key: kms, previous_keys: 0, escrow: true}
+    steps:
+    - [recover_from_a_snapshot, {ago: 3}]
+    - [settle, {seed: 488}]
+    - [edit, {path: key.kms, value: {name: kms-c, endpoint: 'unix:///a2.sock'}}]
+    - [settle, {seed: 351}]
+    - [restore_etcd, {ago: 1000}]
+    - [revoke, {key: $active}]
+    - [settle, {seed: 455}]
 undone:
   unready_pods_are_asked_in_any_phase:
     breaks: repaired

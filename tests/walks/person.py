@@ -7,6 +7,7 @@ from tests.oracle import claims, configs, values
 from tests.oracle.hypershift import is_hosted
 from tests.walks.steps import backups, blame, people
 from tests.walks.world import manifests
+from tests.walks.world.etcd import seed_of
 from tests.walks.world.kms import Plugin
 from tests.walks.world.management import HOSTED, JOBS, POLICIES
 from tests.walks.world.manifests import POLICY
@@ -283,13 +284,18 @@ def _bring_keys_back(world, plane, blocker):
             continue
         name, is_kms = values.key_name(value.data), values.key_id(value.data) is not None
         no_keep_keys = is_kms and (is_hosted(plane.policy) or name.partition("~")[0] in _revoked(plane))
-        if no_keep_keys or not _holds(plane, plane.keyring, value):
+        socket = is_kms and _other_socket(plane, servers, value)
+        if socket and no_keep_keys:  # no spec can lead that name back, so its plugin has to reach both keys
+            for key in configs.providers(servers[0].config, value.resource):
+                if key.name == name and key.endpoint in world.kms.plugins:
+                    world.kms.plugins[key.endpoint].also_decrypts.add(seed_of(value.data).version[0])
+        elif no_keep_keys or not _holds(plane, plane.keyring, value):
             exports = [each.keyring for each in plane.backups if _holds(plane, each.keyring, value)]
             of_its_time = [each for each in exports if _holds(plane, each, value, configured=True)]
             for export in {*(of_its_time or exports)[-1:]} - imported:
                 imported.add(export)
                 backups.run_import(world, plane, export, with_revoked=True)
-        elif is_kms and (socket := _other_socket(plane, servers, value)):
+        elif socket:
             _set(plane, key={"kms": {"name": name, "endpoint": socket}})
         elif is_kms:
             revoked = [each for each in plane.spec.get("revokedKeys", ()) if each != name]
