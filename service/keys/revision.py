@@ -55,6 +55,7 @@ class FoundConfig:
     providers: Providers
     in_use: bool = True  # by a pod or the template; otherwise it is only about to be replaced or deleted
     serial: int = 0  # of the keyring that it was rendered from; 0 if we did not write it
+    header: int = 0  # the serial that it states, also once a release has made it the user's
 
     @classmethod
     def parse(
@@ -71,7 +72,7 @@ class FoundConfig:
                 Reason.CONFIG_UNREADABLE, f"The config in {where} cannot be read: {error}"
             ) from None
         providers = {pattern: tuple(map(with_plugin, keys)) for pattern, keys in providers.items()}
-        return cls(config.digest(data), providers, in_use, serial)
+        return cls(config.digest(data), providers, in_use, serial, serial_in(data))
 
     def keys_of(self, pattern: str) -> list[str]:
         plaintext: tuple[Key, ...] = (PLAINTEXT,)

@@ -68,7 +68,7 @@ def is_done(rollout: Rollout, ring: Keyring) -> bool:
 
 
 def _own_secret(workload: Workload, container: Json, ring: Keyring) -> tuple[str, bytes]:
-    """The serial in it lets a later policy find this copy when it revokes a key."""
+    """The serial in it lets a later policy count on from there, and find this copy when it revokes a key."""
     content = with_serial(ring, for_rollout(ring, reloads=podspec.reloads(container)).config)
     return f"{workload.name[:200].rstrip('.-')}-encryption-{short(config.digest(content))[:8]}", content
 

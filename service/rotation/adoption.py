@@ -211,7 +211,7 @@ def _dormant(ring: Keyring, found: Findings) -> set[str]:
     dormant, needed = set[str](), {key.id for keys in ring.providers().values() for key in keys}
     for each in found.configs:
         superseded = 0 < each.serial < latest or (each.serial <= ring.serial and ring.issued)
-        # Serials start again after a release, so a high one says little against pods that work without it.
+        # Serials may start again after a release, so a high one says little against pods that work without it.
         old = each not in running and (superseded or (found.working and not each.in_use))
         for key in (key for keys in each.providers.values() for key in keys if key.kms):
             retired = not each.in_use or key.id in ring.keys or ring.is_revoked(key)
@@ -251,7 +251,7 @@ def _write_key(ring: Keyring, pattern: str, found: Findings, *, restored: bool) 
     entry, working = ring.entry(pattern), found.run_by(found.working)
 
     def may_write(config: FoundConfig) -> bool:
-        """One that only lies about may be from before a release, after which serials start again."""
+        """One that only lies about may be from before a release, after which serials may start again."""
         return config.in_use or all(config.keys_of(pattern)[0] in each.keys_of(pattern) for each in working)
 
     # A config that we wrote after this keyring was stored speaks for the keyring that is gone.

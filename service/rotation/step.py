@@ -37,7 +37,7 @@ class Step:
     revision_before: Revision
     is_delivered: bool  # that revision
     found: Findings
-    last_serial: int  # the highest that any config has had
+    last_serial: int  # the highest that any config has had, so that no older one passes for a later keyring's
 
     # What the rules change.
     intent: Intent
@@ -66,7 +66,7 @@ class Step:
         is_delivered = seen.is_delivered if seen.stored else delivery.carries(revision)
         ring = structs.replace(before, owner=intent.owner, vanished=seen.evidence.departures.untraceable)
         found = Findings.of(ring, delivery.configs, seen.servers, delivery.render, thorough=not is_delivered)
-        last_serial = max([before.serial, *(config.serial for config in found.configs)])
+        last_serial = max([before.serial, *(max(each.serial, each.header) for each in found.configs)])
         return cls(seen, before, revision, is_delivered, found, last_serial, intent, ring).blocked_by(
             intent.refusal
         )
@@ -82,7 +82,7 @@ class Step:
     @property
     def takes_over(self) -> bool:
         """A keyring that is rebuilt from our own configs is no new start: it may owe a repair."""
-        return self.is_first_contact and not self.last_serial
+        return self.is_first_contact and not any(each.serial for each in self.found.configs)
 
     @property
     def was_overwritten(self) -> bool:

@@ -916,6 +916,16 @@ mended:
     - [restore_etcd, {ago: 1000}]
     - [revoke, {key: $active}]
     - [settle, {seed: 455}]
+  a workload is reverted to a config from before a release, beside a ghost:
+    setup: {previous_keys: 0}
+    steps:
+    - [rotate, {trigger: 24}]
+    - [release, {delete_keyring: true}]
+    - [settle, {seed: 681}]
+    - [force_delete_pod, {number: 1, node_deleted: true, crowd: true}]
+    - [restore_a_missing_secret, {ago: 9, number: 2}]
+    - [revert, {ago: 5}]
+    - [wait_for, {phase: Migrating, seed: 397}]
 undone:
   unready_pods_are_asked_in_any_phase:
     breaks: repaired
