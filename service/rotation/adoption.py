@@ -211,7 +211,7 @@ def _dormant(ring: Keyring, found: Findings) -> set[str]:
     dormant, needed = set[str](), {key.id for keys in ring.providers().values() for key in keys}
     for each in found.configs:
         superseded = 0 < each.serial < latest or (each.serial <= ring.serial and ring.issued)
-        # Serials may start again after a release, so a high one says little against pods that work without it.
+        # Serials may restart after a release, so a high one says little against pods that work without it.
         old = each not in running and (superseded or (found.working and not each.in_use))
         for key in (key for keys in each.providers.values() for key in keys if key.kms):
             retired = not each.in_use or key.id in ring.keys or ring.is_revoked(key)
