@@ -105,8 +105,13 @@ def rescue_config(ring: Keyring) -> bytes:
 
 
 def was_about_to_promote(ring: Keyring) -> bool:
-    """Whether every apiserver could read the target, as when an export is made at the hold."""
-    return ring.phase is Phase.READ_ONLY_DEPLOY and len(ring.issued) == 1
+    """Whether every apiserver could read the target and nothing kept it from writing, but perhaps a hold."""
+    unsealed = ring.sealed and {e.target for e in ring.resources.values()} - {
+        *ring.sealed,
+        PLAINTEXT.id,
+        None,
+    }
+    return ring.phase is Phase.READ_ONLY_DEPLOY and len(ring.issued) == 1 and not (ring.doubts or unsealed)
 
 
 def neighbours(

@@ -926,6 +926,16 @@ mended:
     - [restore_a_missing_secret, {ago: 9, number: 2}]
     - [revert, {ago: 5}]
     - [wait_for, {phase: Migrating, seed: 397}]
+  an export is imported whose target was not yet sealed:
+    setup: {kind: StatefulSet, key: kms, resources: ['*.*'], previous_keys: 0, escrow: true}
+    steps:
+    - [edit, {path: revokedKeys, value: [$active]}]
+    - [revert, {ago: 8}]
+    - [settle, {seed: 881}]
+    - [recover_from_a_snapshot, {ago: 9}]
+    - [wait, {ticks: 3, haste: 8, seed: 935}]
+    - [restore, {ago: 1000, ring: lost, configs: lost, workload: lost, applied: true}]
+    - [settle, {seed: 935}]
 undone:
   unready_pods_are_asked_in_any_phase:
     breaks: repaired
