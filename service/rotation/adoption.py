@@ -15,7 +15,7 @@ from msgspec.structs import replace
 from service.api.blockers import Blocked, Blocker, Reason
 from service.keys import collisions, recovery, targets, wildcards
 from service.keys.key import PLAINTEXT, Key, Plugin
-from service.keys.keyring import Entry, Keyring, Phase
+from service.keys.keyring import Entry, Keyring, Phase, leading
 from service.keys.revision import NO_CONFIG, SOME_SERIAL, FoundConfig, Renderer, short
 
 
@@ -145,6 +145,8 @@ def joins(ring: Keyring, found: Findings, now: datetime) -> Iterator[Keyring]:
     if found.working:
         in_use = [each for each in found.configs if each.in_use]
         yield wildcards.as_running(joined, [*in_use, *found.run_by(found.servers)])
+    if not found.working or found.all_read(leading(joined.resources).write, joined.resources):
+        yield wildcards.pooled(joined, now)
 
 
 def adopt(ring: Keyring, found: Findings, now: datetime) -> Keyring:

@@ -936,6 +936,15 @@ mended:
     - [wait, {ticks: 3, haste: 8, seed: 935}]
     - [restore, {ago: 1000, ring: lost, configs: lost, workload: lost, applied: true}]
     - [settle, {seed: 935}]
+  a keyring and its workload go back to before a wildcard was narrowed, beside a later config:
+    setup: {kind: StatefulSet, former_key: kms, resources: ['*.*']}
+    steps:
+    - [edit, {path: resources, value: [configmaps]}]
+    - [settle, {seed: 490}]
+    - [edit, {path: resources, value: [cronjobs.batch, configmaps]}]
+    - [run_on, {seed: 653}]
+    - [restore, {ago: 9, ring: old, configs: added, workload: old, applied: false}]
+    - [settle, {seed: 937}]
 undone:
   unready_pods_are_asked_in_any_phase:
     breaks: repaired
