@@ -143,8 +143,9 @@ def joins(ring: Keyring, found: Findings, now: datetime) -> Iterator[Keyring]:
     yield (joined := adopt(ring, found, now))
     yield wildcards.levelled(joined)
     if found.working:
-        in_use = [each for each in found.configs if each.in_use]
-        yield wildcards.as_running(joined, [*in_use, *found.run_by(found.servers)])
+        others = (*(each for each in found.configs if each.in_use), *found.run_by(found.servers))
+        writers = [FoundConfig("", {p: keys[:1] for p, keys in each.providers.items()}) for each in others]
+        yield wildcards.as_running(joined, [*found.run_by(found.working), *writers])
     if not found.working or found.all_read(leading(joined.resources).write, joined.resources):
         yield wildcards.pooled(joined, now)
 

@@ -945,6 +945,15 @@ mended:
     - [run_on, {seed: 653}]
     - [restore, {ago: 9, ring: old, configs: added, workload: old, applied: false}]
     - [settle, {seed: 937}]
+  the same, while a second replica works on the later config:
+    setup: {kind: StatefulSet, replicas: 2, former_key: kms, resources: ['*.*']}
+    steps:
+    - [edit, {path: resources, value: [configmaps]}]
+    - [settle, {seed: 490}]
+    - [edit, {path: resources, value: [cronjobs.batch, configmaps]}]
+    - [run_on, {seed: 653}]
+    - [restore, {ago: 9, ring: old, configs: added, workload: old, applied: false}]
+    - [settle, {seed: 937}]
 undone:
   unready_pods_are_asked_in_any_phase:
     breaks: repaired
