@@ -143,9 +143,7 @@ def joins(ring: Keyring, found: Findings, now: datetime) -> Iterator[Keyring]:
     yield (joined := adopt(ring, found, now))
     yield wildcards.levelled(joined)
     if found.working:
-        others = (*(each for each in found.configs if each.in_use), *found.run_by(found.servers))
-        writers = [FoundConfig("", {p: keys[:1] for p, keys in each.providers.items()}) for each in others]
-        yield wildcards.as_running(joined, [*found.run_by(found.working), *writers])
+        yield wildcards.as_running(joined, found.run_by(found.working))
     if not found.working or found.all_read(leading(joined.resources).write, joined.resources):
         yield wildcards.pooled(joined, now)
 

@@ -60,7 +60,7 @@ def adopt_configs(step: Step) -> Step:
                 step.seen.delivery.render(ring)
             return step.with_ring(ring)
         except Blocked as refusal:
-            if refusal.blocker.reason is not Reason.CONFIG_NOT_EXPRESSIBLE or step.is_first_contact:
+            if refusal.blocker.reason is not Reason.CONFIG_NOT_EXPRESSIBLE or step.takes_over:
                 raise
     message = (
         "A config that someone has put in use cannot be joined with the keyring's, as one KMS name would "

@@ -132,7 +132,7 @@ class Step:
                 collisions.refuse_new_aescbc_namesakes(self.ring, after.ring)
                 self.vet(after.revision())
         except Blocked as refusal:
-            if self.is_first_contact:
+            if self.takes_over:
                 raise
             return self.blocked_by(refusal.blocker)
         return after

@@ -954,6 +954,28 @@ mended:
     - [run_on, {seed: 653}]
     - [restore, {ago: 9, ring: old, configs: added, workload: old, applied: false}]
     - [settle, {seed: 937}]
+  the same, and the config that was put back writes with the KMS key:
+    setup: {kind: StatefulSet, replicas: 2, resources: ['*.*']}
+    steps:
+    - [move_to_a_kms, {name: c}]
+    - [wait_for, {phase: Migrating, seed: 900}]
+    - [edit, {path: resources, value: [configmaps]}]
+    - [settle, {seed: 490}]
+    - [edit, {path: resources, value: [cronjobs.batch, configmaps]}]
+    - [run_on, {seed: 653}]
+    - [restore, {ago: 9, ring: old, configs: added, workload: old, applied: false}]
+    - [settle, {seed: 937}]
+  a lost keyring is rebuilt from a config that the wanted resources cannot be reached from:
+    setup: {kind: StatefulSet, replicas: 1, reloads: true, former_key: kms, key: kms, resources: ['*.*'], previous_keys: 0}
+    steps:
+    - [edit, {path: resources, value: [secrets, '*.batch']}]
+    - [run_on, {seed: 186}]
+    - [edit, {path: resources, value: [cronjobs.batch, configmaps]}]
+    - [settle, {seed: 693}]
+    - [edit, {path: resources, value: [cronjobs.batch, configmaps]}]
+    - [run_on, {seed: 242}]
+    - [restore, {ago: 9, ring: lost, configs: old, workload: kept, applied: false}]
+    - [settle, {seed: 882}]
 undone:
   unready_pods_are_asked_in_any_phase:
     breaks: repaired
