@@ -43,6 +43,10 @@ class Oracle:
         if disturbs:
             self.disturbed(time)
 
+    def prolong(self, time):
+        """For as long as nothing could learn of them, the values that are excused stay so, even if read."""
+        self._values = dict.fromkeys(self._values, time)
+
     def excuses(self, config):
         return config in self._configs
 

@@ -976,6 +976,18 @@ mended:
     - [run_on, {seed: 242}]
     - [restore, {ago: 9, ring: lost, configs: old, workload: kept, applied: false}]
     - [settle, {seed: 882}]
+  a restored keyring that cannot ask its pods tries the key that the data is under, and gives it up:
+    setup: {reloads: true, escrow: true}
+    steps:
+    - [recover_from_a_snapshot, {ago: 1}]
+    - [settle, {seed: 925}]
+    - [move_to_a_kms, {name: b}]
+    - [wait_for, {phase: Retiring, seed: 38}]
+    - [restore, {ago: 1000, ring: old, configs: old, workload: old, applied: false}]
+    - [edit, {path: apiServer.port, value: 2}]
+    - [wait_for, {phase: WritePromote, seed: 157}]
+    - [move_to_a_kms, {name: a}]
+    - [wait_for, {phase: Retiring, seed: 610}]
 undone:
   unready_pods_are_asked_in_any_phase:
     breaks: repaired
