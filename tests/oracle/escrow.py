@@ -121,7 +121,8 @@ class Custody:
         """Yields each claim of the status about the copy that is not so, with why."""
         held = sealed.keys_in(self._copy, seen.escrow.identities)
         for name in _revoked(seen) if held else ():
-            for each in held:
+            # With no identity, its bytes cannot be seen under a name that only a lost keyring knew.
+            for each in (each for each in held if each.key.name in _revoked(seen)):
                 if each.key.secret in secrets.get(name, ()) and each.key.name not in self._planted:
                     yield f"revokedKeys for {name}", "the sealed copy has it"
         if not claims.is_true(seen.policy, "Escrowed"):

@@ -988,6 +988,22 @@ mended:
     - [wait_for, {phase: WritePromote, seed: 157}]
     - [move_to_a_kms, {name: a}]
     - [wait_for, {phase: Retiring, seed: 610}]
+  one Secret gives two keys, the keyring is lost, and the second is revoked:
+    setup: {resources: ['*.*']}
+    steps:
+    - [edit, {path: key.kms, value: {name: kms-c, endpoint: 'unix:///c.sock'}}]
+    - [wait_for, {phase: Retiring, seed: 482}]
+    - [edit, {path: resources, value: [widgets.example.com]}]
+    - [settle, {seed: 519}]
+    - [edit, {path: escrow.recipients, value: [age1$other, age1$default]}]
+    - [edit, {path: key.secretRef, value: {name: key-1}}]
+    - [settle, {seed: 241}]
+    - [edit, {path: escrow.recipients, value: null}]
+    - [edit, {path: key.secretRef, value: {name: key-1, dataKey: key, cipher: aescbc}}]
+    - [run_on, {seed: 383}]
+    - [revoke, {key: $active}]
+    - [restore, {ago: 2, ring: lost, configs: kept, workload: kept, applied: true}]
+    - [settle, {seed: 862}]
 undone:
   unready_pods_are_asked_in_any_phase:
     breaks: repaired
