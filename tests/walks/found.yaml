@@ -1004,6 +1004,15 @@ mended:
     - [revoke, {key: $active}]
     - [restore, {ago: 2, ring: lost, configs: kept, workload: kept, applied: true}]
     - [settle, {seed: 862}]
+  plugins are retired while the workload is uninstalled:
+    setup: {key: kms}
+    steps:
+    - [move_to_a_kms, {name: c}]
+    - [settle, {seed: 626}]
+    - [uninstall, {}]
+    - [lag, {haste: 8, seed: 203}]
+    - [retire_unused_plugins, {}]
+    - [settle, {seed: 349}]
 undone:
   unready_pods_are_asked_in_any_phase:
     breaks: repaired

@@ -40,6 +40,9 @@ def needed_sockets(world, plane, *, running=False):
     spec, sockets = plane.spec, plane.guest.sockets
     stored = {values.key_name(value.data) for value in plane.guest.data()}
     names = {*stored, *spec.get("keepKeys", ()), spec["key"].get("kms", {}).get("name")}
+    if running:  # or that status names, as the workload may have lost its config a moment ago
+        listed = (plane.status.get("activeKey", {}), *plane.status.get("previousKeys", ()))
+        names |= {key.get("name") for key in listed}
     loaded = [
         *(pod.process.config for pod in plane.pods if pod.process),
         *plane.upcoming(),
