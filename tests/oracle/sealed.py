@@ -28,15 +28,15 @@ def stored_copy(etcd):
 
 @functools.lru_cache(maxsize=64)
 def keys_in(copy, identities):
-    """A copy that is itself encrypted has none. What is damaged, or sealed to a stranger, is left out."""
+    """A copy that is itself encrypted has none. What is damaged, or sealed for a stranger, is left out."""
     found = []
     for record in _records(copy):
         with suppress(*_MALFORMED):
-            kind, name = record["provider"], record["name"]
+            kind, name, guest = record["provider"], record["name"], json.loads(copy)["spec"].get("guest", "")
             if kind == "kms":
                 found.append(Sealed(Provider(kind, name), frozenset()))
             elif opened := {
-                reader: it for each in identities for reader, it in _open(record["sealed"], each)
+                reader: it for each in identities for reader, it in _open(record["sealed"], each, guest)
             }:
                 found.append(Sealed(Provider(kind, name, next(iter(opened.values()))), frozenset(opened)))
     return tuple(found)
@@ -64,9 +64,10 @@ def _records(copy):
 
 
 @functools.lru_cache(maxsize=256)
-def _open(sealed, identity):
+def _open(sealed, identity, guest):
     """The recipient and the key's bytes, or nothing."""
     with suppress(pyrage.DecryptError, OSError):
         content = json.loads(pyrage.decrypt(base64.b64decode(sealed), [identity]))
-        return [(str(identity.to_public()), base64.b64decode(content["secret"]))]
+        if content.get("guest", "") in ("", guest):
+            return [(str(identity.to_public()), base64.b64decode(content["secret"]))]
     return []

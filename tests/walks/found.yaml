@@ -1013,6 +1013,15 @@ mended:
     - [lag, {haste: 8, seed: 203}]
     - [retire_unused_plugins, {}]
     - [settle, {seed: 349}]
+  a tenant has the copy name another guest, and keeps it from being repaired:
+    setup: {escrow: true}
+    steps:
+    - [alter_the_copy, {how: name another guest, number: 2}]
+    - [refuse_the_copy, {by: admission}]
+    - [rotate, {trigger: 46}]
+    - [wait, {ticks: 3, haste: 3, seed: 996}]
+    - [recover_from_a_snapshot, {ago: 1}]
+    - [settle, {seed: 1}]
 undone:
   unready_pods_are_asked_in_any_phase:
     breaks: repaired
