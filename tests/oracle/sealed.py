@@ -16,7 +16,9 @@ _MALFORMED = (ValueError, TypeError, KeyError, AttributeError)
 
 class Sealed(NamedTuple):
     key: Provider  # of a KMS key there is only the name
-    readers: frozenset  # the recipients whose identities open it
+    readers: (
+        frozenset  # the recipients whose identities open it; none if it is for another guest than the copy
+    )
 
     def is_for(self, recipients):
         return self.key.kind == "kms" or self.readers >= recipients
@@ -28,17 +30,19 @@ def stored_copy(etcd):
 
 @functools.lru_cache(maxsize=64)
 def keys_in(copy, identities):
-    """A copy that is itself encrypted has none. What is damaged, or sealed for a stranger, is left out."""
+    """A copy that is itself encrypted has none. What is damaged, or sealed to a stranger, is left out."""
     found = []
     for record in _records(copy):
         with suppress(*_MALFORMED):
-            kind, name, guest = record["provider"], record["name"], json.loads(copy)["spec"].get("guest", "")
+            kind, name = record["provider"], record["name"]
             if kind == "kms":
                 found.append(Sealed(Provider(kind, name), frozenset()))
             elif opened := {
-                reader: it for each in identities for reader, it in _open(record["sealed"], each, guest)
+                reader: it for each in identities for reader, it in _open(record["sealed"], each)
             }:
-                found.append(Sealed(Provider(kind, name, next(iter(opened.values()))), frozenset(opened)))
+                secret, guest = next(iter(opened.values()))
+                is_usable = guest in ("", json.loads(copy)["spec"].get("guest"))
+                found.append(Sealed(Provider(kind, name, secret), frozenset(opened if is_usable else ())))
     return tuple(found)
 
 
@@ -64,10 +68,9 @@ def _records(copy):
 
 
 @functools.lru_cache(maxsize=256)
-def _open(sealed, identity, guest):
-    """The recipient and the key's bytes, or nothing."""
+def _open(sealed, identity):
+    """The recipient, with the key's bytes and the guest that they are for. Or nothing."""
     with suppress(pyrage.DecryptError, OSError):
         content = json.loads(pyrage.decrypt(base64.b64decode(sealed), [identity]))
-        if content.get("guest", "") in ("", guest):
-            return [(str(identity.to_public()), base64.b64decode(content["secret"]))]
+        return [(str(identity.to_public()), (base64.b64decode(content["secret"]), content.get("guest", "")))]
     return []
