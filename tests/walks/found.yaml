@@ -1022,6 +1022,18 @@ mended:
     - [wait, {ticks: 3, haste: 3, seed: 996}]
     - [recover_from_a_snapshot, {ago: 1}]
     - [settle, {seed: 1}]
+  a plugin is retired while a HostedControlPlane is paused in Retiring:
+    setup: {kind: HostedControlPlane}
+    steps:
+    - [rotate, {trigger: 46}]
+    - [wait_for, {phase: Retiring, seed: 797}]
+    - [rotate, {trigger: 64}]
+    - [wait_for, {phase: Retiring, seed: 482}]
+    - [edit, {path: paused, value: true}]
+    - [wait_for, {phase: Migrating, seed: 931}]
+    - [retire_unused_plugins, {}]
+    - [restore, {ago: 2, ring: kept, configs: kept, workload: lost, applied: false}]
+    - [settle, {seed: 981}]
 undone:
   unready_pods_are_asked_in_any_phase:
     breaks: repaired

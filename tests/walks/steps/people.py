@@ -1,6 +1,7 @@
 """What people and their tools do to a policy and its workload."""
 
 import copy
+import json
 
 from tests.oracle import configs, values
 from tests.oracle.hypershift import is_hosted
@@ -40,9 +41,10 @@ def needed_sockets(world, plane, *, running=False):
     spec, sockets = plane.spec, plane.guest.sockets
     stored = {values.key_name(value.data) for value in plane.guest.data()}
     names = {*stored, *spec.get("keepKeys", ()), spec["key"].get("kms", {}).get("name")}
-    if running:  # or that status names, as the workload may have lost its config a moment ago
-        listed = (plane.status.get("activeKey", {}), *plane.status.get("previousKeys", ()))
-        names |= {key.get("name") for key in listed}
+    if running:  # or that the keyring has not let go of, as a new workload would get those too
+        ring = json.loads(plane.keyring or "{}")
+        ids = (id_ for each in ring.get("resources", {}).values() for id_ in _in_use(each))
+        names |= {ring["keys"][id_].get("name") for id_ in ids}
     loaded = [
         *(pod.process.config for pod in plane.pods if pod.process),
         *plane.upcoming(),
@@ -53,6 +55,10 @@ def needed_sockets(world, plane, *, running=False):
         *(provider.endpoint for config in loaded for provider in configs.every_provider(config)),
         spec["key"].get("kms", {}).get("endpoint"),
     }
+
+
+def _in_use(entry):
+    return filter(None, (entry.get("write"), *entry.get("read", ()), *entry.get("leaving", ())))
 
 
 def _is_a_blind_repair(world, plane, spec):
