@@ -1034,6 +1034,12 @@ mended:
     - [retire_unused_plugins, {}]
     - [restore, {ago: 2, ring: kept, configs: kept, workload: lost, applied: false}]
     - [settle, {seed: 981}]
+  a plugin is led to another key while its name is moving to another socket:
+    setup: {key: kms, neighbour: true}
+    steps:
+    - [edit, {path: key.kms.endpoint, value: 'unix:///a2.sock'}]
+    - [point_plugin_at_another_key, {key: a}]
+    - [run_on, {seed: 45}]
 undone:
   unready_pods_are_asked_in_any_phase:
     breaks: repaired

@@ -1,5 +1,6 @@
 """What happens to a KMS behind its name."""
 
+from tests.oracle import configs
 from tests.walks.steps import people
 from tests.walks.steps.registry import has_a_kms, step
 
@@ -50,7 +51,13 @@ def retire_unused_plugins(world, plane):
 
 @step(0.5, key=_KEYS, suits=has_a_kms)
 def point_plugin_at_another_key(world, plane, key):
-    if _may_break(world, plane):
+    wanted = plane.spec["key"].get("kms", {})
+    # Other settings that are still on their way would then reach another key than the plugin does.
+    moves = any(
+        each.name == wanted.get("name") and each.endpoint != wanted.get("endpoint")
+        for each in configs.every_provider(plane.delivered)
+    )
+    if _may_break(world, plane) and not moves:
         plugin = world.kms.plugins[f"unix:///{key}.sock"]
         plugin.former_keys.add(plugin.key)
         plugin.key += "+"
