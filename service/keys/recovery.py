@@ -106,11 +106,8 @@ def rescue_config(ring: Keyring) -> bytes:
 
 def was_about_to_promote(ring: Keyring) -> bool:
     """Whether every apiserver could read the target and nothing kept it from writing, but perhaps a hold."""
-    unsealed = ring.sealed and {e.target for e in ring.resources.values()} - {
-        *ring.sealed,
-        PLAINTEXT.id,
-        None,
-    }
+    targets = {entry.target for entry in ring.resources.values()} - {PLAINTEXT.id, None}
+    unsealed = ring.sealed and targets.difference(ring.sealed)
     return ring.phase is Phase.READ_ONLY_DEPLOY and len(ring.issued) == 1 and not (ring.doubts or unsealed)
 
 

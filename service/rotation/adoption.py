@@ -144,7 +144,7 @@ def joins(ring: Keyring, found: Findings, now: datetime) -> Iterator[Keyring]:
     yield wildcards.levelled(joined)
     if found.working:
         yield wildcards.as_running(joined, found.run_by(found.working))
-    if not found.working or found.all_read(leading(joined.resources).write, joined.resources):
+    if found.all_read(leading(joined.resources).write, joined.resources):
         yield wildcards.pooled(joined, now)
 
 
