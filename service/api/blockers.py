@@ -97,6 +97,6 @@ class Blocker:
 class Blocked(Exception):
     """Carries a refusal out of the code that finds it, to where it becomes a `Blocker`."""
 
-    def __init__(self, reason: Reason, message: str) -> None:
+    def __init__(self, reason: Reason, message: str, approval: str = "") -> None:
         super().__init__(message)
-        self.blocker = Blocker(reason, message)
+        self.blocker = Blocker(reason, message, approval)

@@ -6,7 +6,7 @@ another, may need that name in two places when a retired key comes back.
 
 import functools
 import zlib
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from datetime import datetime
 
@@ -31,7 +31,15 @@ def fitted(before: Keyring, after: Keyring, render: Renderer) -> Keyring:
     return after
 
 
-def levelled(ring: Keyring) -> Keyring:
+def arrangements(ring: Keyring, running: Sequence[FoundConfig]) -> Iterator[Keyring]:
+    """It, and then what may do if a KMS name would stand twice in it. No resource gets another write key."""
+    yield ring
+    yield _levelled(ring)
+    if running:
+        yield as_running(ring, running)
+
+
+def _levelled(ring: Keyring) -> Keyring:
     """The resources that write with one KMS name read with the same keys, and so can share its place."""
     resources = {}
     for pattern, entry in ring.resources.items():

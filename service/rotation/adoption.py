@@ -6,16 +6,16 @@ gives way only to evidence that the keyring is out of date, never to an apiserve
 """
 
 import dataclasses
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from datetime import datetime
 
 from msgspec.structs import replace
 
 from service.api.blockers import Blocked, Blocker, Reason
-from service.keys import collisions, recovery, targets, wildcards
+from service.keys import collisions, recovery, targets
 from service.keys.key import PLAINTEXT, Key, Plugin
-from service.keys.keyring import Entry, Keyring, Phase, leading
+from service.keys.keyring import Entry, Keyring, Phase
 from service.keys.revision import NO_CONFIG, SOME_SERIAL, FoundConfig, Renderer, short
 
 
@@ -136,16 +136,6 @@ class Findings:
 
     def _may_read(self, server: Server, pattern: str, key: str) -> bool:
         return all(key in found.keys_of(pattern) for found in self.run_by([server]))
-
-
-def joins(ring: Keyring, found: Findings, now: datetime) -> Iterator[Keyring]:
-    """The keyring with all that is found, and then as it has to be if a KMS name would stand twice in it."""
-    yield (joined := adopt(ring, found, now))
-    yield wildcards.levelled(joined)
-    if found.working:
-        yield wildcards.as_running(joined, found.run_by(found.working))
-    if found.all_read(leading(joined.resources).write, joined.resources):
-        yield wildcards.pooled(joined, now)
 
 
 def adopt(ring: Keyring, found: Findings, now: datetime) -> Keyring:

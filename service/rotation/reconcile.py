@@ -61,9 +61,9 @@ def reconcile(facts: Facts) -> Decision | Question:
     try:
         return _plan(seen) if facts.answers and not facts.request.paused else _look(seen)
     except Blocked as refusal:
-        # A pod's own word may explain a config that is missing, and lift the refusal.
+        # A pod's own word may explain a config that is missing, or change what there is to approve.
         unexplained = refusal.blocker.reason in (Reason.CONFIG_UNREADABLE, Reason.UNKNOWN_CONFIG)
-        if unexplained and not (facts.answers or facts.request.paused):
+        if (unexplained or refusal.blocker.approval) and not (facts.answers or facts.request.paused):
             return checks.question(seen, thorough=True)
         return _refuse(seen, refusal.blocker)
 

@@ -54,19 +54,28 @@ def undo_unconfirmed_progress(step: Step) -> Step:
 
 
 def adopt_configs(step: Step) -> Step:
-    for ring in adoption.joins(step.ring, step.found, step.now):
-        try:
-            if ring.resources != step.ring.resources:
-                step.seen.delivery.render(ring)
+    joined = adoption.adopt(step.ring, step.found, step.now)
+    for ring in wildcards.arrangements(joined, step.found.run_by(step.found.working)):
+        if _is_expressible(step, ring):
             return step.with_ring(ring)
-        except Blocked as refusal:
-            if refusal.blocker.reason is not Reason.CONFIG_NOT_EXPRESSIBLE or step.takes_over:
-                raise
+    if _is_expressible(step, wildcards.pooled(joined, step.now)):
+        return _pool(step, joined)
     message = (
         "A config that someone has put in use cannot be joined with the keyring's, as one KMS name would "
         "stand twice. If its pods stored nothing, take that config out of the workload and delete them"
     )
     raise Blocked(Reason.CONFIG_NOT_EXPRESSIBLE, message)
+
+
+def _is_expressible(step: Step, ring: Keyring) -> bool:
+    try:
+        if ring.resources != step.ring.resources:
+            step.seen.delivery.render(ring)
+    except Blocked as refusal:
+        if refusal.blocker.reason is not Reason.CONFIG_NOT_EXPRESSIBLE or step.takes_over:
+            raise
+        return False
+    return True
 
 
 def note_revocations(step: Step) -> Step:
@@ -104,24 +113,26 @@ def put_back_needed_keys(step: Step) -> Step:
     more = retention.put_back(wide, seen.earlier_mark, named, step.now, lacks_key=seen.lacks_key, asks=asks)
     after = step.with_ring(ring).reading_like(more)
     clashes = any(each.reason is Reason.CONFIG_NOT_EXPRESSIBLE for each in after.blockers)
-    return _pool(step.with_ring(ring), more) if clashes and seen.lacks_key else after
+    if clashes and seen.lacks_key:
+        return step.with_ring(ring).unless_refused(lambda step: _pool(step, more))
+    return after
 
 
 def _pool(step: Step, needed: Keyring) -> Step:
-    """One list of keys holds any KMS name, but gives some resources another write key."""
-    seen, ring = step.seen, step.ring
-    writer = ring.keys[leading(ring.resources).write]
-    token = f"Pool-{canary.digest(writer.id, ring.swept_at, *sorted(ring.doubts))[:8]}"
-    unseen = ring.doubts or (seen.evidence.departures.may_serve and not seen.verdict.open)
+    """One list of keys holds any KMS name, but gives some resources another write key. Raises `Blocked`."""
+    seen, writer = step.seen, needed.keys[leading(needed.resources).write]
+    doubts = {*step.ring.doubts, *(each.approval for each in seen.standing.doubts if each.approval)}
+    token = f"Pool-{canary.digest(writer.id, step.ring.swept_at, *sorted(doubts))[:8]}"
+    unseen = doubts or (seen.evidence.departures.may_serve and not seen.verdict.open)
     if token in step.intent.approvals or (step.found.all_read(writer.id, needed.resources) and not unseen):
-        return step.unless_refused(lambda step: step.with_ring(wildcards.pooled(needed, step.now)))
+        return step.with_ring(wildcards.pooled(needed, step.now))
     message = (
-        "A wildcard and another resource both need one retired KMS key, so every resource has to write with "
+        "A wildcard and another resource both need one KMS key, so every resource has to write with "
         f"{writer.ref}. An apiserver may fail to read those writes until it has that config; approve to go on"
     )
-    if ring.doubts:  # which cannot be settled while the guest cannot be read
+    if doubts:  # which cannot be settled while the guest cannot be read
         message += ", but only once no other apiserver uses this etcd, as its owner is in doubt"
-    return step.blocked_by(Blocker(Reason.CONFIG_NOT_EXPRESSIBLE, message, token))
+    raise Blocked(Reason.CONFIG_NOT_EXPRESSIBLE, message, token)
 
 
 def refuse_a_revoked_wish(step: Step) -> Step:

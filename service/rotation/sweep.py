@@ -243,7 +243,7 @@ class Background:
 
 def access_of(guest: bytes | None, ring: Keyring | None, check: Check | None) -> bytes | None:
     """All that a run of the sweep is given at its start, and would keep for ever."""
-    return guest and guest + (check.digest if check else repr(ring and ring.served).encode())
+    return guest and guest + repr((ring and ring.served, check and check.digest)).encode()
 
 
 def servers(replicas: Replicas) -> Servers:

@@ -231,3 +231,6 @@ def test_only_a_census_that_saw_its_objects_stands_in_for_a_group_that_is_off(
     people.switch_batch_group(it.world, it.plane, on=False)
     it.edit(own("new"), datastore={"endpoints": endpoints}).settle()
     assert (it.reasons, it.ready) == ([reason], False)
+    if reason == "SweepBlocked":
+        it.guest.out_of_sight.add("cronjobs.batch")
+        assert it.approve().settle().ready

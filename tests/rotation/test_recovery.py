@@ -261,14 +261,16 @@ def test_nothing_is_decrypted_while_a_wanted_resource_may_be_misspelt(start):
     assert it.finish().stored() == {"plaintext"}
 
 
-def test_an_old_config_that_cannot_be_joined_says_so_and_unsays_that_its_key_is_gone(start):
+def test_an_old_config_that_takes_pooling_waits_for_approval_and_unsays_that_its_key_is_gone(start):
     it = start(kms("c"), resources=["*.*"], previousKeysLimit=0)
     backup = it.back_up()
     it.edit(own("a")).finish().edit(resources=["configmaps"], revokedKeys=["c"]).finish()
     assert [each["name"] for each in it.status["revokedKeys"]] == ["c"]
     it.restore_workload(backup).start_pods_again()
-    assert it.settle().says("ConfigNotExpressible", "take that config out")
+    assert it.settle().says("ConfigNotExpressible", "approve")
     assert not it.status.get("revokedKeys")
+    it.guest.oracle.excuse(it.world.time, configs=[it.config])
+    assert (it.approve().finish().stored(), it.stored("configmaps")) == ({"plaintext"}, {"a"})
 
 
 @pytest.mark.parametrize("keys", [["plaintext"], ["x", "plaintext"]])

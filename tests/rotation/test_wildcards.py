@@ -2,6 +2,7 @@
 
 from datetime import UTC, datetime
 
+import pytest
 from msgspec.structs import replace
 
 from service.keys import wildcards
@@ -110,6 +111,19 @@ def test_an_approval_to_pool_does_not_cover_a_doubt_of_ownership_that_came_later
     it.settle().approve(*before).settle()
     assert it.says("ConfigNotExpressible", "owner is in doubt")
     assert it.configured("configmaps")[0] == "plaintext"
+
+
+@pytest.mark.parametrize("doubted", [False, True])
+def test_configs_that_are_adopted_are_pooled_by_the_same_rule(start, doubted):
+    it = start(kms("c"), own("x"), resources=["*.*"], setup=Setup(kind="StatefulSet"))
+    backup = it.back_up()
+    it.edit(previousKeysLimit=0).finish().edit(resources=["cronjobs.batch", "configmaps"]).finish()
+    it.restore_keyring(backup.keyring).restore_workload(backup)
+    if doubted:
+        it.plane.create_namespace()
+        assert it.settle().says("ConfigNotExpressible", "owner is in doubt")
+        it.approve().until(lambda: it.says("KeyringMoved") and it.plane.pods[0].ready).settle().approve()
+    assert it.finish().stored("configmaps") == {"x"}
 
 
 def test_a_rotation_that_no_config_can_hold_is_refused_without_waiting_for_its_window(start):
