@@ -25,7 +25,7 @@ def condition_of(status: Status) -> Condition:
         reason = "ReEncryptionFailed"
     elif status.ready is None:
         true, reason = "Unknown", _WAITING
-    elif status.settled or ((retiring or tidying) and not refuted):
+    elif status.settled or ((retiring or tidying) and status.writes_as_asked and not refuted):
         true, reason = "True", "ReEncryptionCompleted"
     elif ring is None or (ring.phase is Phase.MIGRATING and not status.progress):
         reason = _WAITING

@@ -38,7 +38,7 @@ def conclude(
     memory = replace(memory, sweep=background.sweep, voided=background.voided)
     pods = facts.replicas.pods if facts.replicas else ()
     status = replace(
-        _with_schedule(facts, status),
+        _with_intent(facts, status),
         verification=_verification(facts, memory),
         unconfirmed=memory.unconfirmed,
         escrowed=sealing.condition(
@@ -101,8 +101,10 @@ def cut_short(facts: Facts, decision: Decision, done: int, failure: Failure) -> 
     return Decision(memory, performed, status, again=again, stale=failure.cause is Cause.CONFLICT)
 
 
-def _with_schedule(facts: Facts, status: Status) -> Status:
+def _with_intent(facts: Facts, status: Status) -> Status:
     intent, ring, now = facts.intent, status.ring, facts.now.wall
+    if intent and ring:
+        status = replace(status, writes_as_asked=status.settled or intent.is_met_by(ring))
     if intent and intent.schedule and ring and (start := intent.next_start(ring)):
         opens = intent.at_open_hours(earliest := max(start, now))
         due = intent.at_open_hours(ring.key_since + intent.schedule.every)

@@ -7,6 +7,7 @@ from datetime import datetime
 from service.api.blockers import Blocker
 from service.api.window import Schedule, Window
 from service.census.datastore import Check, Datastore
+from service.keys import targets
 from service.keys.key import Key
 from service.keys.keyring import Keyring, Owner, Phase
 from service.keys.wish import Wish
@@ -44,6 +45,11 @@ class Intent(Wish):
     def triggers(self, ring: Keyring) -> bool:
         """A policy that is applied from Git lacks the trigger that `rotate` wrote, and asks for nothing."""
         return self.trigger not in ("", ring.trigger)
+
+    def is_met_by(self, ring: Keyring) -> bool:
+        """Whether each resource writes with the key that is asked for, and no new one is."""
+        key = self.key and targets.wanted_key(ring, self.key, entropy=bytes)  # a new one is only compared
+        return not (key and (self.triggers(ring) or targets.changes(ring, self, key)))
 
     def census(self, ring: Keyring) -> Check | None:
         """What etcd has to show at the end of a sweep. None without a datastore."""

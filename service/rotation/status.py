@@ -53,6 +53,7 @@ class Status:
     settled: bool = False  # the wanted key is active, swept, and the gate has opened on the final config
     blockers: Sequence[Blocker] = ()
     progress: Progress | None = None
+    writes_as_asked: bool = False  # so no other rotation waits its turn
     due: datetime | None = None  # when the schedule wants a new key
     next_start: datetime | None = None
     verification: Verification | None = None  # None: there is no news of it

@@ -5,7 +5,7 @@ from tests.chaos.world import tenant
 from tests.chaos.world.clients import BUSY
 from tests.chaos.world.controller import CHECK_SECONDS
 from tests.chaos.world.loop import call
-from tests.oracle import sealed
+from tests.oracle import claims, sealed
 from tests.oracle.observation import is_a_test
 from tests.oracle.violation import Violation
 from tests.walks import person, settling
@@ -35,7 +35,7 @@ def settle(world):
             break
         if world.time > deadline:
             raise Violation(*_why_not(plane, moving, unreadable))
-    settling.check_the_key(plane)
+    claims.check_the_key(plane.spec["key"], plane.status)
     world.controller.check_its_rights()
     world.look()
     plane.damaged, plane.before_a_revert = False, None

@@ -4,6 +4,9 @@ import base64
 import functools
 
 from tests.oracle import configs, values
+from tests.oracle.violation import Violation
+
+_PROVIDERS = {"kms": "kms", "plaintext": "identity"}
 
 
 def is_true(policy, condition):
@@ -17,6 +20,14 @@ def is_overlooked(policy, resource):
     known = (*spec.get("resources", ["secrets"]), *(each["resource"] for each in status.get("resources", ())))
     is_off = "Disabled" in (spec.get("apiServer", {}).get(each) for each in ("attestation", "canary"))
     return is_off and not any(configs.covers(pattern, resource) for pattern in known)
+
+
+def check_the_key(asked, status):
+    """Of a status that says Ready for the present spec. It has no time in which to withdraw that."""
+    ((source, settings),), active = asked.items(), status["activeKey"]
+    wanted = _PROVIDERS.get(source) or settings.get("cipher", "secretbox")
+    if active["provider"] != wanted or (source == "kms" and active["name"] != settings["name"]):
+        raise Violation("true Ready", f"it is Ready under {active}, and the spec asks for {asked}")
 
 
 def untrue(seen, unreadable, secrets):

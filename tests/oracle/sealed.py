@@ -37,9 +37,7 @@ def keys_in(copy, identities):
             kind, name = record["provider"], record["name"]
             if kind == "kms":
                 found.append(Sealed(Provider(kind, name), frozenset()))
-            elif opened := {
-                reader: it for each in identities for reader, it in _open(record["sealed"], each)
-            }:
+            elif opened := dict(it for each in identities for it in _open(record["sealed"], each)):
                 secret, guest = next(iter(opened.values()))
                 is_usable = guest in ("", json.loads(copy)["spec"].get("guest"))
                 found.append(Sealed(Provider(kind, name, secret), frozenset(opened if is_usable else ())))

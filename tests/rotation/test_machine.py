@@ -364,3 +364,14 @@ def test_ready_and_swept_are_withdrawn_while_the_guest_cannot_be_checked(start):
     assert (ready["status"], ready["reason"]) == ("Unknown", "NoAPIServer")
     assert [each["swept"] for each in it.status["resources"]] == [False]
     assert it.finish().deliveries == []
+
+
+@pytest.mark.parametrize(
+    "wish",
+    [{}, {"key": own("c")}, {"trigger": "again"}, {"resources": ["secrets", "configmaps"]}],
+    ids=["none", "a key", "a trigger", "a resource"],
+)
+def test_while_a_key_is_retired_the_data_is_up_to_date_only_if_no_more_is_asked_for(start, wish):
+    it = start(own("a"), previousKeysLimit=0).edit(own("b")).until(RETIRING)
+    it.edit(**wish).tick(frozen=True)
+    assert (it.phase, it.condition("EtcdDataEncryptionUpToDate")["status"]) == (RETIRING, str(not wish))

@@ -1040,6 +1040,16 @@ mended:
     - [edit, {path: key.kms.endpoint, value: 'unix:///a2.sock'}]
     - [point_plugin_at_another_key, {key: a}]
     - [run_on, {seed: 45}]
+  a hosted plane is asked for another key while the old one is retired:
+    setup: {kind: HostedControlPlane, disabled: canary}
+    steps:
+    - [pause_until, {minutes: 5}]
+    - [change_hosted_keys, {active: c, backup: key-2}]
+    - [wait, {ticks: 16, haste: 8, seed: 929}]
+    - [decrypt_and_release, {}]
+    - [wait_for, {phase: Retiring, seed: 891}]
+    - [pause_until, {minutes: 5}]
+    - [settle, {seed: 904}]
 undone:
   unready_pods_are_asked_in_any_phase:
     breaks: repaired

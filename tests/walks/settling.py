@@ -9,7 +9,6 @@ from tests.walks.world.world import CLAIM_SECONDS, TICK_SECONDS
 
 _PATIENCE_SECONDS = 3600  # a window may be half an hour away
 _HASTE = 20
-_PROVIDERS = {"kms": "kms", "plaintext": "identity"}
 
 
 async def settle(world, random):
@@ -26,7 +25,6 @@ async def settle(world, random):
         if _writes(world) or any(attended) or not all(map(is_done, world.tenants)):
             quiet_since = world.time
     for plane in world.tenants:
-        check_the_key(plane)
         plane.damaged, plane.before_a_revert, plane.guest.safeguarded = False, None, True
         plane.apply_policy(plane.spec)
         plane.guest.oracle.excuse_nothing()
@@ -80,10 +78,3 @@ def _why_not(world):
         blockers = [f"{each['reason']}: {each['message']}" for each in person.complaints(plane)]
         return "converges", f"{plane.namespace} is still in {plane.status.get('phase')}, with {blockers}"
     return "comes to rest", f"it is Ready, and has not been still for long; it last wrote {_writes(world)}"
-
-
-def check_the_key(plane):
-    ((source, settings),), active = plane.spec["key"].items(), plane.status["activeKey"]
-    wanted = _PROVIDERS.get(source) or settings.get("cipher", "secretbox")
-    if active["provider"] != wanted or (source == "kms" and active["name"] != settings["name"]):
-        raise Violation("converges", f"it is Ready under {active}, and the spec asks for {plane.spec['key']}")

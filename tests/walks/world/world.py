@@ -271,6 +271,8 @@ class World:
             if plane.is_hosted and plane.meddled_at == self.time:
                 plane.excuse_the_mirror()
             plane.guest.oracle.judge(self._observed(plane))
+            if plane.is_ready:
+                claims.check_the_key(plane.spec["key"], plane.status)
         self._judge_tenancy()
 
     def _judge_tenancy(self):
