@@ -1050,6 +1050,15 @@ mended:
     - [wait_for, {phase: Retiring, seed: 891}]
     - [pause_until, {minutes: 5}]
     - [settle, {seed: 904}]
+  a revoked KMS key that had nothing to encrypt is asked for under another name:
+    setup: {managed: false}
+    steps:
+    - [edit, {path: resources, value: [gadgets.example.com]}]
+    - [move_to_a_kms, {name: a}]
+    - [settle, {seed: 360}]
+    - [edit, {path: revokedKeys, value: [$active]}]
+    - [edit, {path: key.kms.name, value: kms-b}]
+    - [settle, {seed: 835}]
 undone:
   unready_pods_are_asked_in_any_phase:
     breaks: repaired

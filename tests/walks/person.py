@@ -93,9 +93,12 @@ def _revoked(plane):
 
 def _leave_a_revoked_key(world, plane, blocker):
     """Nobody gives up a KMS key that is not the revoked one, whatever status says."""
-    kms, sockets = plane.spec["key"].get("kms"), plane.guest.sockets
-    revoked = {*_revoked(plane), *plane.spec.get("revokedKeys", ())}
-    plugins = [world.kms.plugins[socket] for name in revoked for socket in sockets.get(name, ())]
+    kms, revoked = plane.spec["key"].get("kms"), {*_revoked(plane), *plane.spec.get("revokedKeys", ())}
+    rings = (json.loads(each.keyring) for each in plane.backups if each.keyring)
+    keys = (key for ring in rings for key in ring["keys"].values() if "kms" in key)
+    sockets = {key["kms"]["endpoint"] for key in keys if key["name"] in revoked}  # it may never have written
+    sockets.update(*(plane.guest.sockets.get(name, ()) for name in revoked))
+    plugins = [plugin for socket, plugin in world.kms.plugins.items() if socket in sockets]
     wanted = kms and world.kms.plugins.get(kms["endpoint"])
     same = wanted and any(
         {each.key, *each.former_keys} & {wanted.key, *wanted.former_keys} for each in plugins
