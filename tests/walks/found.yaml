@@ -1059,6 +1059,16 @@ mended:
     - [edit, {path: revokedKeys, value: [$active]}]
     - [edit, {path: key.kms.name, value: kms-b}]
     - [settle, {seed: 835}]
+  a released workload is reverted twice, and the key that wrote in between is in neither config:
+    setup: {reloads: true, replicas: 2, previous_keys: 0, encrypted: true}
+    steps:
+    - [decrypt_and_release, {}]
+    - [wait_for, {phase: Migrating, seed: 176}]
+    - [wait_for, {phase: ReadOnlyDeploy, seed: 674}]
+    - [revert, {ago: 1000}]
+    - [wait_for, {phase: Retiring, seed: 314}]
+    - [revert, {ago: 5}]
+    - [settle, {seed: 546}]
 undone:
   unready_pods_are_asked_in_any_phase:
     breaks: repaired

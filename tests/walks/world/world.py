@@ -266,7 +266,8 @@ class World:
                 plane.guest.excuse_the_kms()
             if plane.damaged and plane.delivered == MISSING:
                 plane.excuse_what_its_keyring_missed()
-            if plane.damaged and not plane.has_access:
+            is_watched = plane.policy and self.controller and self.controller.alive
+            if not is_watched or (plane.damaged and not plane.has_access):
                 plane.guest.oracle.prolong(self.time)
             if plane.is_hosted and plane.meddled_at == self.time:
                 plane.excuse_the_mirror()
