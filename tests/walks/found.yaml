@@ -1069,6 +1069,16 @@ mended:
     - [wait_for, {phase: Retiring, seed: 314}]
     - [revert, {ago: 5}]
     - [settle, {seed: 546}]
+  before 1.34, an old config with a KMS key is restored under a hosted pod that has no sidecar for it:
+    setup: {kind: HostedControlPlane, key: kms, minor: 33, encrypted: true}
+    steps:
+    - [rotate, {trigger: 80}]
+    - [run_on, {seed: 524}]
+    - [reinstall, {}]
+    - [settle, {seed: 187}]
+    - [retire_unused_plugins, {}]
+    - [restore, {ago: 3, ring: kept, configs: old, workload: kept, applied: true}]
+    - [settle, {seed: 428}]
 undone:
   unready_pods_are_asked_in_any_phase:
     breaks: repaired

@@ -19,7 +19,8 @@ def meddling(world, plane):
     plane.meddled_at = world.time
     delivered = plane.delivered
     # Whoever puts a config in place starts its plugins. One that only lies about needs none.
-    world.kms.revive(key.endpoint for config in placed for key in configs.every_provider(config))
+    for key in (key for config in placed for key in configs.every_provider(config)):
+        world.kms.revive([key.endpoint, *guest.sockets.get(key.name, ())])  # a hosted one goes by its name
     if plane.damaged:
         world.kms.revive(world.kms.plugins)
     if plane.damaged or not plane.keyring or plane.spec.get("paused"):
