@@ -65,7 +65,8 @@ def wanted(ring: Keyring, spec: EscrowSpec, found: Copy, *, prunes: bool) -> Cop
             resources[pattern] = tuple(dict.fromkeys([*entry.configured, *entry.leaving, *others]))
     targets = {pattern: entry.target for pattern, entry in ring.resources.items() if entry.target}
     namespace = ring.home.namespace if ring.home else ""
-    copy = Copy(keys, resources, ring.guest, namespace, ring.trigger, targets, ring.pending_trigger)
+    guest = ring.guest or found.guest  # under another name, the keys of an earlier keyring would not open
+    copy = Copy(keys, resources, guest, namespace, ring.trigger, targets, ring.pending_trigger)
     return found if copy == found else copy
 
 
@@ -167,7 +168,7 @@ def _needed(ring: Keyring) -> dict[str, Key]:
 
 
 def _missing(ring: Keyring, spec: EscrowSpec, copy: Copy | None) -> list[Key]:
-    held = copy.keys if copy and copy.guest == ring.guest else {}
+    held = copy.keys if copy and ring.guest in ("", copy.guest) else {}
     return [key for id_, key in _needed(ring).items() if not _is_copy_of(key, held.get(id_), ring, spec)]
 
 

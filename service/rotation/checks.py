@@ -144,7 +144,8 @@ def repair_of_escrow(seen: Judgement) -> Seal | None:
     known = seen.verdict.open or (ring.guest and ring.guest == seen.answers.whereabouts.guest)
     if not (pods and known and seen.is_delivered and sealing.is_stored_in_the_clear(ring)):
         return None
-    if seen.standing.doubts or sealing.refusal(request.escrow, None):
+    is_noted = ring.guest in ("", seen.standing.guest)  # not in the reconcile that approves another guest
+    if seen.standing.doubts or not is_noted or sealing.refusal(request.escrow, None):
         return None
     copy = sealing.wanted(ring, request.escrow, found.copy, prunes=_needs_only_its_config(seen, ring))
     return None if copy is found.copy else Seal(pods[0] if request.attest else None, copy, found.version)

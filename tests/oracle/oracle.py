@@ -101,20 +101,20 @@ class Oracle:
                 raise Violation("durable", f"the write of {resource} {name} at revision {revision} is lost")
 
     def _check_escrow(self, seen):
-        waiting = self.escrow.judge(seen, self._secrets, self._is_foreign)
+        waiting = self.escrow.judge(seen, self._secrets, self.is_foreign)
         if not waiting or seen.escrow.hindered or not escrow.can_be_stored(seen):
             self._unsealed_since = seen.time
         elif seen.time - max(self._unsealed_since, self._disturbed_at) > self._repair_seconds:
             raise Violation("sealed again", f"after {self._repair_seconds} s, {waiting}")
 
-    def _is_foreign(self, config_or_value):
+    def is_foreign(self, config_or_value):
         return config_or_value in self._configs or config_or_value in self._values
 
     def _check_claims(self, seen, unreadable):
         untrue = {}
         if seen.attended:
             untrue.update(claims.untrue(seen, unreadable, self._secrets))
-            untrue.update(self.escrow.untrue(seen, self._secrets, self._is_foreign))
+            untrue.update(self.escrow.untrue(seen, self._secrets, self.is_foreign))
         self._untrue_since = {claim: self._untrue_since.get(claim, seen.time) for claim in untrue}
         for claim, since in self._untrue_since.items():
             if seen.time - since > self._claim_seconds:

@@ -44,6 +44,13 @@ def test_of_a_kms_key_there_is_only_the_name():
     assert (copy.keys[VAULT.id].name, "sock" in repr(copy)) == ("vault", False)
 
 
+def test_a_keyring_that_cannot_tell_its_guest_leaves_an_earlier_keyrings_keys_usable():
+    rebuilt = ring(B, guest="")
+    copy = sealed(rebuilt, sealed(ring(A)))
+    assert escrow.open_keys(copy, [IDENTITY]).keys.keys() == {A.id, B.id}
+    assert sealing.verdict(rebuilt, ON, Found(copy)).status == "True"
+
+
 def test_a_copy_that_is_right_is_not_written_again_whatever_the_recipients_order():
     copy = sealed(ring(A), spec=EscrowSpec((RECIPIENT, OTHER_RECIPIENT)))
     assert sealed(ring(A), copy, EscrowSpec((OTHER_RECIPIENT, RECIPIENT))) is copy

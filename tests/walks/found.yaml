@@ -1079,6 +1079,30 @@ mended:
     - [retire_unused_plugins, {}]
     - [restore, {ago: 3, ring: kept, configs: old, workload: kept, applied: true}]
     - [settle, {seed: 428}]
+  a rebuilt keyring seals its key before it has noted its guest:
+    setup: {previous_keys: 0, disabled: attestation, escrow: true}
+    steps:
+    - [edit, {path: resources, value: ['*.example.com']}]
+    - [run_on, {seed: 226}]
+    - [edit, {path: key.kms, value: {name: kms-b, endpoint: 'unix:///nothing.sock', timeout: 5s, volumes: [{name: one}, {name: two}], volumeMounts: [{name: two, mountPath: /one/two}]}}]
+    - [wait, {ticks: 1, haste: 2, seed: 499}]
+    - [recover_from_a_snapshot, {ago: 2}]
+    - [restore, {ago: 9, ring: lost, configs: old, workload: kept, applied: false}]
+    - [move_to_a_kms, {name: b}]
+    - [settle, {seed: 561}]
+  a revert is undone between two reconciles, and attestation is switched off before the next:
+    setup: {reloads: true, encrypted: true, neighbour: true}
+    steps:
+    - [edit, {path: resources, value: ['*.example.com']}]
+    - [settle, {seed: 586}]
+    - [switch_delivery, {}]
+    - [lose_namespace, {ago: 2, restored: false}]
+    - [settle, {seed: 712}]
+    - [revert, {ago: 1000}]
+    - [lag, {haste: 8, seed: 778}]
+    - [undo_revert, {}]
+    - [edit, {path: apiServer.attestation, value: Disabled}]
+    - [settle, {seed: 916}]
 undone:
   unready_pods_are_asked_in_any_phase:
     breaks: repaired

@@ -26,6 +26,7 @@ async def settle(world, random):
             quiet_since = world.time
     for plane in world.tenants:
         plane.damaged, plane.before_a_revert, plane.guest.safeguarded = False, None, True
+        plane.needs_attestation = False
         plane.apply_policy(plane.spec)
         plane.guest.oracle.excuse_nothing()
     world.judge()

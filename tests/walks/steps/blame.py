@@ -16,7 +16,7 @@ def meddling(world, plane):
     placed = [config for config in plane.upcoming() if config not in before]
     guest.oracle.excuse(world.time, configs=placed)
     guest.oracle.escrow.disturbed(world.time)
-    plane.meddled_at = world.time
+    plane.meddled_at, plane.meddlings = world.time, plane.meddlings + 1
     delivered = plane.delivered
     # Whoever puts a config in place starts its plugins. One that only lies about needs none.
     for key in (key for config in placed for key in configs.every_provider(config)):

@@ -30,6 +30,8 @@ class Plane:
         self.backups = []
         self.damaged = False  # its keyring has been lost or rolled back since it was last at rest
         self.before_a_revert = self.meddled_at = None
+        self.meddlings = 0  # since its last reconcile
+        self.needs_attestation = False  # until it is at rest
         self.inherited = ()  # in a copy of another namespace, the keys that came with it
         self.create_namespace()
 
@@ -128,6 +130,13 @@ class Plane:
         self.put(POLICIES, (self.policy or {"metadata": {"name": POLICY}}) | {"spec": spec})
         api_server = spec["apiServer"]
         self.guest.safeguarded &= "Disabled" not in (api_server.get("canary"), api_server.get("attestation"))
+
+    def avoid_unseen_writes(self):
+        """It is a stated risk that only attestation shows what a config wrote that came and went unseen."""
+        if self.meddlings > 1 and any(self.guest.oracle.is_foreign(each.data) for each in self.guest.data()):
+            self.needs_attestation = True
+        if self.needs_attestation and self.policy and self.spec["apiServer"].get("attestation") == "Disabled":
+            self.apply_policy(self.spec | {"apiServer": self.spec["apiServer"] | {"attestation": "Auto"}})
 
     def apply_workload(self, body):
         self.put(WORKLOADS[self.kind], body | {"status": (self.workload or {}).get("status", {})})

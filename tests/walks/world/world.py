@@ -185,6 +185,8 @@ class World:
         return None
 
     def tell(self, namespace, decision):
+        if plane := self.planes.get(namespace):
+            plane.meddlings = 0
         if self.log:
             self.log.reconciled(self, namespace, decision)
 
@@ -202,6 +204,8 @@ class World:
             plane.guest.sweeping = self.controller.is_sweeping(plane.namespace)
             self._keep_running(plane, random)
         self.stir(random, haste)
+        for plane in self.tenants:
+            plane.avoid_unseen_writes()
         await self.controller.work()
         self.judge()
         for plane in self.tenants:
