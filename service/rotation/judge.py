@@ -138,7 +138,7 @@ def judge(facts: Facts, replicas: Replicas, delivery: Delivery, intent: Intent) 
     servers = list(_servers(facts, replicas, delivery, evidence, verdict))
     proven = _proven(delivery, evidence, verdict)
     wrong = _wrong(delivery, servers, verdict.too_old if not no_canary else ())
-    readings = _readings(facts, evidence, wrong) if is_delivered else Readings()
+    readings = _readings(facts, delivery, evidence, wrong) if is_delivered else Readings()
     counts = {witness.process(pod): answer for pod, answer in evidence.counted}
     has_counts = answers.thorough and request.attest
 
@@ -304,14 +304,15 @@ def _wrong(delivery: Delivery, servers: Sequence[Server], unnamed: Collection[st
     ]
 
 
-def _readings(facts: Facts, evidence: Evidence, wrong: Collection[str]) -> Readings:
+def _readings(facts: Facts, delivery: Delivery, evidence: Evidence, wrong: Collection[str]) -> Readings:
     """A pod on another config that cannot read is only in need of a repair, so it is left out."""
-    reloads, listed = evidence.expected.mode is Mode.RELOAD, facts.readings or {}
+    reloads, listed = delivery.mode is Mode.RELOAD, facts.readings or {}
     return Readings(
         {
             pod.name: listed.get(pod.name, Reading())
             for pod, answer in evidence.counted
-            if pod.name not in wrong or (reloads and answer.too_old and not answer.serial)
+            if delivery.reaches(pod)
+            and (pod.name not in wrong or (reloads and answer.too_old and not answer.serial))
         }
     )
 

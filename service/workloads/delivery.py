@@ -55,6 +55,10 @@ class Delivery(ABC):
         """
         return []
 
+    def reaches(self, pod: Pod) -> bool:
+        """False if its spec shows that no edit in place can get to it."""
+        return True
+
     def config_of(self, pod: Pod) -> tuple[str | None, Blocker | None]:
         """The `short` hash of the config that the pod's spec names, and what to say if that is gone."""
         return None, None

@@ -76,6 +76,10 @@ class Reload(Delivery):
     def carries(self, revision: Revision) -> bool:
         return self._content == revision.config
 
+    def reaches(self, pod: Pod) -> bool:
+        containers = (each for each in pod.spec.containers if each["name"] == self._container["name"])
+        return any(podspec.mounts_of(pod.spec, each, self._file) for each in containers)
+
     def refusal(self, answers: Attestations, ring: Keyring | None) -> Refusal | None:
         if self._content is None and not (ring and self._mounts):
             return self._bootstrap(answers, ring)
@@ -125,10 +129,7 @@ class Reload(Delivery):
         return reloads and not all(map(_is_sub_path, self._mounts_in_use()))
 
     def _waits_for_it(self, pod: Pod) -> bool:
-        name = self._container["name"]
-        containers = (each for each in pod.spec.containers if each["name"] == name)
-        mounts = any(podspec.mounts_of(pod.spec, each, self._file) for each in containers)
-        return mounts and not pod.has_started(name)
+        return self.reaches(pod) and not pod.has_started(self._container["name"])
 
     def _config_path(self) -> str | None:
         """Empty if the apiserver has no config, None if its flags cannot be told from the pod spec."""

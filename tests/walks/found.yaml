@@ -1103,6 +1103,13 @@ mended:
     - [undo_revert, {}]
     - [edit, {path: apiServer.attestation, value: Disabled}]
     - [settle, {seed: 916}]
+  before 1.34, a StatefulSet's pod that does not mount the reloaded Secret is not taken to lack a key:
+    setup: {minor: 33, kind: StatefulSet}
+    steps:
+    - [switch_delivery, {}]
+    - [settle, {seed: 1}]
+    - [restore, {ago: 1000, ring: kept, configs: kept, workload: old, applied: true}]
+    - [settle, {seed: 642}]
 undone:
   unready_pods_are_asked_in_any_phase:
     breaks: repaired
