@@ -251,8 +251,12 @@ class Keyring(Model, frozen=True, kw_only=True):
         return self.history[0] if self.history and not self.history[0].completion_time else None
 
     def with_keys(self, keys: list[Key], now: datetime) -> "Keyring":
-        """A key that is here already is never overwritten."""
-        new = {key.id: replace(key, created=key.created or now) for key in reversed(keys)}
+        """A key that is here already is never overwritten, and a new alias of it gets its settings."""
+        bases = self.bases()
+        new = {
+            key.id: replace(key, created=key.created or now, kms=bases.get(key.base.id, key).kms)
+            for key in reversed(keys)
+        }
         return replace(self, keys=self.keys | {id_: key for id_, key in new.items() if id_ not in self.keys})
 
     def with_resources(self, resources: dict[str, Entry]) -> "Keyring":

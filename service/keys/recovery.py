@@ -184,12 +184,7 @@ def _is_behind(ring: Keyring, backup: Keyring) -> bool:
 def _reading(ring: Keyring, source: Keyring, now: datetime, left_out: Collection[str] = ()) -> Keyring:
     """`ring`, able to read with the keys of `source`."""
     held = collisions.KmsKeys(ring.keys.values()).identify({"": tuple(source.keys.values())}, ours=True)[""]
-    bases = ring.bases()  # an alias has the settings of its key, which may have changed since
-    keys = {
-        id_: replace(key, kms=bases.get(key.base.id, key).kms)
-        for id_, key in zip(source.keys, held, strict=True)
-        if id_ not in left_out
-    }
+    keys = {id_: key for id_, key in zip(source.keys, held, strict=True) if id_ not in left_out}
     at_rest = source.phase is Phase.IDLE and not source.sweep_owed
 
     def is_needed(key: Key, entry: Entry, id_: str) -> bool:

@@ -1110,6 +1110,21 @@ mended:
     - [settle, {seed: 1}]
     - [restore, {ago: 1000, ring: kept, configs: kept, workload: old, applied: true}]
     - [settle, {seed: 642}]
+  an old keyring adopts an alias of a KMS key whose sidecars have changed since:
+    setup: {key: secretRef, encrypted: true, escrow: true}
+    steps:
+    - [edit, {path: key.kms, value: {name: kms-a, endpoint: 'unix:///nothing.sock', sidecars: [{name: one, image: two}, {name: two, image: one}], volumeMounts: [{name: two, mountPath: /one/two}]}}]
+    - [settle, {seed: 302}]
+    - [import_export, {ago: 6, tenant: 0}]
+    - [settle, {seed: 907}]
+    - [back_up, {}]
+    - [recover_from_a_snapshot, {ago: 4}]
+    - [edit, {path: resources, value: [configmaps, cronjobs.batch, '*.batch']}]
+    - [settle, {seed: 875}]
+    - [move_to_a_kms, {name: a}]
+    - [run_on, {seed: 702}]
+    - [restore, {ago: 1000, ring: old, configs: kept, workload: old, applied: true}]
+    - [settle, {seed: 872}]
 undone:
   unready_pods_are_asked_in_any_phase:
     breaks: repaired
