@@ -1125,6 +1125,15 @@ mended:
     - [run_on, {seed: 702}]
     - [restore, {ago: 1000, ring: old, configs: kept, workload: old, applied: true}]
     - [settle, {seed: 872}]
+  a snapshot's only sealed key is damaged, and nothing needs it:
+    setup: {escrow: true}
+    steps:
+    - [decrypt_and_release, {}]
+    - [settle, {seed: 826}]
+    - [alter_the_copy, {how: garble a key, number: 0}]
+    - [reinstall, {}]
+    - [settle, {seed: 663}]
+    - [recover_from_a_snapshot, {ago: 2}]
 undone:
   unready_pods_are_asked_in_any_phase:
     breaks: repaired

@@ -75,7 +75,9 @@ def keys_from(plane, snapshot, now):
     # As --kms would say. After a restore, the copy may name a key that the keyring had forgotten by then.
     rings = dict.fromkeys(each.keyring for each in (snapshot, *reversed(plane.backups)) if each.keyring)
     known = [key for ring in rings for key in keyring_format.decode(ring).keys.values()]
-    if not (snapshot.keyring and any(key.id in copy.keys for key in known)):  # a tenant may have added some
+    # A tenant may have added keys, or damaged all that there were while nothing needed them.
+    intact = {each.key.name for each in sealed.keys_in(snapshot.whole_copy, tuple(IDENTITIES.values()))}
+    if not (snapshot.keyring and any(key.id in copy.keys and key.name in intact for key in known)):
         return None
     plugins = [key for key in known if key.kms]
     owner = keyring.Owner("HostedControlPlane" if plane.is_hosted else "EncryptionPolicy", POLICY)
