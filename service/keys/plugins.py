@@ -52,16 +52,19 @@ def redirected(ring: Keyring, wish: Key) -> Key | None:
     """The keyring's copy of the wanted key, if objects may be under it and `wish` may reach another."""
     if wish.kms is None or wish.fingerprint:  # an API that has fingerprints derives the name from the key
         return None
-    written = (ring.keys[id_] for entry in ring.resources.values() for id_ in (entry.write, *entry.read))
-    held = (key.base for key in written if key.base.id == wish.id)
+    held = (ring.keys[id_].base for id_ in _written(ring) if ring.keys[id_].base.id == wish.id)
     return next((key for key in held if key.kms and _reach(key.kms) != _reach(wish.kms)), None)
 
 
 def moved_targets(before: Keyring, ring: Keyring) -> set[str]:
     """Those with other settings than `before`. No object is under them, so they took those with no trial."""
-    written = {id_ for entry in ring.resources.values() for id_ in (entry.write, *entry.read)}
-    held = (configured(ring) - written) & before.keys.keys()
+    held = configured(ring).difference(_written(ring)) & before.keys.keys()
     return {id_ for id_ in held if ring.keys[id_].kms != before.keys[id_].kms}
+
+
+def _written(ring: Keyring) -> list[str]:
+    """The keys that objects may be under. One that has left the config is among them until a sweep."""
+    return [id_ for entry in ring.resources.values() for id_ in (entry.write, *entry.read, *entry.leaving)]
 
 
 def _reach(kms: Kms) -> object:

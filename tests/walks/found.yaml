@@ -1134,6 +1134,21 @@ mended:
     - [reinstall, {}]
     - [settle, {seed: 663}]
     - [recover_from_a_snapshot, {ago: 2}]
+  a retired KMS name is led to another key just as a revert lets it write again:
+    setup: {reloads: true, replicas: 2, previous_keys: 0, minor: 33}
+    steps:
+    - [edit, {path: escrow.recipients, value: [age1$default]}]
+    - [settle, {seed: 879}]
+    - [switch_delivery, {}]
+    - [move_to_a_kms, {name: c}]
+    - [settle, {seed: 981}]
+    - [switch_delivery, {}]
+    - [move_to_a_kms, {name: a}]
+    - [settle, {seed: 768}]
+    - [edit, {path: key.kms, value: {name: kms-c, endpoint: 'unix:///b.sock'}}]
+    - [revert, {ago: 5}]
+    - [run_on, {seed: 435}]
+    - [settle, {seed: 746}]
 undone:
   unready_pods_are_asked_in_any_phase:
     breaks: repaired
