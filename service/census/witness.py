@@ -110,8 +110,9 @@ def process(pod: Pod) -> str:
 def _stale(ring: Keyring, answer: Attestation) -> dict[str, int]:
     counts, held = Counter[str](), {key.name for key in ring.keys.values() if key.kms}
     providers = with_escrow(ring, ring.providers())
+    untold = providers if ring.sealed else ring.providers()  # only a copy that exists explains plaintext
     for read, count in (answer.reads or {}).items():
-        if _is_stale(providers, read, answer.key_ids):
+        if _is_stale(providers if read.resource else untold, read, answer.key_ids):
             counts.update(dict.fromkeys({"", read.key if read.key in held else ""}, count))
     return dict(sorted(counts.items()))
 

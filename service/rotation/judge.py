@@ -117,8 +117,8 @@ class Judgement:
         return asked and not (unmarked or self.lacks_key)
 
     def has_strays(self, ring: Keyring) -> bool:
-        """Whether etcd is not as the last sweep left it."""
-        stale = self.verdict.open and self.stale_reads(ring)
+        """Whether etcd is not as the last sweep left it. In Idle, an open gate may yet show a new key_id."""
+        stale = (self.verdict.open or ring.phase is not Phase.IDLE) and self.stale_reads(ring)
         return bool(stale) or canary.is_restored(ring, self.answers.mark)
 
     def stale_reads(self, ring: Keyring) -> set[str]:

@@ -1149,6 +1149,23 @@ mended:
     - [revert, {ago: 5}]
     - [run_on, {seed: 435}]
     - [settle, {seed: 746}]
+  before 1.34, under a wildcard for everything, and with no copy, the counts show plaintext:
+    setup: {disabled: canary, minor: 33, neighbour: true}
+    steps:
+    - [wait, {ticks: 5, haste: 2, seed: 802}]
+    - [wait, {ticks: 2, haste: 1, seed: 85}]
+    - [edit, {path: resources, value: ['*.*']}]
+    - [settle, {seed: 929}]
+    - [restore_etcd, {ago: 6}]
+    - [run_on, {seed: 68}]
+  with no canary, etcd is restored while a clone keeps a rotation's gate shut:
+    setup: {key: secretRef, disabled: canary}
+    steps:
+    - [clone, {}]
+    - [restore_etcd, {ago: 1000}]
+    - [edit_clone, {}]
+    - [edit, {path: key.kms, value: {name: kms-c, endpoint: 'unix:///c.sock'}}]
+    - [run_on, {seed: 262}]
 undone:
   unready_pods_are_asked_in_any_phase:
     breaks: repaired

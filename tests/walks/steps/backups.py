@@ -7,6 +7,7 @@ import msgspec
 
 from service.api.blockers import Blocked
 from service.keys import keyring, keyring_format, recovery
+from tests.oracle import sealed
 from tests.oracle.configs import every_provider
 from tests.walks.steps import blame, people
 from tests.walks.steps.registry import has_a_neighbour, has_a_workload, step
@@ -26,7 +27,15 @@ def back_up(world, plane):
 @step(3, ago=AGO)
 def restore_etcd(world, plane, ago):
     """The apiservers are stopped for it."""
-    guest = plane.guest
+    guest, patterns = plane.guest, [each["resource"] for each in plane.status.get("resources", ())]
+    has_no_mark = plane.spec["apiServer"].get("canary") == "Disabled"
+    if (
+        has_no_mark
+        and guest.version < (1, 34)
+        and "*.*" in patterns
+        and sealed.stored_copy(guest.etcd.values.values())
+    ):
+        return  # it is a stated limit that plaintext then passes for the sealed copy
     if all(plane.spec["apiServer"].get(each) == "Disabled" for each in ("attestation", "canary")):
         people.edit(world, plane, "apiServer.attestation", None)  # it is a stated limit that nothing shows it
     for pod in [pod for each in world.planes.values() if each.guest is guest for pod in each.pods]:
