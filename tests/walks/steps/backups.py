@@ -27,15 +27,9 @@ def back_up(world, plane):
 @step(3, ago=AGO)
 def restore_etcd(world, plane, ago):
     """The apiservers are stopped for it."""
-    guest, patterns = plane.guest, [each["resource"] for each in plane.status.get("resources", ())]
-    has_no_mark = plane.spec["apiServer"].get("canary") == "Disabled"
-    if (
-        has_no_mark
-        and guest.version < (1, 34)
-        and "*.*" in patterns
-        and sealed.stored_copy(guest.etcd.values.values())
-    ):
-        return  # it is a stated limit that plaintext then passes for the sealed copy
+    guest = plane.guest
+    if _would_pass_for_the_copy(plane):
+        return
     if all(plane.spec["apiServer"].get(each) == "Disabled" for each in ("attestation", "canary")):
         people.edit(world, plane, "apiServer.attestation", None)  # it is a stated limit that nothing shows it
     for pod in [pod for each in world.planes.values() if each.guest is guest for pod in each.pods]:
@@ -45,6 +39,13 @@ def restore_etcd(world, plane, ago):
     guest.oracle.rolled_back(guest.etcd.values.values())
     guest.oracle.escrow.tampered(world.time)
     guest.oracle.excuse(world.time, values=[value.data for value in guest.etcd.values.values()])
+
+
+def _would_pass_for_the_copy(plane):
+    """It is a stated limit that before 1.34, under `*.*`, the counts take plaintext for the sealed copy."""
+    guest, patterns = plane.guest, [each["resource"] for each in plane.status.get("resources", ())]
+    only_counts = plane.spec["apiServer"].get("canary") == "Disabled" and guest.version < (1, 34)
+    return only_counts and "*.*" in patterns and sealed.stored_copy(guest.etcd.values.values())
 
 
 @step(3, ago=AGO, ring=_FATES, configs=(*_FATES, "added"), workload=_FATES, applied=(False, True))
