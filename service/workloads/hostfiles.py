@@ -55,7 +55,7 @@ class HostFiles(Delivery):
         state = msgspec.json.encode((secret and secret.metadata.uid, self._order.data))
         self.version = hashlib.sha256(state).hexdigest()[:16]
         self.config_hash = config.digest(self._order.config) if self._order.config else "missing"
-        self.configs: Sequence[FoundConfig] = list(self._configs())
+        self.configs: Sequence[FoundConfig] = [*self._configs(), *clearing.returned]
         # A file that is neither ours nor about to be replaced may have been loaded, as in a revert.
         self._strays = {
             node: file

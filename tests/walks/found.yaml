@@ -1166,6 +1166,14 @@ mended:
     - [edit_clone, {}]
     - [edit, {path: key.kms, value: {name: kms-c, endpoint: 'unix:///c.sock'}}]
     - [run_on, {seed: 262}]
+  a revoked key comes back in kubectl's copy of the order for static pods:
+    setup: {kind: StaticPod, former_key: generated}
+    steps:
+    - [restore, {ago: 1, ring: old, configs: old, workload: kept, applied: true}]
+    - [revoke, {key: $previous}]
+    - [settle, {seed: 112}]
+    - [restore, {ago: 1, ring: kept, configs: old, workload: old, applied: false}]
+    - [wait, {ticks: 16, haste: 3, seed: 813}]
 undone:
   unready_pods_are_asked_in_any_phase:
     breaks: repaired
