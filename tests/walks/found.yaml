@@ -1174,6 +1174,16 @@ mended:
     - [settle, {seed: 112}]
     - [restore, {ago: 1, ring: kept, configs: old, workload: old, applied: false}]
     - [wait, {ticks: 16, haste: 3, seed: 813}]
+  an old keyring with no config does not know that its key went on to write other resources:
+    setup: {previous_keys: 0}
+    steps:
+    - [edit, {path: resources, value: ['*.*', '*.example.com']}]
+    - [settle, {seed: 940}]
+    - [restore, {ago: 9, ring: old, configs: lost, workload: kept, applied: true}]
+    - [run_on, {seed: 608}]
+    - [delete_pod, {number: 0}]
+    - [run_on, {seed: 638}]
+    - [settle, {seed: 1}]
 undone:
   unready_pods_are_asked_in_any_phase:
     breaks: repaired

@@ -6,6 +6,7 @@ import zlib
 import msgspec
 
 from tests.oracle import claims, values
+from tests.oracle.configs import covers
 from tests.oracle.observation import Server
 from tests.walks.world import manifests
 from tests.walks.world.management import HOSTED, JOBS, OURS, POLICIES, data_of
@@ -160,12 +161,15 @@ class Plane:
         return [Server("the next pod", config, self.guest.opens) for config in self.upcoming()]
 
     def excuse_what_its_keyring_missed(self):
-        """While no config tells of them either, nothing shows the keys that wrote after it was saved."""
+        """While no config tells of them either, nothing shows what a key wrote after it was saved."""
         ring = msgspec.json.decode(self.keyring or b"{}")
-        entries = ring.get("resources", {}).values()
-        ids = (id_ for each in entries for id_ in (each.get("write"), each.get("target")))
-        known = {ring["keys"].get(id_, {}).get("name") for id_ in ids}
-        missed = [each.data for each in self.guest.data() if values.key_name(each.data) not in known]
+
+        def writers(resource):
+            entries = (each for name, each in ring.get("resources", {}).items() if covers(name, resource))
+            ids = (id_ for each in entries for id_ in (each.get("write"), each.get("target")))
+            return {ring["keys"].get(id_, {}).get("name") for id_ in ids}
+
+        missed = [it.data for it in self.guest.data() if values.key_name(it.data) not in writers(it.resource)]
         self.guest.oracle.excuse(self.guest.clock.monotonic(), values=missed, disturbs=False)
 
     def copies(self):
