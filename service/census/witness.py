@@ -110,7 +110,7 @@ def process(pod: Pod) -> str:
 def _stale(ring: Keyring, answer: Attestation) -> dict[str, int]:
     counts, held = Counter[str](), {key.name for key in ring.keys.values() if key.kms}
     providers = with_escrow(ring, ring.providers())
-    untold = providers if ring.sealed else ring.providers()  # only a copy that exists explains plaintext
+    untold = ring.providers() if ring.sealed is None else providers  # even an empty copy is read as plaintext
     for read, count in (answer.reads or {}).items():
         if _is_stale(providers if read.resource else untold, read, answer.key_ids):
             counts.update(dict.fromkeys({"", read.key if read.key in held else ""}, count))

@@ -203,7 +203,7 @@ class Keyring(Model, frozen=True, kw_only=True):
     same_key: bool | None = None  # the target and the active key, if they have one key_id
     adding: tuple[str, ...] = ()  # in Reload, the KMS keys that no config had when the gate last opened
     taken_back: TakenBack | None = None
-    sealed: tuple[str, ...] = ()  # the ids of those that the sealed copy had when it was last read
+    sealed: tuple[str, ...] | None = None  # the ids of those in the sealed copy as last read, if there is one
     newborn: bool = False  # its first config wrote with a key at once, and no gate has opened since
 
     def is_revoked(self, key: Key) -> bool:

@@ -96,7 +96,8 @@ def noted(ring: Keyring, found: Found | None) -> Keyring:
     """With what the copy holds, for when the kubeconfig may no longer read it."""
     if found is None or found.copy is None:
         return ring
-    return msgspec.structs.replace(ring, sealed=tuple(sorted(found.copy.keys.keys() & ring.keys.keys())))
+    ids = tuple(sorted(found.copy.keys.keys() & ring.keys.keys()))
+    return msgspec.structs.replace(ring, sealed=ids if found.version else None)
 
 
 def before_forgetting(
@@ -106,7 +107,7 @@ def before_forgetting(
     if found is None:
         return None
     unknown = found.copy is None and not found.forbidden
-    left = [id_ for id_ in sorted(ids) if unknown or id_ in ring.sealed]
+    left = [id_ for id_ in sorted(ids) if unknown or id_ in (ring.sealed or ())]
     token = f"Unsealed-{digest(left)[:8]}"
     if not left or (found.forbidden and token in approvals):
         return None

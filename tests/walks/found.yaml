@@ -1184,6 +1184,12 @@ mended:
     - [delete_pod, {number: 0}]
     - [run_on, {seed: 638}]
     - [settle, {seed: 1}]
+  before 1.34, our reads of an emptied copy are no stray plaintext:
+    setup: {resources: ['*.*'], minor: 33, escrow: true}
+    steps:
+    - [edit, {path: escrow.mode, value: Disabled}]
+    - [revoke, {key: $active}]
+    - [settle, {seed: 62}]
 undone:
   unready_pods_are_asked_in_any_phase:
     breaks: repaired
