@@ -316,13 +316,11 @@ class Keyring(Model, frozen=True, kw_only=True):
         return bool(self.key_ids) and not set(key_ids.values()) <= set(self.key_ids.values())
 
     def interrupted(self, now: datetime) -> "Keyring":
+        """With no rotation under way. However far one had come, the key that writes now is the active one."""
         resources = {pattern: replace(entry, target=None) for pattern, entry in self.resources.items()}
-        return replace(self.closing(INTERRUPTED, now), resources=resources).entering(Phase.IDLE, now)
-
-    def with_other_writers(self, now: datetime) -> "Keyring":
-        """After its write keys have changed outside a rotation. That ends any that was under way."""
-        active = self.keys[leading(self.resources).write].base
-        return replace(self.interrupted(now).with_keys([active], now), active=active.id)
+        active = self.keys[leading(resources).write].base
+        ring = self.closing(INTERRUPTED, now).with_keys([active], now)
+        return replace(ring, resources=resources, active=active.id).entering(Phase.IDLE, now)
 
     def promoted(self) -> "Keyring":
         resources = {}
@@ -356,9 +354,8 @@ class Keyring(Model, frozen=True, kw_only=True):
 
     def unborn(self, now: datetime) -> "Keyring":
         """Takes back a birth. Its key stays among those that may have written."""
-        ring = self.interrupted(now)
-        resources = {pattern: entry.writing(PLAINTEXT.id) for pattern, entry in ring.resources.items()}
-        return replace(ring, resources=resources, active=PLAINTEXT.id, sweep_owed=True, newborn=False)
+        resources = {pattern: entry.writing(PLAINTEXT.id) for pattern, entry in self.resources.items()}
+        return replace(self, resources=resources, sweep_owed=True, newborn=False).interrupted(now)
 
     def unretired(self, now: datetime) -> "Keyring":
         """Takes back a Retiring whose sweep can no longer be called fresh."""

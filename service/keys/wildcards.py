@@ -31,12 +31,12 @@ def fitted(before: Keyring, after: Keyring, render: Renderer) -> Keyring:
     return after
 
 
-def arrangements(ring: Keyring, running: Sequence[FoundConfig]) -> Iterator[Keyring]:
-    """It, and then what may do if a KMS name would stand twice in it. No resource gets another write key."""
+def arrangements(ring: Keyring, sufficient: Sequence[FoundConfig]) -> Iterator[Keyring]:
+    """It, and then what may do if its KMS keys clash. No resource gets another write key."""
     yield ring
     yield _levelled(ring)
-    if running:
-        yield as_running(ring, running)
+    if sufficient:
+        yield as_running(ring, sufficient)
 
 
 def _levelled(ring: Keyring) -> Keyring:
@@ -69,7 +69,7 @@ def pooled(ring: Keyring, now: datetime) -> Keyring:
     resources = ring.resources
     entry = functools.reduce(Entry.joining, resources.values(), leading(resources))
     widest = [p for p in resources if not any(patterns.masks(other, p) for other in resources)]
-    return replace(ring, resources=dict.fromkeys(widest, entry)).with_other_writers(now)
+    return replace(ring, resources=dict.fromkeys(widest, entry)).interrupted(now)
 
 
 def first_alias(wildcard: str) -> int:

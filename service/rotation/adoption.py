@@ -108,6 +108,11 @@ class Findings:
     def working(self) -> list[Server]:
         return [server for server in self.servers if server.working]
 
+    def sufficient(self, ring: Keyring) -> list[FoundConfig]:
+        """The configs that servers work with, or else our last one, if that is newer than the keyring."""
+        later = sorted((each for each in self.configs if each.serial > ring.serial), key=lambda e: e.serial)
+        return self.run_by(self.working) or later[-1:]
+
     def not_yet_promoted(self, ring: Keyring, *, gate_stands: bool, delivered: bool) -> list[str]:
         """The resources whose promotion no server has taken up, and that a working one may not be ready for.
 
@@ -177,7 +182,7 @@ def adopt(ring: Keyring, found: Findings, now: datetime) -> Keyring:
     issued = tuple(dict.fromkeys([*ring.issued, *(each.hash for each in foreign)]))
     ring = replace(ring.with_resources(resources), sweep_owed=True, issued=issued, adding=())
     collisions.refuse_new_aescbc_namesakes(before, ring)
-    return ring.with_other_writers(now) if moved else ring
+    return ring.interrupted(now) if moved else ring
 
 
 def _with_newer_settings(ring: Keyring, found: Findings) -> Keyring:

@@ -105,9 +105,7 @@ def _interrupt_if_unwanted(step: Step) -> Step:
 
 
 def _interrupt_if_abandoned(step: Step) -> Step:
-    if not _abandons_untried_key(step):
-        return step
-    return step.with_ring(step.ring.interrupted(step.now)).noting(active=step.ring.target or step.ring.active)
+    return step.with_ring(step.ring.interrupted(step.now)) if _abandons_untried_key(step) else step
 
 
 def _abandons_untried_key(step: Step) -> bool:

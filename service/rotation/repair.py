@@ -14,6 +14,8 @@ from service.keys.revision import short
 from service.rotation import adoption
 from service.rotation.step import Step
 
+_CLASHES = (Reason.CONFIG_NOT_EXPRESSIBLE, Reason.SIDECAR_CONFLICT)
+
 
 def note_finished_hooks(step: Step) -> Step:
     """So that a Job which is cleaned away is not made again. In Idle the Job itself is the only record."""
@@ -55,14 +57,13 @@ def undo_unconfirmed_progress(step: Step) -> Step:
 
 def adopt_configs(step: Step) -> Step:
     joined = adoption.adopt(step.ring, step.found, step.now)
-    for ring in wildcards.arrangements(joined, step.found.run_by(step.found.working)):
+    for ring in wildcards.arrangements(joined, step.found.sufficient(step.before)):
         if _is_expressible(step, ring):
             return step.with_ring(ring)
-    if _is_expressible(step, wildcards.pooled(joined, step.now)):
-        return _pool(step, joined)
     message = (
-        "A config that someone has put in use cannot be joined with the keyring's, as one KMS name would "
-        "stand twice. If its pods stored nothing, take that config out of the workload and delete them"
+        "A config that someone has put in use cannot be joined with the keyring's, as a KMS name, socket or "
+        "sidecar would stand twice. If its pods stored nothing, take that config out of the workload and "
+        "delete them"
     )
     raise Blocked(Reason.CONFIG_NOT_EXPRESSIBLE, message)
 
@@ -72,7 +73,7 @@ def _is_expressible(step: Step, ring: Keyring) -> bool:
         if ring.resources != step.ring.resources:
             step.seen.delivery.render(ring)
     except Blocked as refusal:
-        if refusal.blocker.reason is not Reason.CONFIG_NOT_EXPRESSIBLE or step.takes_over:
+        if refusal.blocker.reason not in _CLASHES or step.takes_over:
             raise
         return False
     return True

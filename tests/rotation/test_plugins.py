@@ -83,6 +83,27 @@ def test_settings_that_a_ready_pod_still_runs_come_back_with_no_approval(start):
     assert (it.sidecars[0]["args"], it.tokens) == (["--key=a"], [])
 
 
+def after_a_sidecars_name_was_used_again(start):
+    it = start(with_sidecar(), previousKeysLimit=0)
+    backup = it.back_up()
+    it.edit(GENERATED).finish().edit(kms("b", sidecars=[{"name": "kms", "image": "1"}])).finish()
+    return it, backup
+
+
+def test_a_restored_keyring_gives_up_a_plugin_whose_name_a_newer_one_has_taken(start):
+    it, backup = after_a_sidecars_name_was_used_again(start)
+    it.restore_keyring(backup.keyring)
+    assert (it.finish().stored(), [each.get("args") for each in it.sidecars]) == ({"b"}, [None])
+
+
+def test_two_plugins_that_are_both_at_work_and_cannot_share_a_pod_stop_everything(start):
+    it, backup = after_a_sidecars_name_was_used_again(start)
+    it.restore_workload(backup).start_pods_again()
+    it.count_afresh()
+    assert it.settle().says("ConfigNotExpressible", "take that config out")
+    assert it.deliveries == []
+
+
 def test_a_lost_keyring_is_no_way_round_the_trial_of_new_settings(start):
     it = start(with_sidecar()).edit(with_sidecar(args=["--key=b"])).restore_keyring(None).settle()
     assert (it.says("SidecarConflict"), it.sidecars[0]["args"]) == (True, ["--key=a"])

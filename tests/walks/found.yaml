@@ -1190,6 +1190,31 @@ mended:
     - [edit, {path: escrow.mode, value: Disabled}]
     - [revoke, {key: $active}]
     - [settle, {seed: 62}]
+  a restored keyring's retired plugin has the socket of a newer key:
+    setup: {kind: StatefulSet, previous_keys: 0}
+    steps:
+    - [edit, {path: key.kms, value: {name: kms-b, endpoint: 'unix:///a.sock'}}]
+    - [edit, {path: key.kms.sidecars, value: [{name: two, image: two}, {name: one, image: two}]}]
+    - [wait_for, {phase: Migrating, seed: 532}]
+    - [move_to_a_kms, {name: c}]
+    - [settle, {seed: 843}]
+    - [move_to_a_kms, {name: a}]
+    - [wait, {ticks: 1, haste: 2, seed: 16}]
+    - [restore, {ago: 4, ring: old, configs: kept, workload: old, applied: false}]
+    - [settle, {seed: 744}]
+  a promotion that is half taken back and then interrupted leaves the key that writes active:
+    setup: {reloads: true}
+    steps:
+    - [edit, {path: rotation.holdBefore, value: [Retiring]}]
+    - [edit, {path: resources, value: [cronjobs.batch]}]
+    - [run_on, {seed: 229}]
+    - [restore, {ago: 1000, ring: old, configs: added, workload: kept, applied: true}]
+    - [wait, {ticks: 2, haste: 8, seed: 933}]
+    - [wait_for, {phase: ReadOnlyDeploy, seed: 481}]
+    - [edit, {path: key.plaintext, value: {}}]
+    - [restore, {ago: 6, ring: old, configs: kept, workload: old, applied: true}]
+    - [restore, {ago: 1000, ring: kept, configs: old, workload: lost, applied: false}]
+    - [settle, {seed: 203}]
 undone:
   unready_pods_are_asked_in_any_phase:
     breaks: repaired
