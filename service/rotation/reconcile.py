@@ -127,6 +127,8 @@ def _plan(seen: Judgement) -> Decision | TryKey:
     if not seen.is_unborn and (refusal := seen.delivery.refusal(seen.evidence.answers, seen.ring)):
         return _refuse(seen, refusal.blocker, refusal.actions)
     step = machine.decide(seen)
+    if step.deferred and Readings(facts.readings or {}).lacks_key:
+        return _refuse(seen, step.blockers[0])  # which names the missing key in place of the wait
     if step.deferred:
         return _defer(seen, step, [TakeSlot(), *step.jobs] if step.jobs else [])
     if step.wants_proof and not facts.request.previewing:

@@ -60,6 +60,8 @@ def adopt_configs(step: Step) -> Step:
     for ring in wildcards.arrangements(joined, step.found.sufficient(step.before)):
         if _is_expressible(step, ring):
             return step.with_ring(ring)
+    if _is_expressible(step, wildcards.pooled(joined, step.now)):
+        return _pool(step, joined)
     message = (
         "A config that someone has put in use cannot be joined with the keyring's, as a KMS name, socket or "
         "sidecar would stand twice. If its pods stored nothing, take that config out of the workload and "

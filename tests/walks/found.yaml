@@ -1215,6 +1215,15 @@ mended:
     - [restore, {ago: 6, ring: old, configs: kept, workload: old, applied: true}]
     - [restore, {ago: 1000, ring: kept, configs: old, workload: lost, applied: false}]
     - [settle, {seed: 203}]
+  a takeover that has to wait says so if a pod lacks a key:
+    setup: {reloads: true, encrypted: true}
+    steps:
+    - [edit, {path: resources, value: ['*.example.com', '*.', gadgets.example.com]}]
+    - [settle, {seed: 640}]
+    - [release, {delete_keyring: true}]
+    - [wait_for, {phase: Migrating, seed: 178}]
+    - [revert, {ago: 1000}]
+    - [settle, {seed: 676}]
 undone:
   unready_pods_are_asked_in_any_phase:
     breaks: repaired
