@@ -1224,6 +1224,16 @@ mended:
     - [wait_for, {phase: Migrating, seed: 178}]
     - [revert, {ago: 1000}]
     - [settle, {seed: 676}]
+  a copy whose only key is for another guest is no snapshot to recover from:
+    setup: {escrow: true}
+    steps:
+    - [decrypt_and_release, {}]
+    - [settle, {seed: 668}]
+    - [restore, {ago: 1000, ring: lost, configs: lost, workload: old, applied: false}]
+    - [stop_serving_the_copy, {}]
+    - [alter_the_copy, {how: name another guest, number: 2}]
+    - [settle, {seed: 650}]
+    - [recover_from_a_snapshot, {ago: 0}]
 undone:
   unready_pods_are_asked_in_any_phase:
     breaks: repaired

@@ -76,8 +76,10 @@ def keys_from(plane, snapshot, now):
     rings = dict.fromkeys(each.keyring for each in (snapshot, *reversed(plane.backups)) if each.keyring)
     known = [key for ring in rings for key in keyring_format.decode(ring).keys.values()]
     # A tenant may have added keys, or damaged all that there were while nothing needed them.
-    intact = {each.key.name for each in sealed.keys_in(snapshot.whole_copy, tuple(IDENTITIES.values()))}
-    if not (snapshot.keyring and any(key.id in copy.keys and key.name in intact for key in known)):
+    held = sealed.keys_in(snapshot.whole_copy, tuple(IDENTITIES.values()))
+    intact = {(each.key.name, each.key.secret) for each in held if each.readers or each.key.kind == "kms"}
+    ours = {(key.name, key.secret) for key in known if key.id in copy.keys}
+    if not (snapshot.keyring and ours & intact):
         return None
     plugins = [key for key in known if key.kms]
     owner = keyring.Owner("HostedControlPlane" if plane.is_hosted else "EncryptionPolicy", POLICY)
