@@ -1234,6 +1234,12 @@ mended:
     - [alter_the_copy, {how: name another guest, number: 2}]
     - [settle, {seed: 650}]
     - [recover_from_a_snapshot, {ago: 0}]
+  a hosted clone names a key that was overwritten before it was made:
+    setup: {kind: HostedControlPlane}
+    steps:
+    - [change_own_key, {number: 0}]
+    - [clone, {}]
+    - [wait_for, {phase: WritePromote, seed: 738}]
 undone:
   unready_pods_are_asked_in_any_phase:
     breaks: repaired

@@ -17,6 +17,7 @@ from tests.walks.world.plane import Plane
 from tests.walks.world.pods import Pod
 
 _KUBECONFIG = "service-network-admin-kubeconfig"
+_KEYS_BY_HASH = {}  # of every plane, as a clone may name a key that its original has overwritten
 _PHASES = {
     "ReadOnlyRolloutInProgress": "ReadOnlyDeploy",
     "WritePromotionInProgress": "WritePromote",
@@ -60,7 +61,6 @@ class HostedPlane(Plane):
         self.extras = {}  # what no policy has a field for: a "backupKey", a "mode" and "pausedUntil"
         self.events = []  # the blockers of the latest reconcile
         self._warning = []
-        self._secrets = {}
         self._shown = (None, None)
         super().__init__(*arguments)
 
@@ -81,7 +81,7 @@ class HostedPlane(Plane):
 
     def put(self, resource, body):
         if resource == "secrets" and (key := data_of(body).get("key")):
-            self._secrets[hashlib.sha256(key).hexdigest()] = key
+            _KEYS_BY_HASH[hashlib.sha256(key).hexdigest()] = key
         if (resource, body["metadata"]["name"]) == ("secrets", "admin"):
             super().put(resource, body | {"metadata": {"name": _KUBECONFIG}})
         return super().put(resource, body)
@@ -135,7 +135,7 @@ class HostedPlane(Plane):
 
     def _status(self, status):
         reason = next((each["reason"] for each in status.get("conditions", ())), "")
-        return hypershift.as_a_policy_status(status, self._secrets) | {
+        return hypershift.as_a_policy_status(status, _KEYS_BY_HASH) | {
             "phase": _PHASES.get(reason),
             "blockers": self.events,
             "vanishedPods": json.loads(self.keyring or "{}").get("vanished", ()),
