@@ -41,7 +41,7 @@ class Home(Model, frozen=True):
     """The namespace that a keyring lives in."""
 
     namespace: str
-    uid: str = ""  # empty if we may not read it
+    uid: str = ""  # empty if we may not read it, or have not since an import
 
 
 class Rotation(Model, frozen=True):
@@ -195,7 +195,7 @@ class Keyring(Model, frozen=True, kw_only=True):
     releasing: str = ""  # the token of a release for which the guest has passed its last check
     etcd: EtcdRecord | None = None
     guest: str = ""  # the uid of its kube-system namespace, which a restore of etcd keeps
-    home: Home | None = None  # None until the controller has looked, as after an import
+    home: Home | None = None  # None until an import or the controller has placed it
     doubts: dict[str, str] = {}  # of its ownership, by approval token, for an owner whose status has no room
     witnessed: dict[str, dict[str, int]] | None = None  # at the end of the last sweep: see `witness`
     served: tuple[str, ...] = ()  # the built-in or named resources that the guest has been seen to serve

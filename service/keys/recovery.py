@@ -9,7 +9,7 @@ from msgspec.structs import replace
 from service.api.blockers import Blocked
 from service.keys import canary, collisions, config, patterns, wildcards
 from service.keys.key import PLAINTEXT, Key
-from service.keys.keyring import Entry, Imported, Keyring, Owner, Phase, Providers
+from service.keys.keyring import Entry, Home, Imported, Keyring, Owner, Phase, Providers
 from service.keys.revision import SOME_SERIAL, FoundConfig, Renderer, for_rollout, with_escrow
 
 _SERIALS_TRIED = 6  # on either side of the keyring's; a rotation takes three
@@ -28,16 +28,22 @@ def why_foreign(backup: Keyring, guest: str, namespace: str, owner: Owner | None
 
 
 def restore(
-    ring: Keyring | None, backup: Keyring, now: datetime, *, with_revoked: bool = False, foreign: bool = False
+    ring: Keyring | None,
+    backup: Keyring,
+    now: datetime,
+    *,
+    home: Home | None = None,
+    with_revoked: bool = False,
+    foreign: bool = False,
 ) -> Keyring:
     """Makes the backup's keys readable until the next sweep. Any of them may have written, its target too.
 
     No key is removed or altered. One that the keyring has revoked is left out, unless `with_revoked`: then it
     reads until that sweep, and is forgotten again. Raises `Blocked` if no config could hold the keys of both.
 
-    A `foreign` backup gives a keyring only keys to read with, and never its guest. The result has no home, so
-    the controller takes the one that it finds it in.
+    A `foreign` backup gives a keyring only keys to read with, and never its guest. No backup gives it its `home`.
     """
+    ring, backup = ring and replace(ring, home=home), replace(backup, home=home)
     with suppress(Blocked):
         return _joined(ring, backup, now, with_revoked, foreign)
     # A KMS name may stand only once. The target's gives way, as this keyring has not promoted it.
@@ -62,8 +68,8 @@ def _joined(
     *,
     may_lead: bool = True,
 ) -> Keyring:
-    ring = replace(ring, home=None, newborn=False) if ring else None
-    backup = replace(backup, home=None, newborn=False, guest="" if foreign else backup.guest)
+    ring = replace(ring, newborn=False) if ring else None
+    backup = replace(backup, newborn=False, guest="" if foreign else backup.guest)
     whole = ring is None or (may_lead and not foreign and _is_behind(ring, backup))
     base, other = (backup, ring or backup) if whole or ring is None else (ring, backup)
     revoked = {each.id: each for each in (*(ring.revoked if ring else ()), *backup.revoked)}

@@ -4,8 +4,6 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from datetime import UTC, datetime
 
-import msgspec
-
 from service.api.blockers import Blocked
 from service.api.meta import ObjectKey
 from service.keys import keyring_format, recovery
@@ -59,11 +57,12 @@ async def restore(
         if why and not force:
             how = "pass --force" if by_name else "import it by name with --force"
             raise BadInput(f"{backup.noun} {why}; {how} if that is meant")
-        after = recovery.restore(before, backup.ring, now, with_revoked=with_revoked, foreign=bool(why))
+        home = Home(namespace)
         if not by_name:
-            after = msgspec.structs.replace(
-                after, home=before.home if before else _elsewhere(backup, namespace)
-            )
+            home = (before.home if before else _elsewhere(backup, namespace)) or home
+        after = recovery.restore(
+            before, backup.ring, now, home=home, with_revoked=with_revoked, foreign=bool(why)
+        )
         try:
             if after != before:
                 await store.write(after)

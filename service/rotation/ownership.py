@@ -95,7 +95,7 @@ def judge(
             f"The keyring was restored or copied from namespace {home.namespace}; "
             "approve once no other apiserver uses this etcd"
         )
-    here = found.home if home is None or Reason.KEYRING_MOVED in doubts else home
+    here = home if home and home.uid and Reason.KEYRING_MOVED not in doubts else found.home or home
     slug = workload_slug(workload.kind, workload.name)
     owner, former = (each and f"{each.namespace}/{slug}/{each.uid}" for each in (here, home))
     claim = found.claim or Claim()

@@ -7,6 +7,7 @@ import pytest
 from msgspec.structs import replace
 
 from service.keys import exports, keyring, keyring_format
+from service.keys.keyring import Home
 from service.kube.resources import NAMESPACES
 from service.reconcilers.encryption.reader import Reader
 from service.reconcilers.encryption.store import KeyringStore
@@ -51,7 +52,8 @@ async def test_the_guests_own_export_needs_no_force_and_gives_a_moved_keyring_it
     renamed = json.loads(text) | {"owner": {"kind": "EncryptionPolicy", "name": "former"}}
     done = await take(cli, json.dumps(renamed))
     assert (done.code, done.out.endswith("already.\n")) == (0, True)
-    assert (await store_of(policy)).ring == replace(keyring_format.decode(text.encode()), home=None)
+    exported = keyring_format.decode(text.encode())
+    assert (await store_of(policy)).ring == replace(exported, home=Home(policy.namespace))
 
 
 async def test_with_no_guest_to_compare_an_export_from_another_namespace_needs_force(cli, policy):
@@ -62,7 +64,7 @@ async def test_with_no_guest_to_compare_an_export_from_another_namespace_needs_f
         assert (refused.code, "namespace elsewhere" in refused.err) == (2, True)
     assert (await take(cli, text, "--force")).code == 0
     ring = (await store_of(policy)).ring
-    assert (ring.guest, ring.home, ring.active) == ("", None, ACTIVE.id)
+    assert (ring.guest, ring.home, ring.active) == ("", Home(policy.namespace), ACTIVE.id)
 
 
 async def test_an_export_names_its_namespace_before_the_controller_has(cli, policy, tmp_path):
@@ -79,4 +81,4 @@ async def test_with_no_keyring_an_export_is_held_against_the_guest_that_answers(
     assert (refused.code, await plane.keyring_bytes()) == (2, None)
     assert (await take(cli, export(ACTIVE, guest=uid, home={"namespace": "elsewhere"}))).code == 0
     ring = await plane.keyring()
-    assert (ring.guest, ring.home) == (uid, None)
+    assert (ring.guest, ring.home) == (uid, Home(plane.namespace))

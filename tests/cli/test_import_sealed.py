@@ -54,7 +54,7 @@ async def test_a_snapshot_gives_key_bytes_and_the_policy_or_a_flag_gives_the_plu
     await policy.set(key={"kms": {"name": "vault", "endpoint": "unix:///kms/a.sock", "sidecars": sidecars}})
     assert (await cli("keyring", "import", "main", *flags)).code == 0
     ring = (await store_of(policy)).ring
-    assert (names(ring), ring.owner.name, ring.home) == (["vault", "active"], "main", None)
+    assert (names(ring), ring.owner.name, ring.home) == (["vault", "active"], "main", Home(policy.namespace))
     assert ring.keys[VAULT.id].kms.plugin.sidecars == sidecars
 
 
@@ -120,7 +120,8 @@ async def test_a_fleets_export_comes_back_past_those_that_cannot_and_makes_no_cl
     failed = {line.split()[1].removeprefix(f"{namespace}-").split("/")[0] for line in done.err.splitlines()}
     assert (done.code, failed) == (3, {"absent", "other", "damaged", "lost"}), done.err
     assert done.out.endswith("Restored 2 of 6 keyrings.\n")
-    assert ((await store("lost")).ring.active, (await store("lost")).ring.home) == (ACTIVE.id, None)
+    lost = (await store("lost")).ring
+    assert (lost.active, lost.home) == (ACTIVE.id, Home(f"{namespace}-lost"))
     assert (await store("clone")).ring.home == Home(f"{namespace}-lost")
     assert ACTIVE.id not in (await store("other")).ring.keys
 

@@ -1240,6 +1240,13 @@ mended:
     - [change_own_key, {number: 0}]
     - [clone, {}]
     - [wait_for, {phase: WritePromote, seed: 738}]
+  a keyring that is copied just after an import knows that it has moved:
+    setup: {kind: StatefulSet, disabled: canary}
+    steps:
+    - [import_export, {ago: 2, tenant: 0}]
+    - [clone, {}]
+    - [edit_clone, {}]
+    - [run_on, {seed: 869}]
 undone:
   unready_pods_are_asked_in_any_phase:
     breaks: repaired

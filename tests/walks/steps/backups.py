@@ -133,6 +133,7 @@ def run_import(world, plane, export, *, with_revoked=False, force=False):
     with suppress(Blocked), blame.meddling(world, plane):
         world.kms.revive(world.kms.plugins)
         now = world.clock.now().replace(microsecond=0)
-        after = recovery.restore(ring, backup, now, with_revoked=with_revoked, foreign=foreign)
+        home = keyring.Home(plane.namespace)
+        after = recovery.restore(ring, backup, now, home=home, with_revoked=with_revoked, foreign=foreign)
         new = secret(plane.keyring_name, {"keyring.json": keyring_format.encode(after)})
         plane.put("secrets", (plane.secret(plane.keyring_name) or new) | {"data": new["data"]})
