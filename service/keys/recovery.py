@@ -41,7 +41,7 @@ def restore(
     No key is removed or altered. One that the keyring has revoked is left out, unless `with_revoked`: then it
     reads until that sweep, and is forgotten again. Raises `Blocked` if no config could hold the keys of both.
 
-    A `foreign` backup gives a keyring only keys to read with, and never its guest. No backup gives it its `home`.
+    A `foreign` backup gives a keyring only keys to read with, and never its guest. None gives it a `home`.
     """
     ring, backup = ring and replace(ring, home=home), replace(backup, home=home)
     with suppress(Blocked):
