@@ -5,7 +5,8 @@ from tests.chaos.world.world import World
 from tests.oracle.violation import Violation
 from tests.walks import person
 from tests.walks.steps import backups, blame
-from tests.walks.world.manifests import NAME
+from tests.walks.world.management import secret
+from tests.walks.world.manifests import NAME, RELOADED
 
 PATIENCE_SECONDS = 20
 _REFUSED = (1, 2)  # the CLI's exit codes
@@ -24,7 +25,7 @@ class Person:
         complaints = person.complaints(plane) if current else []
         self._since = {each["reason"]: self._since.get(each["reason"], world.time) for each in complaints}
         for blocker in complaints:
-            remedy = person.REMEDIES.get(blocker["reason"])
+            remedy = _REMEDIES.get(blocker["reason"])
             due = "approval" in blocker or world.time - self._since[blocker["reason"]] >= patience
             if remedy and due and self._has_effect(remedy, blocker):
                 world.trace.say(f"A person sees to {blocker['reason']}: {blocker['message']}")
@@ -38,6 +39,20 @@ class Person:
         before = world.management.version, world.kms.is_well, len(world.kms.plugins)
         world.act(remedy, blocker)
         return before != (world.management.version, world.kms.is_well, len(world.kms.plugins))
+
+
+def _look_at_the_pod(world, plane, blocker):
+    """A real pod also needs the user's own config Secret, which stays mounted beside a Rollout's."""
+    volumes = plane.workload["spec"]["template"]["spec"]["volumes"] if plane.workload else ()
+    mounted = {each.get("secret", {}).get("secretName") for each in volumes}
+    if RELOADED in mounted and not (plane.reloads or plane.secret(RELOADED)):
+        with blame.meddling(world, plane):
+            plane.put("secrets", secret(RELOADED, {"config.yaml": world.first_config}))
+    else:
+        person.REMEDIES[blocker["reason"]](world, plane, blocker)
+
+
+_REMEDIES = person.REMEDIES | dict.fromkeys(("PodNotReady", "NoAPIServer"), _look_at_the_pod)
 
 
 @backups.run_import.register(World)
