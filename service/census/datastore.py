@@ -188,7 +188,8 @@ class Census:
 
     def _blocker(self, stray: Stray) -> Blocker:
         so = "keep that version of the key in the KMS" if stray.other_key_id else "the sweep cannot end"
-        remedy = "Have an apiserver serve them, or delete them from etcd"
+        remedy = "Have an apiserver serve them, or delete them from etcd. "
+        remedy += "If the keyring was restored, first import your latest export"
         return Blocker(Reason.KEY_STILL_IN_USE, f"{self._about(stray)}, so {so}. {remedy}")
 
     def _about(self, stray: Stray) -> str:

@@ -70,8 +70,6 @@ def with_written_target(ring: Keyring, read: Collection[str], mark: Mark | None 
 
     `read` names the keys that the pods have found objects under.
     """
-    if ring.target == ring.active:  # it only gains resources
-        return ring
     marked = mark.keys if mark and mark.id != ring.mark else ()
     written = {
         pattern: entry.reading(entry.target)

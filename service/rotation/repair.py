@@ -108,7 +108,9 @@ def note_strays(step: Step) -> Step:
 
 def put_back_needed_keys(step: Step) -> Step:
     seen, mark, wish = step.seen, step.seen.answers.mark, step.intent.key
-    ring = retention.with_written_target(step.ring, seen.witnessed.keys if seen.witnessed else (), mark)
+    ring = step.ring
+    if ring.target != ring.active:  # else it only gains resources, and any sign of its key says nothing
+        ring = retention.with_written_target(ring, seen.witnessed.keys if seen.witnessed else (), mark)
     named = seen.stale_reads(ring) | step.intent.keep_keys | ({wish.name} if isinstance(wish, Key) else set())
     named |= {key.name for key in ring.keys.values() if ring.taken_back and key.id in ring.taken_back.keys}
     asks = seen.facts.request.attest

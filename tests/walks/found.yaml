@@ -1247,6 +1247,15 @@ mended:
     - [clone, {}]
     - [edit_clone, {}]
     - [run_on, {seed: 869}]
+  a restored keyring whose key was being given another resource may have written that:
+    setup: {previous_keys: 0, disabled: canary, datastore: true}
+    steps:
+    - [edit, {path: resources, value: [widgets.example.com]}]
+    - [settle, {seed: 482}]
+    - [decrypt_and_release, {}]
+    - [wait_for, {phase: WritePromote, seed: 626}]
+    - [restore, {ago: 6, ring: old, configs: old, workload: kept, applied: true}]
+    - [settle, {seed: 201}]
 undone:
   unready_pods_are_asked_in_any_phase:
     breaks: repaired

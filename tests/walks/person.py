@@ -345,6 +345,8 @@ def _free_the_key(world, plane, blocker):
         with blame.meddling(world, plane):
             plane.delete("secrets", blocker["message"].split()[1])
     else:
+        if plane.damaged:
+            _import_exports(world, plane, blocker)
         people.switch_batch_group(world, plane, on=True)
 
 
