@@ -1256,6 +1256,34 @@ mended:
     - [wait_for, {phase: WritePromote, seed: 626}]
     - [restore, {ago: 6, ring: old, configs: old, workload: kept, applied: true}]
     - [settle, {seed: 201}]
+  a repair and then a rotation each wait for a window:
+    setup: {reloads: true, former_key: kms, resources: ['*.*']}
+    steps:
+    - [edit, {path: resources, value: [widgets.example.com]}]
+    - [edit, {path: rotation.window, value: {schedule: '0,30 * * * *', duration: 5m}}]
+    - [settle, {seed: 440}]
+    - [edit, {path: rotation.hooks, value: [{before: Retiring, cronJob: missing}, {before: ReadOnlyDeploy, cronJob: backup}, {before: WritePromote, cronJob: backup}]}]
+    - [edit, {path: resources, value: [secrets]}]
+    - [settle, {seed: 759}]
+    - [import_export, {ago: 1, tenant: 0}]
+    - [decrypt_and_release, {}]
+    - [settle, {seed: 179}]
+    - [edit, {path: key.kms, value: {name: kms-b, endpoint: 'unix:///a.sock'}}]
+    - [run_on, {seed: 984}]
+    - [edit, {path: resources, value: ['*.example.com', widgets.example.com]}]
+    - [settle, {seed: 7}]
+    - [delete_pod, {number: 1}]
+    - [run_on, {seed: 71}]
+    - [settle, {seed: 816}]
+    - [lose_namespace, {ago: 1, restored: false}]
+    - [wait_for, {phase: ReadOnlyDeploy, seed: 620}]
+    - [lose_namespace, {ago: 6, restored: true}]
+    - [wait_for, {phase: Retiring, seed: 660}]
+    - [lose_namespace, {ago: 2, restored: true}]
+    - [wait_for, {phase: ReadOnlyDeploy, seed: 665}]
+    - [wait_for, {phase: Idle, seed: 773}]
+    - [run_on, {seed: 280}]
+    - [settle, {seed: 371}]
 undone:
   unready_pods_are_asked_in_any_phase:
     breaks: repaired

@@ -8,19 +8,23 @@ from tests.walks.steps import blame, hosted, nodes, people
 from tests.walks.world.world import CLAIM_SECONDS, TICK_SECONDS
 
 _PATIENCE_SECONDS = 3600  # a window may be half an hour away
+_NEXT_WINDOW_SECONDS = 1800  # for work that is asked for once the first has closed
 _HASTE = 20
 
 
 async def settle(world, random):
     _stop_the_faults(world)
     deadline, quiet_since = world.time + _PATIENCE_SECONDS, world.time
+    windows, waiting = 0, False
     while world.time - quiet_since <= CLAIM_SECONDS + TICK_SECONDS:
-        if world.time > deadline:
+        if world.time > deadline + _NEXT_WINDOW_SECONDS * (windows > 1):
             raise Violation(*_why_not(world))
         _clear_writes(world)
         await world.tick(random, haste=_HASTE)
         for plane in (each for each in world.tenants if not each.policy):  # a release has ended
             people.create_policy(world, plane)
+        waited, waiting = waiting, any(map(_awaits_a_window, world.tenants))
+        windows += waiting and not waited
         attended = [person.attend(world, plane) for plane in world.tenants]
         if _writes(world) or any(attended) or not all(map(is_done, world.tenants)):
             quiet_since = world.time
@@ -39,6 +43,10 @@ def is_done(plane):
     unasked = unasked or is_hosted(plane.policy)  # it has no Verified
     runs = all(pod.ready for pod in plane.pods)
     return plane.is_ready and runs and (unasked or claims.is_true(plane.policy, "Verified"))
+
+
+def _awaits_a_window(plane):
+    return any(each["reason"] == "OutsideWindow" for each in plane.status.get("blockers", ()))
 
 
 def _stop_the_faults(world):
