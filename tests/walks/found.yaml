@@ -1284,6 +1284,15 @@ mended:
     - [wait_for, {phase: Idle, seed: 773}]
     - [run_on, {seed: 280}]
     - [settle, {seed: 371}]
+  a policy that is made anew is checked before it is Ready:
+    setup: {}
+    steps:
+    - [restore_etcd, {ago: 6}]
+    - [delete_policy, {}]
+    - [create_policy, {}]
+    - [run_on, {seed: 514}]
+    - [delete_policy, {}]
+    - [settle, {seed: 626}]
 undone:
   unready_pods_are_asked_in_any_phase:
     breaks: repaired
