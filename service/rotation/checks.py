@@ -33,13 +33,13 @@ def scheduled(facts: Facts) -> Memory:
 
     Its check is due when it would have been, or restarts could put it off for ever. Checks that were missed
     are spread over as long as they are late, so that a fleet is not asked at once. A fault goes first,
-    and so does an owner that has never been told anything, as one that was made anew over its keyring.
+    and so does an owner that was made anew over its keyring, as nothing says when that was last checked.
     """
     last, ring, every = facts.request.verification, facts.ring, interval(facts)
     faulted = (last and not last.passed and last.reason != NOT_CHECKED) or (ring and ring.doubts)
     left = every - (facts.now.wall - last.time).total_seconds() if last else -every
     share = 1 if left > 0 else (int.from_bytes(facts.entropy(2)) + 1) / 65536
-    wait = 0 if faulted or not (last or facts.request.active_key) else share * min(abs(left), every)
+    wait = 0 if faulted or facts.request.is_new else share * min(abs(left), every)
     checked = (last and last.state) or (_state(facts, ring) if ring and ring.phase is Phase.IDLE else "")
     memory = replace(facts.memory, next_check=facts.now.clock + wait, checked=checked)
     return replace(memory, verification=last, unconfirmed=unconfirmed(last))

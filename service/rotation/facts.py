@@ -53,6 +53,7 @@ class OwnerRequest:
     previewing: bool = False  # for `plan`, which wants all that the pods can say, and may not reach them
     approvals: frozenset[str] = frozenset()
     # From its status, which outlives a restart and a lost keyring, and is written while it is paused.
+    is_new: bool = False  # it names no key yet
     vanished: tuple[Vanished, ...] = ()
     active_key: KeyRef | None = None
     verification: Verification | None = None

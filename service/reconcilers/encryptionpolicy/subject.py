@@ -64,6 +64,7 @@ def subject_of(policy: EncryptionPolicy, recipients: tuple[str, ...] = ()) -> Su
         canary=spec.api_server.canary,
         escrow=EscrowSpec(spec.escrow.recipients or recipients, spec.escrow.mode),
         approvals=approvals(policy),
+        is_new=not active,
         vanished=status.vanished_pods,
         active_key=active or None,
         verification=last_check(status),

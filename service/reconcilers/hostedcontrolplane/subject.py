@@ -65,6 +65,7 @@ class Translation:
             canary=canary,
             escrow=EscrowSpec(recipients or self._recipients, mode),
             approvals=approvals(plane),
+            is_new=not plane.status.secret_encryption.active_key,
             escrowed=plane.status.condition(sealing.CONDITION),
         )
         quota = annotations.get(QUOTA_ANNOTATION, "")
