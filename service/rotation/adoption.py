@@ -251,7 +251,9 @@ def _write_key(ring: Keyring, pattern: str, found: Findings, *, restored: bool) 
         return config.in_use or all(config.keys_of(pattern)[0] in each.keys_of(pattern) for each in working)
 
     # A config that we wrote after this keyring was stored speaks for the keyring that is gone.
-    if later := [each for each in found.configs if each.serial > ring.serial and may_write(each)]:
+    # So does the one that a release went on to hand over, while pods work with it.
+    handed_over = [each for each in working if ring.issued and each.header > ring.serial]
+    if later := [e for e in found.configs if (e.serial > ring.serial or e in handed_over) and may_write(e)]:
         write, unproven = max(later, key=lambda each: (each.in_use, each.serial)).keys_of(pattern)[0], False
     elif not ring.issued:  # a first contact
         in_use = [each for each in found.configs if each.in_use]

@@ -91,6 +91,11 @@ def mounted(replicas: Replicas) -> set[str]:
     return _secrets_in(replicas.workload.spec.template.spec.volumes) | _mounted_by(replicas.pods)
 
 
+def lingering(replicas: Replicas) -> set[str]:
+    """Those that only pods from an earlier template have."""
+    return _mounted_by(replicas.pods) - _secrets_in(replicas.workload.spec.template.spec.volumes)
+
+
 @dataclass(frozen=True, slots=True)
 class Clearing:
     writes: Sequence[Write] = ()

@@ -25,7 +25,7 @@ SYNC_ANNOTATION = "planekeeper.io/delivered"  # no evidence: nothing reads it
 class Leftovers:
     """What earlier deliveries have left behind."""
 
-    ahead: Sequence[FoundConfig] = ()  # to adopt: the keyring may lack their keys
+    ahead: Sequence[FoundConfig] = ()  # to adopt: the keyring may lack their keys, or a pod may run one
     unused: Sequence[Secret] = ()
     clearing: copies.Clearing = copies.NOTHING
 
@@ -39,7 +39,8 @@ class Leftovers:
         ours = [each for each in labelled if each.name.startswith(prefix) and each.data.get(CONFIG_KEY)]
         ahead = [each for each in ours if ring is None or rollout.serial_of(each) > ring.serial]
         unused = [each for each in ours if each not in ahead and each.name not in mounted]
-        found = [rollout.our_config(each, in_use=False) for each in ahead]
+        run = [each for each in ours if each not in ahead and each.name in copies.lingering(replicas)]
+        found = [rollout.our_config(each, in_use=False) for each in (*ahead, *run)]
         found += copies.with_forgotten_keys(ring, (each.data[CONFIG_KEY] for each in unused)) if ring else ()
         return cls([*found, *clearing.returned], unused, clearing)
 

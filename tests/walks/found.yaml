@@ -1293,6 +1293,29 @@ mended:
     - [run_on, {seed: 514}]
     - [delete_policy, {}]
     - [settle, {seed: 626}]
+  in Reload, a pod may still run a config of Rollout's:
+    setup: {resources: ['*.*']}
+    steps:
+    - [move_to_a_kms, {name: b}]
+    - [settle, {seed: 994}]
+    - [revoke, {key: $previous}]
+    - [edit, {path: rotation.hooks, value: [{before: ReadOnlyDeploy, cronJob: missing}, {before: Retiring, cronJob: backup}]}]
+    - [edit, {path: resources, value: [configmaps]}]
+    - [settle, {seed: 193}]
+    - [rotate, {trigger: 30}]
+    - [settle, {seed: 203}]
+    - [switch_delivery, {}]
+    - [restore, {ago: 6, ring: kept, configs: old, workload: old, applied: true}]
+    - [wait_for, {phase: WritePromote, seed: 972}]
+    - [settle, {seed: 107}]
+  a restored keyring gives way to the config that a release handed over:
+    setup: {encrypted: true}
+    steps:
+    - [decrypt_and_release, {}]
+    - [wait, {ticks: 3, haste: 8, seed: 897}]
+    - [wait, {ticks: 16, haste: 1, seed: 796}]
+    - [restore, {ago: 9, ring: old, configs: old, workload: kept, applied: false}]
+    - [run_on, {seed: 378}]
 undone:
   unready_pods_are_asked_in_any_phase:
     breaks: repaired
