@@ -1316,6 +1316,23 @@ mended:
     - [wait, {ticks: 16, haste: 1, seed: 796}]
     - [restore, {ago: 9, ring: old, configs: old, workload: kept, applied: false}]
     - [run_on, {seed: 378}]
+  a person takes out the only config that knew where a KMS name led:
+    setup: {reloads: true, key: kms}
+    steps:
+    - [point_plugin_at_another_key, {key: a}]
+    - [settle, {seed: 274}]
+    - [switch_delivery, {}]
+    - [edit, {path: key.plaintext, value: {}}]
+    - [wait, {ticks: 16, haste: 2, seed: 99}]
+    - [edit, {path: key.secretRef, value: {name: key-1, dataKey: key}}]
+    - [run_on, {seed: 749}]
+    - [edit, {path: key.kms, value: {name: kms-a, endpoint: 'unix:///a2.sock'}}]
+    - [release, {delete_keyring: true}]
+    - [settle, {seed: 13}]
+    - [reinstall, {}]
+    - [lag, {haste: 8, seed: 615}]
+    - [run_on, {seed: 616}]
+    - [settle, {seed: 910}]
 undone:
   unready_pods_are_asked_in_any_phase:
     breaks: repaired

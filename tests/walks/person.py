@@ -144,7 +144,9 @@ def _part_the_namesakes(world, plane, blocker):
 
 
 def _begin_with_the_first_config(world, plane):
+    """The config that goes may be all that says which key its pods have stored with."""
     with blame.meddling(world, plane):
+        plane.damaged = True
         plane.delete("secrets", manifests.RELOADED)
     people.reinstall(world, plane)
 
