@@ -39,7 +39,8 @@ class Leftovers:
         ours = [each for each in labelled if each.name.startswith(prefix) and each.data.get(CONFIG_KEY)]
         ahead = [each for each in ours if ring is None or rollout.serial_of(each) > ring.serial]
         unused = [each for each in ours if each not in ahead and each.name not in mounted]
-        run = [each for each in ours if each not in ahead and each.name in copies.lingering(replicas)]
+        lingering = copies.lingering(replicas)
+        run = [each for each in ours if each not in ahead and each.name in lingering]
         found = [rollout.our_config(each, in_use=False) for each in (*ahead, *run)]
         found += copies.with_forgotten_keys(ring, (each.data[CONFIG_KEY] for each in unused)) if ring else ()
         return cls([*found, *clearing.returned], unused, clearing)
