@@ -31,12 +31,12 @@ def fitted(before: Keyring, after: Keyring, render: Renderer) -> Keyring:
     return after
 
 
-def arrangements(ring: Keyring, sufficient: Sequence[FoundConfig]) -> Iterator[Keyring]:
+def arrangements(ring: Keyring, running: Sequence[FoundConfig]) -> Iterator[Keyring]:
     """It, and then what may do if its KMS keys clash. No resource gets another write key."""
     yield ring
     yield _levelled(ring)
-    if sufficient:
-        yield as_running(ring, sufficient)
+    if running:
+        yield as_running(ring, running)
 
 
 def _levelled(ring: Keyring) -> Keyring:

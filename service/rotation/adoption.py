@@ -108,10 +108,10 @@ class Findings:
     def working(self) -> list[Server]:
         return [server for server in self.servers if server.working]
 
-    def sufficient(self, ring: Keyring) -> list[FoundConfig]:
-        """The configs that servers work with, or else our last one, if that is newer than the keyring."""
-        later = sorted((each for each in self.configs if each.serial > ring.serial), key=lambda e: e.serial)
-        return self.run_by(self.working) or later[-1:]
+    def last_after(self, ring: Keyring) -> FoundConfig | None:
+        """Our last config, if that is newer than the keyring."""
+        later = (each for each in self.configs if each.serial > ring.serial)
+        return max(later, key=lambda each: each.serial, default=None)
 
     def not_yet_promoted(self, ring: Keyring, *, gate_stands: bool, delivered: bool) -> list[str]:
         """The resources whose promotion no server has taken up, and that a working one may not be ready for.

@@ -57,11 +57,15 @@ def undo_unconfirmed_progress(step: Step) -> Step:
 
 def adopt_configs(step: Step) -> Step:
     joined = adoption.adopt(step.ring, step.found, step.now)
-    for ring in wildcards.arrangements(joined, step.found.sufficient(step.before)):
+    for ring in wildcards.arrangements(joined, step.found.run_by(step.found.working)):
         if _is_expressible(step, ring):
             return step.with_ring(ring)
     if _is_expressible(step, wildcards.pooled(joined, step.now)):
         return _pool(step, joined)
+    # No config can hold all the keys. With no server at work, there is none that could lose one.
+    last = None if step.found.working else step.found.last_after(step.before)
+    if last and _is_expressible(step, ring := wildcards.as_running(joined, [last])):
+        return step.with_ring(ring)
     message = (
         "A config that someone has put in use cannot be joined with the keyring's, as a KMS name, socket or "
         "sidecar would stand twice. If its pods stored nothing, take that config out of the workload and "

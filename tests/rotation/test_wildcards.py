@@ -114,18 +114,15 @@ def test_an_approval_to_pool_does_not_cover_a_doubt_of_ownership_that_came_later
 
 
 @pytest.mark.parametrize("doubted", [False, True])
-def test_a_restored_keyring_with_no_working_pod_gives_way_to_our_last_config_unpooled(start, doubted):
+def test_configs_that_are_adopted_are_pooled_by_the_same_rule(start, doubted):
     it = start(kms("c"), own("x"), resources=["*.*"], setup=Setup(kind="StatefulSet"))
     backup = it.back_up()
     it.edit(previousKeysLimit=0).finish().edit(resources=["cronjobs.batch", "configmaps"]).finish()
     it.restore_keyring(backup.keyring).restore_workload(backup)
     if doubted:
         it.plane.create_namespace()
-    it.until(lambda: it.plane.pods and it.plane.pods[0].ready)
-    assert it.configured("secrets")[0] == "plaintext"
-    if doubted:
-        assert it.settle().says("KeyringMoved")
-        it.approve()
+        assert it.settle().says("ConfigNotExpressible", "owner is in doubt")
+        it.approve().until(lambda: it.says("KeyringMoved") and it.plane.pods[0].ready).settle().approve()
     assert it.finish().stored("configmaps") == {"x"}
 
 
