@@ -108,6 +108,14 @@ class Findings:
     def working(self) -> list[Server]:
         return [server for server in self.servers if server.working]
 
+    def may_have_written(self, target: Key) -> bool:
+        """For a keyring that may be older than etcd.
+
+        A dead KMS key could then not be backed out of, but it has not written while servers without it work.
+        """
+        held = (key.id for each in self.alive for keys in each.providers.values() for key in keys)
+        return not (target.kms and self.working) or target.id in held
+
     def last_after(self, ring: Keyring) -> FoundConfig | None:
         """Our last config, if that is newer than the keyring."""
         later = (each for each in self.configs if each.serial > ring.serial)
@@ -164,9 +172,7 @@ def adopt(ring: Keyring, found: Findings, now: datetime) -> Keyring:
     resources = {}
     for pattern, write in writes.items():
         entry = ring.entry(pattern)
-        # The keyring may be older than etcd, so its target may have written. A KMS key that does not work
-        # could then not be backed out of, but it has not written while servers without it work.
-        if entry.target and not (ring.keys[entry.target].kms and found.working):
+        if entry.target and found.may_have_written(ring.keys[entry.target]):
             entry = entry.reading(entry.target)
         if write != entry.write:
             entry = entry.writing(write) if ring.issued else Entry(write)

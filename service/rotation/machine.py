@@ -197,8 +197,8 @@ def _deploy_read_only(step: Step, key: Key, changes: dict[str, Key]) -> Step:
     resources = dict(step.ring.resources)
     for pattern, new in changes.items():
         entry = step.ring.entry(pattern)
-        # A key that has written before is not dropped without a sweep, even if this is interrupted.
-        entry = entry.reading(new.id) if new.id in entry.earlier else entry
+        # A key that may have written before is not dropped without a sweep, even if this is interrupted.
+        entry = entry.reading(new.id) if new.id in (*entry.earlier, PLAINTEXT.id) else entry
         resources[pattern] = structs.replace(entry, target=new.id)
     step = step.with_ring(step.ring.with_keys(list(changes.values()), step.now))
     step = step.noting(resources=resources, pending_trigger=intent.trigger).entering(Phase.READ_ONLY_DEPLOY)
@@ -337,6 +337,7 @@ RULES: tuple[Rule, ...] = (
     repair.note_finished_hooks,        # first, as a Job's name depends on the phase
     repair.undo_a_late_birth,          # any ► Idle
     repair.undo_unconfirmed_progress,  # WritePromote ► ReadOnlyDeploy; Retiring ► Migrating
+    repair.keep_a_target_that_may_have_written,
     repair.adopt_configs,              # Retiring ► Migrating; any ► Idle; after an import, ► WritePromote
     repair.note_revocations,           # after adoption, so that an adopted key is revoked too
     repair.note_the_guest,

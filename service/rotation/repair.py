@@ -45,14 +45,18 @@ def undo_unconfirmed_progress(step: Step) -> Step:
     gate_stands = step.seen.verdict.open and not ring.imported
     if waiting := step.found.not_yet_promoted(ring, gate_stands=gate_stands, delivered=step.was_overwritten):
         ring = ring.unpromoted(waiting, step.now)
-    replaced = step.seen.delivery.config_hash not in ring.issued  # rather than not yet delivered
-    if replaced and not step.found.working:
-        # The keyring may be older than that config, and no pod can show what its target went on to do.
-        ring = retention.with_written_target(ring, {key.name for key in ring.keys.values()})
     step = step.with_ring(ring)
     if ring.settled == step.revision_before.name:
         return step.noting(sweep_owed=True, settled="")
-    return step.noting(sweep_owed=True) if replaced else step
+    return step.noting(sweep_owed=True) if step.was_replaced else step
+
+
+def keep_a_target_that_may_have_written(step: Step) -> Step:
+    """The keyring may be older than a config that it does not know, or be a copy of one that went on."""
+    if not (step.was_replaced or step.seen.standing.is_doubted):
+        return step
+    names = {key.name for key in step.ring.keys.values() if step.found.may_have_written(key)}
+    return step.with_ring(retention.with_written_target(step.ring, names))
 
 
 def adopt_configs(step: Step) -> Step:

@@ -91,6 +91,12 @@ class Step:
         return missed and self.seen.delivery.version != self.before.replaces
 
     @property
+    def was_replaced(self) -> bool:
+        """Whether the config in place is one that the keyring does not account for."""
+        missed = not (self.is_first_contact or self.is_delivered)
+        return missed and self.seen.delivery.config_hash not in self.before.issued
+
+    @property
     def jobs(self) -> list[Action]:
         return [each.run.action for each in self.waits if each.run and each.run.action]
 

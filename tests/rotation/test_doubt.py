@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.walks.scenario import IDLE, PHASES, own
+from tests.walks.scenario import IDLE, PHASES, PROMOTE, kms, own
 from tests.walks.steps import people
 from tests.walks.world.management import POLICIES
 
@@ -17,6 +17,18 @@ def test_in_doubt_nothing_moves_on_but_a_revert_is_repaired(start, phase):
     assert (it.phases, it.deliveries, it.sweeps, it.reasons) == ([], [], 0, ["KeyringMoved"])
     assert it.revert().tick(frozen=True).deliveries
     assert it.settle().approve().finish().stored() == {"b"}
+
+
+@pytest.mark.parametrize(("target", "stays"), [(own("b"), True), (kms("b"), True), (kms("dead"), False)])
+def test_in_doubt_a_change_of_mind_drops_no_target_that_works(start, target, stays):
+    it = start(own("a")).edit(target, holdBefore=[PROMOTE]).settle()
+    configured = it.configured()
+    it.plane.create_namespace()
+    it.edit(own("a"), holdBefore=None).settle()
+    if stays:
+        assert it.configured() == configured
+        it.approve()
+    assert (it.finish().configured(), it.sweeps) == (["a", "plaintext"], int(stays))
 
 
 def test_a_doubt_is_still_named_while_a_pod_keeps_the_gate_shut(start):

@@ -1333,6 +1333,18 @@ mended:
     - [lag, {haste: 8, seed: 615}]
     - [run_on, {seed: 616}]
     - [settle, {seed: 910}]
+  a restored keyring does not give up plaintext as never having written:
+    setup: {previous_keys: 0, disabled: canary}
+    steps:
+    - [restore_a_missing_secret, {ago: 4, number: 1}]
+    - [run_on, {seed: 464}]
+    - [restore, {ago: 1000, ring: lost, configs: old, workload: kept, applied: false}]
+    - [restore_a_missing_secret, {ago: 4, number: 1}]
+    - [edit, {path: resources, value: [configmaps]}]
+    - [wait, {ticks: 16, haste: 3, seed: 772}]
+    - [lose_namespace, {ago: 4, restored: true}]
+    - [edit, {path: resources, value: null}]
+    - [wait_for, {phase: Idle, seed: 263}]
 undone:
   unready_pods_are_asked_in_any_phase:
     breaks: repaired
