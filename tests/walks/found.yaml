@@ -1345,6 +1345,16 @@ mended:
     - [lose_namespace, {ago: 4, restored: true}]
     - [edit, {path: resources, value: null}]
     - [wait_for, {phase: Idle, seed: 263}]
+  a rebuilt keyring does not give up plaintext that a restore of etcd has brought back:
+    setup: {kind: StaticPod, previous_keys: 0}
+    steps:
+    - [restore, {ago: 1000, ring: old, configs: lost, workload: lost, applied: false}]
+    - [edit, {path: rotation.holdBefore, value: [WritePromote]}]
+    - [edit, {path: key.plaintext, value: {}}]
+    - [restore_etcd, {ago: 1000}]
+    - [run_on, {seed: 225}]
+    - [edit, {path: key.secretRef, value: {name: key-1}}]
+    - [run_on, {seed: 158}]
 undone:
   unready_pods_are_asked_in_any_phase:
     breaks: repaired
