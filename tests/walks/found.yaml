@@ -1355,6 +1355,17 @@ mended:
     - [run_on, {seed: 225}]
     - [edit, {path: key.secretRef, value: {name: key-1}}]
     - [run_on, {seed: 158}]
+  a HostedControlPlane takes its own export that names no guest:
+    setup: {kind: HostedControlPlane, encrypted: true}
+    steps:
+    - [restore_a_missing_secret, {ago: 2, number: 0}]
+    - [wait, {ticks: 16, haste: 3, seed: 137}]
+    - [lose_namespace, {ago: 1000, restored: true}]
+    - [rotate, {trigger: 64}]
+    - [restore_a_missing_secret, {ago: 6, number: 1}]
+    - [wait, {ticks: 2, haste: 8, seed: 841}]
+    - [lose_namespace, {ago: 4, restored: false}]
+    - [settle, {seed: 82}]
 undone:
   unready_pods_are_asked_in_any_phase:
     breaks: repaired

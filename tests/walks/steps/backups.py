@@ -126,7 +126,8 @@ def run_import(world, plane, export, *, with_revoked=False, force=False):
     """`keyring import`. A world that has the real command registers that."""
     ring, backup = plane.keyring and keyring_format.decode(plane.keyring), keyring_format.decode(export)
     live = plane.guest.etcd.bodies["namespaces", "kube-system"]["metadata"]["uid"]
-    guest, owner = ring.guest if ring and ring.guest else live, keyring.Owner("EncryptionPolicy", POLICY)
+    guest = ring.guest if ring and ring.guest else live
+    owner = keyring.Owner("HostedControlPlane" if plane.is_hosted else "EncryptionPolicy", POLICY)
     foreign = bool(recovery.why_foreign(backup, guest, plane.namespace, owner))
     if foreign and not force:
         return
