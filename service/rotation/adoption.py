@@ -113,8 +113,7 @@ class Findings:
 
         A dead KMS key could then not be backed out of, but it has not written while servers without it work.
         """
-        held = (key.id for each in self.alive for keys in each.providers.values() for key in keys)
-        return not (target.kms and self.working) or target.id in held
+        return not (target.kms and self.working)
 
     def last_after(self, ring: Keyring) -> FoundConfig | None:
         """Our last config, if that is newer than the keyring."""

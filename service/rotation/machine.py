@@ -100,7 +100,7 @@ def _interrupt_if_unwanted(step: Step) -> Step:
         wanted = {p: new.base.id for p, new in targets.changes(ring, intent, key).items()}
         under_way = {p: ring.keys[e.target].base.id for p, e in ring.resources.items() if e.target}
         moving = {p: id_ for p, id_ in under_way.items() if id_ != ring.keys[ring.entry(p).write].base.id}
-        unwanted = key.id != ring.target or wanted != moving
+        unwanted = key.id != ring.target or wanted != moving or bool(step.untried_settings)
     return step.with_ring(ring.interrupted(step.now)) if unwanted else step
 
 

@@ -53,9 +53,12 @@ def undo_unconfirmed_progress(step: Step) -> Step:
 
 def keep_a_target_that_may_have_written(step: Step) -> Step:
     """The keyring may be older than a config that it does not know, or be a copy of one that went on."""
-    if not (step.was_replaced or step.seen.standing.is_doubted):
+    found, is_doubted = step.found, step.seen.standing.is_doubted
+    if not (step.was_replaced or is_doubted):
         return step
-    names = {key.name for key in step.ring.keys.values() if step.found.may_have_written(key)}
+    names = {key.name for key in step.ring.keys.values() if found.may_have_written(key)}
+    if is_doubted:  # then other servers than these may have written
+        names.update(key.name for each in found.alive for keys in each.providers.values() for key in keys)
     return step.with_ring(retention.with_written_target(step.ring, names))
 
 

@@ -68,6 +68,15 @@ def test_new_settings_apply_only_if_they_read_the_old_ones_sample_under_one_key_
     assert b"~canary" not in it.edit(kms("a", socket) if applies else A).finish().config
 
 
+def test_a_target_that_once_wrote_is_not_promoted_with_settings_that_the_spec_has_given_up(start):
+    it = start(kms("a"), own("b"), previousKeysLimit=0).edit(kms("a"), holdBefore=[PROMOTE]).settle()
+    assert it.edit(kms("a", "c"), holdBefore=None).finish().stored() == {"a"}
+    assert (it.history[:2], it.key("a")["kms"]["endpoint"]) == (
+        ["Completed", "Interrupted"],
+        "unix:///c.sock",
+    )
+
+
 def test_a_sidecar_that_cannot_stand_beside_its_old_self_needs_approval_unless_the_change_is_harmless(start):
     it = start(with_sidecar()).edit(with_sidecar(image="2")).finish()
     assert (len(it.deliveries), it.sidecars[0]["image"]) == (1, "2")

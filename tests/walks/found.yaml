@@ -1366,6 +1366,17 @@ mended:
     - [wait, {ticks: 2, haste: 8, seed: 841}]
     - [lose_namespace, {ago: 4, restored: false}]
     - [settle, {seed: 82}]
+  after a revert, a KMS target that never wrote can still be led to another key:
+    setup: {}
+    steps:
+    - [move_to_a_kms, {name: b}]
+    - [settle, {seed: 468}]
+    - [revoke, {key: $active}]
+    - [edit, {path: key.kms, value: {name: kms-c, endpoint: 'unix:///b.sock'}}]
+    - [run_on, {seed: 156}]
+    - [revert, {ago: 3}]
+    - [move_to_a_kms, {name: c}]
+    - [settle, {seed: 10}]
 undone:
   unready_pods_are_asked_in_any_phase:
     breaks: repaired
