@@ -65,17 +65,9 @@ def put_back(
     )
 
 
-def with_written_target(ring: Keyring, read: Collection[str], mark: Mark | None = None) -> Keyring:
-    """A keyring that was restored does not know that its target went on to write, and would give it up.
-
-    `read` names the keys that the pods have found objects under.
-    """
-    marked = mark.keys if mark and mark.id != ring.mark else ()
-    written = {
-        pattern: entry.reading(entry.target)
-        for pattern, entry in ring.resources.items()
-        if entry.target and (entry.target in marked or ring.keys[entry.target].name in read)
-    }
+def with_written_target(ring: Keyring, ids: Collection[str]) -> Keyring:
+    """A target that is among these is then given up only after a sweep."""
+    written = {p: e.reading(e.target) for p, e in ring.resources.items() if e.target and e.target in ids}
     return replace(ring, resources=ring.resources | written, sweep_owed=True) if written else ring
 
 

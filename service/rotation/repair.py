@@ -52,14 +52,18 @@ def undo_unconfirmed_progress(step: Step) -> Step:
 
 
 def keep_a_target_that_may_have_written(step: Step) -> Step:
-    """The keyring may be older than a config that it does not know, or be a copy of one that went on."""
-    found, is_doubted = step.found, step.seen.standing.is_doubted
-    if not (step.was_replaced or is_doubted):
-        return step
-    names = {key.name for key in step.ring.keys.values() if found.may_have_written(key)}
-    if is_doubted:  # then other servers than these may have written
-        names.update(key.name for each in found.alive for keys in each.providers.values() for key in keys)
-    return step.with_ring(retention.with_written_target(step.ring, names))
+    """A keyring that was restored or copied does not know what its target went on to do."""
+    seen, found, ring, mark = step.seen, step.found, step.ring, step.seen.answers.mark
+    marked = mark.keys if mark and mark.id != ring.mark else ()
+    is_outdated = bool(marked) or seen.has_strays(ring) or seen.standing.is_doubted
+    ids = set(marked)
+    if ring.target != ring.active and seen.witnessed:  # else a read may be of a resource that it has already
+        ids.update(key.id for key in ring.keys.values() if key.name in seen.witnessed.keys)
+    if is_outdated or step.was_replaced:
+        ids.update(key.id for key in ring.keys.values() if found.may_have_written(key))
+    if is_outdated:  # other servers than these may have written
+        ids.update(key.id for each in found.alive for keys in each.providers.values() for key in keys)
+    return step.with_ring(retention.with_written_target(ring, ids))
 
 
 def adopt_configs(step: Step) -> Step:
@@ -118,19 +122,16 @@ def note_strays(step: Step) -> Step:
 
 
 def put_back_needed_keys(step: Step) -> Step:
-    seen, mark, wish = step.seen, step.seen.answers.mark, step.intent.key
-    ring = step.ring
-    if ring.target != ring.active:  # else it only gains resources, and any sign of its key says nothing
-        ring = retention.with_written_target(ring, seen.witnessed.keys if seen.witnessed else (), mark)
+    seen, ring, wish = step.seen, step.ring, step.intent.key
     named = seen.stale_reads(ring) | step.intent.keep_keys | ({wish.name} if isinstance(wish, Key) else set())
     named |= {key.name for key in ring.keys.values() if ring.taken_back and key.id in ring.taken_back.keys}
     asks = seen.facts.request.attest
     wide = retention.covering(ring, step.intent) if seen.lacks_key else ring
     more = retention.put_back(wide, seen.earlier_mark, named, step.now, lacks_key=seen.lacks_key, asks=asks)
-    after = step.with_ring(ring).reading_like(more)
+    after = step.reading_like(more)
     clashes = any(each.reason is Reason.CONFIG_NOT_EXPRESSIBLE for each in after.blockers)
     if clashes and seen.lacks_key:
-        return step.with_ring(ring).unless_refused(lambda step: _pool(step, more))
+        return step.unless_refused(lambda step: _pool(step, more))
     return after
 
 

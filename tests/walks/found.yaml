@@ -1377,6 +1377,14 @@ mended:
     - [revert, {ago: 3}]
     - [move_to_a_kms, {name: c}]
     - [settle, {seed: 10}]
+  a restored keyring keeps the alias that it had been widened to:
+    setup: {key: kms, escrow: true}
+    steps:
+    - [edit, {path: resources, value: ['*.*']}]
+    - [settle, {seed: 40}]
+    - [revoke, {key: $active}]
+    - [restore, {ago: 4, ring: old, configs: old, workload: old, applied: false}]
+    - [run_on, {seed: 134}]
 undone:
   unready_pods_are_asked_in_any_phase:
     breaks: repaired
