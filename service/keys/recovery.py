@@ -111,10 +111,14 @@ def rescue_config(ring: Keyring) -> bytes:
 
 
 def was_about_to_promote(ring: Keyring) -> bool:
-    """Whether every apiserver could read the target and nothing kept it from writing, but perhaps a hold."""
-    targets = {entry.target for entry in ring.resources.values()} - {PLAINTEXT.id, None}
+    """Whether every apiserver could read the target and nothing kept it from writing, but perhaps a hold.
+
+    No keyring shows that of a KMS key, which may have failed its trial.
+    """
+    targets = {entry.target for entry in ring.resources.values() if entry.target} - {PLAINTEXT.id}
+    gate_opened = ring.phase is Phase.READ_ONLY_DEPLOY and bool(ring.settled) and len(ring.issued) == 1
     unsealed = ring.sealed and targets.difference(ring.sealed)
-    return ring.phase is Phase.READ_ONLY_DEPLOY and len(ring.issued) == 1 and not (ring.doubts or unsealed)
+    return gate_opened and not (ring.doubts or unsealed or any(ring.keys[id_].kms for id_ in targets))
 
 
 def neighbours(

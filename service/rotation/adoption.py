@@ -15,7 +15,7 @@ from msgspec.structs import replace
 from service.api.blockers import Blocked, Blocker, Reason
 from service.keys import collisions, recovery, targets
 from service.keys.key import PLAINTEXT, Key, Plugin
-from service.keys.keyring import Entry, Keyring, Phase
+from service.keys.keyring import Entry, Keyring
 from service.keys.revision import NO_CONFIG, SOME_SERIAL, FoundConfig, Renderer, short
 
 
@@ -152,9 +152,6 @@ class Findings:
 
 def adopt(ring: Keyring, found: Findings, now: datetime) -> Keyring:
     restored = bool(ring.imported and ring.imported.whole)
-    if restored and recovery.was_about_to_promote(ring) and not found.working:
-        # The export was made just before the promotion, which has very likely happened since.
-        ring = ring.promoted().entering(Phase.WRITE_PROMOTE, now)
     dropped = set() if ring.imported else _dropped_since(ring, found)
     ring = _with_newer_settings(replace(ring, imported=None), found)
     ring = _reading_what_is_written(ring, found, now)

@@ -336,9 +336,10 @@ def _erase(step: Step) -> Step:
 RULES: tuple[Rule, ...] = (
     repair.note_finished_hooks,        # first, as a Job's name depends on the phase
     repair.undo_a_late_birth,          # any ► Idle
+    repair.promote_after_an_import,    # ReadOnlyDeploy ► WritePromote
     repair.undo_unconfirmed_progress,  # WritePromote ► ReadOnlyDeploy; Retiring ► Migrating
     repair.keep_a_target_that_may_have_written,
-    repair.adopt_configs,              # Retiring ► Migrating; any ► Idle; after an import, ► WritePromote
+    repair.adopt_configs,              # Retiring ► Migrating; any ► Idle
     repair.note_revocations,           # after adoption, so that an adopted key is revoked too
     repair.note_the_guest,
     repair.note_strays,

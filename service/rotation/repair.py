@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from service.api.blockers import Blocked, Blocker, Reason
 from service.census import coverage
-from service.keys import canary, retention, revocation, sealing, wildcards
+from service.keys import canary, recovery, retention, revocation, sealing, wildcards
 from service.keys.key import Key
 from service.keys.keyring import Keyring, Phase, leading
 from service.keys.revision import short
@@ -35,6 +35,19 @@ def undo_a_late_birth(step: Step) -> Step:
     if not ring.newborn or step.is_delivered or seen.is_unborn or took_it_up:
         return step
     return step.with_ring(ring.unborn(step.now))
+
+
+def promote_after_an_import(step: Step) -> Step:
+    """The export was made just before the promotion, which has very likely happened since."""
+    ring = step.ring
+    if (
+        ring.imported
+        and ring.imported.whole
+        and recovery.was_about_to_promote(ring)
+        and not step.found.working
+    ):
+        return step.with_ring(ring.promoted()).entering(Phase.WRITE_PROMOTE)
+    return step
 
 
 def undo_unconfirmed_progress(step: Step) -> Step:

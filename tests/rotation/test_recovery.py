@@ -328,3 +328,13 @@ def test_a_resource_that_only_the_mark_knows_holds_the_sweep_until_its_key_is_im
     it.count_afresh().tick(20)
     assert (it.ready, it.deliveries) == (False, [])
     assert it.import_keyring(export).finish().stored("cronjobs.batch") == {"plaintext"}
+
+
+def test_an_export_does_not_promote_a_kms_key_that_has_failed_its_trial(start):
+    it = through(start, "a")
+    it.world.kms.cannot_decrypt.add(("b", 1))
+    export = it.edit(kms("b")).until(lambda: it.says("DecryptFailed")).back_up().keyring
+    rescue = recovery.rescue_config(keyring_format.decode(export))
+    assert [key.kind for key in configs.providers(rescue, "secrets")] == ["aescbc", "kms", "identity"]
+    rebuild(it).import_keyring(export).until(lambda: it.says("DecryptFailed"))
+    assert (it.configured()[0], it.stored()) == ("a", {"a"})

@@ -1385,6 +1385,14 @@ mended:
     - [revoke, {key: $active}]
     - [restore, {ago: 4, ring: old, configs: old, workload: old, applied: false}]
     - [run_on, {seed: 134}]
+  an export from before any gate opened promotes nothing:
+    setup: {key: kms, disabled: attestation, managed: false, newborn: true, escrow: true}
+    steps:
+    - [wait, {ticks: 1, haste: 1, seed: 74}]
+    - [restore, {ago: 1000, ring: old, configs: kept, workload: kept, applied: false}]
+    - [wait, {ticks: 1, haste: 8, seed: 180}]
+    - [restore, {ago: 4, ring: lost, configs: old, workload: kept, applied: true}]
+    - [settle, {seed: 819}]
 undone:
   unready_pods_are_asked_in_any_phase:
     breaks: repaired
