@@ -1393,6 +1393,16 @@ mended:
     - [wait, {ticks: 1, haste: 8, seed: 180}]
     - [restore, {ago: 4, ring: lost, configs: old, workload: kept, applied: true}]
     - [settle, {seed: 819}]
+  after a release that deleted the keyring, a reinstalled workload gets its key from an export:
+    setup: {disabled: canary}
+    steps:
+    - [edit, {path: resources, value: ['*.example.com']}]
+    - [settle, {seed: 131}]
+    - [edit, {path: resources, value: null}]
+    - [release, {delete_keyring: true}]
+    - [wait, {ticks: 5, haste: 2, seed: 692}]
+    - [reinstall, {}]
+    - [settle, {seed: 265}]
 undone:
   unready_pods_are_asked_in_any_phase:
     breaks: repaired

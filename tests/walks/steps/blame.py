@@ -12,6 +12,7 @@ from tests.walks.world.manifests import BATCH_OFF, flags
 def meddling(world, plane):
     """Around a change of the keyring, the configs or the workload."""
     before, guest = plane.upcoming(), plane.guest
+    plane.damaged |= not plane.keyring and any(each.keyring for each in plane.backups)  # a release deleted it
     yield
     placed = [config for config in plane.upcoming() if config not in before]
     guest.oracle.excuse(world.time, configs=placed)

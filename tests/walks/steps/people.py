@@ -102,7 +102,17 @@ def delete_policy(world, plane):
 def create_policy(world, plane):
     if not (plane.policy or plane.keyring):  # as after a release, which leaves no record of the guest
         blame.note_what_is_switched_off(plane)
+        _name_what_is_encrypted(plane)
     plane.apply_policy(plane.spec)
+
+
+def _name_what_is_encrypted(plane):
+    """It is a stated risk that with no keyring, config or mark, a policy checks only what it names."""
+    exports = [json.loads(each.keyring) for each in plane.backups if each.keyring]
+    is_marked = any(name == "kube-system/planekeeper-mark" for _, name in plane.guest.etcd.values)
+    if exports and not (is_marked or plane.is_hosted or "resources" in plane.spec):
+        named = [pattern for pattern, entry in exports[-1]["resources"].items() if "write" in entry]
+        plane.spec = schema.edited(plane.spec, "resources", named or None) or plane.spec
 
 
 @step()
