@@ -103,7 +103,8 @@ class Entry(Model, frozen=True):
         """
         earlier = (other for other in self.earlier if other != key or key == PLAINTEXT.id)
         read = tuple(other for other in (self.write, *self.read) if other != key)
-        return replace(self, write=key, target=None, read=read, earlier=(self.write, *earlier))
+        leaving = tuple(other for other in self.leaving if other != key)
+        return Entry(key, None, read, leaving, (self.write, *earlier), self.promoting)
 
 
 class Imported(Model, frozen=True):

@@ -1403,6 +1403,21 @@ mended:
     - [wait, {ticks: 5, haste: 2, seed: 692}]
     - [reinstall, {}]
     - [settle, {seed: 265}]
+  a key that is promoted is no longer leaving:
+    setup: {kind: HostedControlPlane, disabled: canary}
+    steps:
+    - [rotate, {trigger: 51}]
+    - [run_on, {seed: 613}]
+    - [move_to_a_kms, {name: c}]
+    - [wait_for, {phase: Retiring, seed: 393}]
+    - [move_to_a_kms, {name: b}]
+    - [wait_for, {phase: WritePromote, seed: 214}]
+    - [restore, {ago: 6, ring: old, configs: kept, workload: old, applied: false}]
+    - [wait_for, {phase: Idle, seed: 789}]
+    - [wait_for, {phase: Migrating, seed: 787}]
+    - [move_to_a_kms, {name: c}]
+    - [restore, {ago: 9, ring: old, configs: added, workload: kept, applied: true}]
+    - [wait_for, {phase: Retiring, seed: 806}]
 undone:
   unready_pods_are_asked_in_any_phase:
     breaks: repaired
