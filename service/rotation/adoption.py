@@ -109,9 +109,9 @@ class Findings:
         return [server for server in self.servers if server.working]
 
     def may_have_written(self, target: Key) -> bool:
-        """For a keyring that may be older than etcd.
+        """Of the target of a keyring that may be older than etcd.
 
-        A dead KMS key could then not be backed out of, but it has not written while servers without it work.
+        A KMS key has not while servers work without it, and a dead one could otherwise not be backed out of.
         """
         return not (target.kms and self.working)
 
