@@ -37,6 +37,7 @@ class Findings:
     configs: Sequence[FoundConfig]
     servers: Sequence[Server]
     newer_keys: Sequence[Key] = ()  # as they stand in our latest config, if that is newer than the keyring
+    has_ghost: bool = False  # an apiserver whose pod is gone may be serving
 
     @classmethod
     def of(
@@ -47,6 +48,7 @@ class Findings:
         render: Renderer,
         *,
         thorough: bool,
+        has_ghost: bool = False,
     ) -> "Findings":
         """Raises `Blocked` if a server may have a key that is nowhere else.
 
@@ -83,7 +85,7 @@ class Findings:
         later = (found for found in configs if found.serial > ring.serial)
         latest = max(later, key=lambda found: (found.in_use, found.serial), default=NO_CONFIG)
         newer_keys = [key for keys in latest.providers.values() for key in keys]
-        return cls([identified(found) for found in configs], servers, newer_keys)
+        return cls([identified(found) for found in configs], servers, newer_keys, has_ghost)
 
     def run_by(self, servers: Sequence[Server]) -> list[FoundConfig]:
         hashes = {server.config for server in servers}
@@ -263,7 +265,9 @@ def _write_key(ring: Keyring, pattern: str, found: Findings, *, restored: bool) 
     else:
         write, unproven = entry.write, restored
 
-    if any(each.keys_of(pattern)[0] == write for each in working):
+    # It stays while a server works with it. So may a ghost, which no config can give another key.
+    for_a_ghost = found.has_ghost and all(write in each.keys_of(pattern) for each in working)
+    if for_a_ghost or any(each.keys_of(pattern)[0] == write for each in working):
         return write
     # A server that works, and writes with a key that never wrote for us, has had a rotation that we missed.
     past = {PLAINTEXT.id, entry.write, *entry.earlier, *(each.id for each in ring.revoked)}

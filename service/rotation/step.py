@@ -64,8 +64,16 @@ class Step:
         before = seen.ring or new_keyring(intent.owner, intent.trigger, seen.facts.now.wall)
         revision = seen.stored or delivery.render(before)
         is_delivered = seen.is_delivered if seen.stored else delivery.carries(revision)
-        ring = structs.replace(before, owner=intent.owner, vanished=seen.evidence.departures.untraceable)
-        found = Findings.of(ring, delivery.configs, seen.servers, delivery.render, thorough=not is_delivered)
+        gone = seen.evidence.departures
+        ring = structs.replace(before, owner=intent.owner, vanished=gone.untraceable)
+        found = Findings.of(
+            ring,
+            delivery.configs,
+            seen.servers,
+            delivery.render,
+            thorough=not is_delivered,
+            has_ghost=bool(gone.may_serve),
+        )
         last_serial = max([before.serial, *(max(each.serial, each.header) for each in found.configs)])
         return cls(seen, before, revision, is_delivered, found, last_serial, intent, ring).blocked_by(
             intent.refusal

@@ -1418,6 +1418,15 @@ mended:
     - [move_to_a_kms, {name: c}]
     - [restore, {ago: 9, ring: old, configs: added, workload: kept, applied: true}]
     - [wait_for, {phase: Retiring, seed: 806}]
+  a key that a reinstall brings does not write for us while a ghost lacks it:
+    setup: {encrypted: true}
+    steps:
+    - [decrypt_and_release, {}]
+    - [release, {delete_keyring: true}]
+    - [settle, {seed: 31}]
+    - [force_delete_pod, {number: 0, node_deleted: true, crowd: false}]
+    - [reinstall, {}]
+    - [run_on, {seed: 378}]
 undone:
   unready_pods_are_asked_in_any_phase:
     breaks: repaired
