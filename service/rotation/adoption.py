@@ -265,9 +265,7 @@ def _write_key(ring: Keyring, pattern: str, found: Findings, *, restored: bool) 
     else:
         write, unproven = entry.write, restored
 
-    # It stays while a server works with it. So may a ghost, which no config can give another key.
-    for_a_ghost = found.has_ghost and all(write in each.keys_of(pattern) for each in working)
-    if for_a_ghost or any(each.keys_of(pattern)[0] == write for each in working):
+    if any(each.keys_of(pattern)[0] == write for each in working):
         return write
     # A server that works, and writes with a key that never wrote for us, has had a rotation that we missed.
     past = {PLAINTEXT.id, entry.write, *entry.earlier, *(each.id for each in ring.revoked)}
@@ -275,6 +273,8 @@ def _write_key(ring: Keyring, pattern: str, found: Findings, *, restored: bool) 
     superseded = {key for each in later for key in each.keys_of(pattern)}
 
     def is_ahead(keys: list[str], serial: int) -> bool:
+        if found.has_ghost and write in keys and not (serial or unproven):
+            return False  # a ghost may work with our key still, and can be given no other
         new = keys[0] not in past and (keys[0] not in superseded or serial == SOME_SERIAL)
         return new or (unproven and write not in keys)
 
