@@ -50,7 +50,7 @@ class HostedRollout(Rollout):
 
     def has_unnamed_keys(self, plane: HostedControlPlane) -> bool:
         """An AES key's fingerprint covers the name of the Secret that it came from, which no config tells."""
-        keys = (key for found in self.configs for keys in found.providers.values() for key in keys)
+        keys = (key for found in self.configs for key in found.all_keys)
         new = (
             key for key in keys if key.provider == "aescbc" and not (self._ring and key.id in self._ring.keys)
         )
@@ -110,7 +110,7 @@ class HostedRollout(Rollout):
         if HASH_ANNOTATION in annotations:
             return found.providers if annotations[HASH_ANNOTATION] == found.hash else None
         # Nothing shows what a pod that cannot attest has loaded, which is no basis for dropping a key.
-        keys = {key.id for keys in found.providers.values() for key in keys} - {PLAINTEXT.id}
+        keys = {key.id for key in found.all_keys} - {PLAINTEXT.id}
         return found.providers if len(keys) == 1 else None
 
 

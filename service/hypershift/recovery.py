@@ -25,7 +25,7 @@ def described(
     images: Images,
 ) -> list[FoundConfig]:
     """`secret_names` gives, by the SHA-256 of an AES key, the Secret that it came from."""
-    keys = [key for config in configs for keys in config.providers.values() for key in keys]
+    keys = [key for config in configs for key in config.all_keys]
     noted = [s for key in keys if key.kms for s in running.sources_in(key.kms.plugin.sidecars).values()]
     witnesses = [*sidecars, *noted, *_asked_for(plane, images)]
     # A key that no sidecar serves now is reached as another of its cloud's is.

@@ -104,7 +104,9 @@ class Entry(Model, frozen=True):
         earlier = (other for other in self.earlier if other != key or key == PLAINTEXT.id)
         read = tuple(other for other in (self.write, *self.read) if other != key)
         leaving = tuple(other for other in self.leaving if other != key)
-        return Entry(key, None, read, leaving, (self.write, *earlier), self.promoting)
+        return replace(
+            self, write=key, target=None, read=read, leaving=leaving, earlier=(self.write, *earlier)
+        )
 
 
 class Imported(Model, frozen=True):

@@ -74,6 +74,10 @@ class FoundConfig:
         providers = {pattern: tuple(map(with_plugin, keys)) for pattern, keys in providers.items()}
         return cls(config.digest(data), providers, in_use, serial, serial_in(data))
 
+    @property
+    def all_keys(self) -> list[Key]:
+        return [key for keys in self.providers.values() for key in keys]
+
     def keys_of(self, pattern: str) -> list[str]:
         plaintext: tuple[Key, ...] = (PLAINTEXT,)
         return [key.id for key in patterns.lookup(self.providers, pattern, plaintext)]

@@ -48,7 +48,7 @@ class Findings:
         render: Renderer,
         *,
         thorough: bool,
-        has_ghost: bool = False,
+        has_ghost: bool,
     ) -> "Findings":
         """Raises `Blocked` if a server may have a key that is nowhere else.
 
@@ -84,8 +84,7 @@ class Findings:
 
         later = (found for found in configs if found.serial > ring.serial)
         latest = max(later, key=lambda found: (found.in_use, found.serial), default=NO_CONFIG)
-        newer_keys = [key for keys in latest.providers.values() for key in keys]
-        return cls([identified(found) for found in configs], servers, newer_keys, has_ghost)
+        return cls([identified(found) for found in configs], servers, latest.all_keys, has_ghost)
 
     def run_by(self, servers: Sequence[Server]) -> list[FoundConfig]:
         hashes = {server.config for server in servers}
@@ -98,8 +97,7 @@ class Findings:
             each
             for server in self.servers
             for each in self.run_by([server])
-            if server.healthy is None
-            or all(key.name in server.healthy for keys in each.providers.values() for key in keys if key.kms)
+            if server.healthy is None or all(key.name in server.healthy for key in each.all_keys if key.kms)
         ]
 
     @property
@@ -164,7 +162,7 @@ def adopt(ring: Keyring, found: Findings, now: datetime) -> Keyring:
     if not (foreign or moved):
         return ring
 
-    keys = [key for each in found.configs for keys in each.providers.values() for key in keys]
+    keys = [key for each in found.configs for key in each.all_keys]
     dormant = _dormant(ring, found)
     before = ring = ring.unretired(now).with_keys(keys, now)
     resources = {}
@@ -213,7 +211,7 @@ def _dormant(ring: Keyring, found: Findings) -> set[str]:
         superseded = 0 < each.serial < latest or (each.serial <= ring.serial and ring.issued)
         # Serials may restart after a release, so a high one says little against pods that work without it.
         old = each not in running and (superseded or (found.working and not each.in_use))
-        for key in (key for keys in each.providers.values() for key in keys if key.kms):
+        for key in (key for key in each.all_keys if key.kms):
             retired = not each.in_use or key.id in ring.keys or ring.is_revoked(key)
             (dormant if old and retired else needed).add(key.id)
     return dormant - needed
@@ -229,7 +227,7 @@ def _dropped_since(ring: Keyring, found: Findings) -> set[str]:
     ):
         return set()
     in_use = (each for each in found.configs if each.in_use or each in running)
-    kept = {key.id for each in in_use for keys in each.providers.values() for key in keys}
+    kept = {key.id for each in in_use for key in each.all_keys}
     return {id_ for id_, key in ring.keys.items() if key.kms} - kept
 
 

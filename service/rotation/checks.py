@@ -176,7 +176,7 @@ def _health_matters(seen: Judgement) -> bool:
         ring and isinstance(wish, Key) and plugins.redirected(ring, wish)
     ):
         return True
-    keys = (key for each in seen.delivery.configs for keys in each.providers.values() for key in keys)
+    keys = (key for each in seen.delivery.configs for key in each.all_keys)
     return any(key.kms for key in keys) and bool(seen.stuck or not seen.is_delivered)
 
 

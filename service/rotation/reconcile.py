@@ -159,7 +159,7 @@ def _first_contact(seen: Judgement) -> Iterator[Notice]:
     request, configs = seen.facts.request, seen.delivery.configs
     for blocker in () if request.previewing else seen.verdict.unanswered:
         raise Blocked(blocker.reason, blocker.message)  # it may run a config whose keys are nowhere else
-    keys = {key.base.name for each in configs for keys in each.providers.values() for key in keys} - {""}
+    keys = {key.base.name for each in configs for key in each.all_keys} - {""}
     ours, active = any(each.serial for each in configs), request.active_key
     if active and active.name and active.name not in keys and not ours:
         message = f"The keyring is gone, and no config holds {active}; import an export or a snapshot"

@@ -52,7 +52,7 @@ def promote_after_an_import(step: Step) -> Step:
 
 def undo_unconfirmed_progress(step: Step) -> Step:
     """If the stored revision was reverted or never delivered, an earlier gate or sweep proves nothing."""
-    if step.is_first_contact or step.is_delivered:
+    if not step.is_missing:
         return step
     ring = step.ring.unretired(step.now)
     gate_stands = step.seen.verdict.open and not ring.imported
@@ -67,6 +67,8 @@ def undo_unconfirmed_progress(step: Step) -> Step:
 def keep_a_target_that_may_have_written(step: Step) -> Step:
     """A keyring that was restored or copied does not know what its target went on to do."""
     seen, found, ring, mark = step.seen, step.found, step.ring, step.seen.answers.mark
+    if not any(entry.target for entry in ring.resources.values()):
+        return step
     marked = mark.keys if mark and mark.id != ring.mark else ()
     is_outdated = bool(marked) or seen.has_strays(ring) or seen.standing.is_doubted
     ids = set(marked)
@@ -75,7 +77,7 @@ def keep_a_target_that_may_have_written(step: Step) -> Step:
     if is_outdated or step.was_replaced:
         ids.update(key.id for key in ring.keys.values() if found.may_have_written(key))
     if is_outdated:  # other servers than these may have written
-        ids.update(key.id for each in found.alive for keys in each.providers.values() for key in keys)
+        ids.update(key.id for each in found.alive for key in each.all_keys)
     return step.with_ring(retention.with_written_target(ring, ids))
 
 

@@ -72,7 +72,7 @@ class Step:
             seen.servers,
             delivery.render,
             thorough=not is_delivered,
-            has_ghost=bool(gone.may_serve),
+            has_ghost=gone.may_serve,
         )
         last_serial = max([before.serial, *(max(each.serial, each.header) for each in found.configs)])
         return cls(seen, before, revision, is_delivered, found, last_serial, intent, ring).blocked_by(
@@ -93,16 +93,19 @@ class Step:
         return self.is_first_contact and not any(each.serial for each in self.found.configs)
 
     @property
+    def is_missing(self) -> bool:
+        """Whether there is a stored revision, and it is not in place."""
+        return not (self.is_first_contact or self.is_delivered)
+
+    @property
     def was_overwritten(self) -> bool:
         """Whether a Secret that is edited in place has lost the stored revision, rather than missed it."""
-        missed = not (self.is_first_contact or self.is_delivered)
-        return missed and self.seen.delivery.version != self.before.replaces
+        return self.is_missing and self.seen.delivery.version != self.before.replaces
 
     @property
     def was_replaced(self) -> bool:
         """Whether the config in place is one that the keyring does not account for."""
-        missed = not (self.is_first_contact or self.is_delivered)
-        return missed and self.seen.delivery.config_hash not in self.before.issued
+        return self.is_missing and self.seen.delivery.config_hash not in self.before.issued
 
     @property
     def jobs(self) -> list[Action]:

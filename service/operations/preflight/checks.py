@@ -198,7 +198,7 @@ def _refusal(decision: Decision) -> Blocker | None:
 def _describe(plan: Plan, facts: Facts, replicas: Replicas, delivery: Delivery) -> None:
     workload, ring, configs = replicas.workload, facts.ring, delivery.configs
     plan.replicas, plan.restarts_pods = workload.spec.replicas, delivery.mode is Mode.ROLLOUT
-    in_configs = (key.id for config in configs for keys in config.providers.values() for key in keys)
+    in_configs = (key.id for config in configs for key in config.all_keys)
     plan.known_keys = frozenset([*in_configs, *(ring.keys if ring else ())])
     plan.note(
         "ok", f"{workload} has {workload.status.ready_replicas} of {counted(plan.replicas, 'replica')} ready"
