@@ -12,6 +12,9 @@ from anyio.abc import SocketAttribute, SocketStream, TaskStatus
 from service.sandbox.errors import SandboxError
 
 _BROKEN = (OSError, anyio.BrokenResourceError, anyio.ClosedResourceError)
+# Below Linux's ephemeral range, from which any connection, or any bind to port 0, may take a port.
+_PORTS = range(20000, 30000)
+_next_ports = itertools.cycle(_PORTS)
 
 
 @contextmanager
@@ -29,14 +32,14 @@ def loopback_range() -> Iterator[Iterator[str]]:
     raise SandboxError("Every loopback range is taken by another sandbox. Stop some of them.")
 
 
-def free_port(address: str, preferred: int = 0) -> int:
-    with socket.socket() as probe:
-        probe.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-        try:
-            probe.bind((address, preferred))
-        except OSError:
-            probe.bind((address, 0))
-        return int(probe.getsockname()[1])
+def free_port(address: str, *preferred: int) -> int:
+    """A port that nothing listens on, and that stays free until the caller's program binds it."""
+    for port in itertools.chain(preferred, itertools.islice(_next_ports, len(_PORTS))):
+        with socket.socket() as probe, suppress(OSError):
+            probe.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+            probe.bind((address, port))
+            return port
+    raise SandboxError(f"No port of {address} is free.")
 
 
 async def balance(backends: Callable[[], Sequence[tuple[str, int]]], *, task_status: TaskStatus[int]) -> None:
