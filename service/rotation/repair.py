@@ -181,7 +181,10 @@ def refuse_a_revoked_wish(step: Step) -> Step:
 def keep_wanted_keys(step: Step) -> Step:
     intent = step.intent
     if not intent.stands_still:
-        step = step.reading_like(retention.retained(step.ring, intent, step.now))
+        kept = replace(step, blockers=()).reading_like(retention.retained(step.ring, intent, step.now))
+        advice = "The spec keeps an earlier key that cannot be put back, so keep fewer"
+        refusals = (replace(each, message=f"{advice}. {each.message}") for each in kept.blockers)
+        step = step.with_ring(kept.ring).blocked_by(*refusals)
     for name in retention.missing(step.ring, intent):
         if name in (each.ref.name for each in step.ring.revoked):
             why = "has been revoked; take it out"

@@ -1427,6 +1427,16 @@ mended:
     - [force_delete_pod, {number: 0, node_deleted: true, crowd: false}]
     - [reinstall, {}]
     - [run_on, {seed: 378}]
+  an earlier key that cannot be put back is named as the cause:
+    setup: {previous_keys: 0}
+    steps:
+    - [move_to_a_kms, {name: b}]
+    - [wait_for, {phase: Migrating, seed: 565}]
+    - [move_to_a_kms, {name: a}]
+    - [settle, {seed: 191}]
+    - [edit, {path: previousKeysLimit, value: 3}]
+    - [edit, {path: key.kms, value: {name: kms-b, endpoint: 'unix:///a.sock', sidecars: [{name: two, image: two}, {name: one, image: one}]}}]
+    - [settle, {seed: 212}]
 undone:
   unready_pods_are_asked_in_any_phase:
     breaks: repaired

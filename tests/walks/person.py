@@ -19,7 +19,9 @@ def attend(world, plane):
     """Returns whether there was anything to do."""
     before = world.management.version
     for blocker in complaints(plane):
-        if remedy := REMEDIES.get(blocker["reason"]):
+        if "so keep fewer" in blocker["message"]:
+            _set(plane, previousKeysLimit=0, keepKeys=None)
+        elif remedy := REMEDIES.get(blocker["reason"]):
             remedy(world, plane, blocker)
         if world.management.version != before:
             plane.guest.oracle.disturbed(world.time)
