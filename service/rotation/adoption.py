@@ -101,6 +101,10 @@ class Findings:
         ]
 
     @property
+    def alive_keys(self) -> set[str]:
+        return {key.id for each in self.alive for key in each.all_keys}
+
+    @property
     def all_known(self) -> bool:
         return all(self.run_by([server]) for server in self.servers)
 

@@ -101,7 +101,13 @@ def _interrupt_if_unwanted(step: Step) -> Step:
         under_way = {p: ring.keys[e.target].base.id for p, e in ring.resources.items() if e.target}
         moving = {p: id_ for p, id_ in under_way.items() if id_ != ring.keys[ring.entry(p).write].base.id}
         unwanted = key.id != ring.target or wanted != moving or bool(step.untried_settings)
-    return step.with_ring(ring.interrupted(step.now)) if unwanted else step
+    if not unwanted:
+        return step
+    if not (step.seen.witnessed and step.seen.evidence.counted):
+        # A keyring that was restored with its workload looks like any other. Only a pod's counts tell.
+        local = (id_ for id_, key in ring.keys.items() if not key.kms)
+        ring = retention.with_written_target(ring, {*local, *step.found.alive_keys})
+    return step.with_ring(ring.interrupted(step.now))
 
 
 def _interrupt_if_abandoned(step: Step) -> Step:

@@ -77,7 +77,7 @@ def keep_a_target_that_may_have_written(step: Step) -> Step:
     if is_outdated or step.was_replaced:
         ids.update(key.id for key in ring.keys.values() if found.may_have_written(key))
     if is_outdated:  # other servers than these may have written
-        ids.update(key.id for each in found.alive for key in each.all_keys)
+        ids.update(found.alive_keys)
     return step.with_ring(retention.with_written_target(ring, ids))
 
 

@@ -1437,6 +1437,16 @@ mended:
     - [edit, {path: previousKeysLimit, value: 3}]
     - [edit, {path: key.kms, value: {name: kms-b, endpoint: 'unix:///a.sock', sidecars: [{name: two, image: two}, {name: one, image: one}]}}]
     - [settle, {seed: 212}]
+  a restored target is kept at a change of mind while no pod gives its counts:
+    setup: {previous_keys: 0}
+    steps:
+    - [connect_guest, {reachable: false}]
+    - [move_to_a_kms, {name: a}]
+    - [wait_for, {phase: Migrating, seed: 785}]
+    - [restore, {ago: 9, ring: lost, configs: kept, workload: kept, applied: true}]
+    - [wait_for, {phase: Migrating, seed: 381}]
+    - [restore, {ago: 6, ring: old, configs: old, workload: old, applied: true}]
+    - [wait_for, {phase: Idle, seed: 32}]
 undone:
   unready_pods_are_asked_in_any_phase:
     breaks: repaired
