@@ -257,10 +257,11 @@ def _verdict(seen: Judgement, ring: Keyring) -> tuple[bool | None, str, str]:
     if restored:
         message = "The guest's etcd is not as the last sweep left it, as after a restore; it is swept again"
         return False, "EtcdRestored", message
-    if verdict.open and verdict.key_ids == ring.key_ids and seen.stale_reads(ring):
+    untold = seen.facts.request.paused and seen.needs_serial  # so the gate stays shut, whatever the pods run
+    if (untold or (verdict.open and verdict.key_ids == ring.key_ids)) and seen.stale_reads(ring):
         message = "A pod has read objects under a key that does not write; they are swept again"
         return False, "StaleObjects", message
-    if seen.facts.request.paused and seen.needs_serial:
+    if untold:
         return None, Reason.PAUSED, "Before Kubernetes 1.34, a pod's config cannot be told without a write"
     for blocker in verdict.blockers:
         if blocker.reason in _FAILURES:

@@ -1447,6 +1447,20 @@ mended:
     - [wait_for, {phase: Migrating, seed: 381}]
     - [restore, {ago: 6, ring: old, configs: old, workload: old, applied: true}]
     - [wait_for, {phase: Idle, seed: 32}]
+  stale reads withdraw swept while a paused pod cannot tell its config:
+    setup: {reloads: true, former_key: generated, minor: 33}
+    steps:
+    - [revoke, {key: $previous}]
+    - [wait_for, {phase: ReadOnlyDeploy, seed: 946}]
+    - [move_to_a_kms, {name: c}]
+    - [wait_for, {phase: Retiring, seed: 62}]
+    - [restore, {ago: 3, ring: kept, configs: old, workload: kept, applied: true}]
+    - [move_to_a_kms, {name: b}]
+    - [edit, {path: paused, value: true}]
+    - [wait_for, {phase: Migrating, seed: 460}]
+    - [restore, {ago: 2, ring: kept, configs: old, workload: old, applied: true}]
+    - [wait_for, {phase: Retiring, seed: 638}]
+    - [wait_for, {phase: WritePromote, seed: 751}]
 undone:
   unready_pods_are_asked_in_any_phase:
     breaks: repaired
