@@ -81,12 +81,8 @@ def _joined(
     if not whole and merged == base:
         return base
     collisions.refuse_new_aescbc_namesakes(base, merged)
-    try:
-        for_rollout(merged)
-    except Blocked:
-        if may_lead:
-            raise
-        for_rollout(merged := wildcards.as_running(merged, [FoundConfig("", base.providers())]))
+    running = [FoundConfig("", base.providers())]
+    merged = _first_that_fits([merged] if may_lead else wildcards.arrangements(merged, running))
     if whole and ring:
         merged = replace(
             merged,
@@ -100,6 +96,17 @@ def _joined(
     known = all(key in merged.keys for key in backup.keys)
     imported = Imported(backup.serial, backup.resources if known else {}, whole)
     return replace(merged, sweep_owed=True, imported=imported)
+
+
+def _first_that_fits(rings: Iterable[Keyring]) -> Keyring:
+    for ring in rings:
+        try:
+            for_rollout(ring)
+        except Blocked as error:
+            refusal = error
+        else:
+            return ring
+    raise refusal
 
 
 def rescue_config(ring: Keyring) -> bytes:

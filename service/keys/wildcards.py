@@ -36,14 +36,16 @@ def arrangements(ring: Keyring, running: Sequence[FoundConfig]) -> Iterator[Keyr
     yield ring
     yield _levelled(ring)
     if running:
-        yield as_running(ring, running)
+        yield (ring := as_running(ring, running))
+        yield _levelled(ring)
 
 
 def _levelled(ring: Keyring) -> Keyring:
-    """The resources that write with one KMS name read with the same keys, and so can share its place."""
+    """Resources with one write key and one KMS name read with the same keys, and so can share its place."""
     resources = {}
     for pattern, entry in ring.resources.items():
-        peers = (e for e in ring.resources.values() if e.write == entry.write and ring.keys[e.write].kms)
+        names = {id_ for id_ in entry.configured if ring.keys[id_].kms}
+        peers = (e for e in ring.resources.values() if e.write == entry.write and names & {*e.configured})
         first, *others = [*peers, entry]
         level = first.reading(*(id_ for each in others for id_ in each.read))
         earlier = (*level.earlier, *(id_ for id_ in entry.earlier if id_ not in level.earlier))

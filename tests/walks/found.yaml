@@ -1461,6 +1461,31 @@ mended:
     - [restore, {ago: 2, ring: kept, configs: old, workload: old, applied: true}]
     - [wait_for, {phase: Retiring, seed: 638}]
     - [wait_for, {phase: WritePromote, seed: 751}]
+  a local key can be imported into resources that share one list:
+    setup: {resources: [secrets, configmaps, widgets.example.com]}
+    steps:
+    - [move_to_a_kms, {name: b}]
+    - [settle, {seed: 585}]
+    - [revoke, {key: $active}]
+    - [move_to_a_kms, {name: a}]
+    - [run_on, {seed: 306}]
+    - [edit, {path: key.plaintext, value: {}}]
+    - [edit, {path: resources, value: [secrets, '*.example.com']}]
+    - [run_on, {seed: 382}]
+    - [restore, {ago: 6, ring: lost, configs: lost, workload: lost, applied: true}]
+    - [settle, {seed: 331}]
+    - [move_to_a_kms, {name: c}]
+    - [run_on, {seed: 194}]
+    - [move_to_a_kms, {name: b}]
+    - [settle, {seed: 707}]
+    - [revoke, {key: $active}]
+    - [wait_for, {phase: Idle, seed: 428}]
+    - [wait_for, {phase: ReadOnlyDeploy, seed: 323}]
+    - [restore, {ago: 1000, ring: old, configs: lost, workload: kept, applied: true}]
+    - [wait_for, {phase: Retiring, seed: 825}]
+    - [back_up, {}]
+    - [restore_etcd, {ago: 9}]
+    - [settle, {seed: 406}]
 undone:
   unready_pods_are_asked_in_any_phase:
     breaks: repaired
