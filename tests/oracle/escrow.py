@@ -28,6 +28,7 @@ class Custody:
         self._recipients, self._copy, self._configs = frozenset(), b"", ()  # as last seen
         self._held, self._names = set(), set()  # those in use that it had, and the names of all that it had
         self._lacking = {}  # by label, what uses it
+        self._lacks_unseen = False  # the key of a value that, by a stated risk, the controller cannot know of
         self._adoptable = set()  # the write keys of those configs, as last seen
         self._excused = {}  # when the test's hand last did so
         self._disturbed_at = self._tampered_at = -math.inf
@@ -62,7 +63,8 @@ class Custody:
     @property
     def whole_copy(self):
         """As of the last look. Empty unless a snapshot of that would keep the promise."""
-        return self._copy if self.is_in_force and not self._lacking and self._copy != self._forged else b""
+        is_whole = not (self._lacking or self._lacks_unseen) and self._copy != self._forged
+        return self._copy if self.is_in_force and is_whole else b""
 
     def judge(self, seen, secrets, is_foreign):
         """Returns what awaits a repair, if anything. `is_foreign` takes a config, or a value's bytes."""
@@ -93,6 +95,8 @@ class Custody:
         keys = [
             each.key for each in sealed.keys_in(copy, escrow.identities) if each.is_for(escrow.recipients)
         ]
+        unseen = (value for value in seen.etcd if value.resource in seen.unseen)
+        self._lacks_unseen = not all(_is_opened(seen, keys, value) for value in unseen)
         uses = list(_uses(seen, keys))
         lacking = {label: use for label, is_held, use, _ in uses if not is_held}
         if not self._is_tampered and seen.time - self._tampered_at > self._in_flight:
@@ -146,17 +150,20 @@ def can_be_stored(seen):
 
 def _uses(seen, keys):
     """Of each: the key's label, whether `keys` has it, what uses it, and the bytes that show so."""
-    opens = seen.escrow.opens
     for value in seen.data:
         if not values.is_under(value.data, "identity"):
-            fitting = (key for key in keys if values.is_under(value.data, key.kind, key.name))
-            is_held = any(key.kind == "kms" or opens(key, value.data) for key in fitting)
-            yield values.label(value.data), is_held, value, value.data
+            yield values.label(value.data), _is_opened(seen, keys, value), value, value.data
     for server in seen.readers:
         for key in _real_keys(server.config, writing=True):
             yield repr(key), _as_sealed(key) in keys, server, server.config
     for key in seen.escrow.promoted:
         yield repr(key), key in keys, None, key
+
+
+def _is_opened(seen, keys, value):
+    fitting = (key for key in keys if values.is_under(value.data, key.kind, key.name))
+    is_held = any(key.kind == "kms" or seen.escrow.opens(key, value.data) for key in fitting)
+    return is_held or values.is_under(value.data, "identity")
 
 
 def _why(use):

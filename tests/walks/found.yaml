@@ -1486,6 +1486,21 @@ mended:
     - [back_up, {}]
     - [restore_etcd, {ago: 9}]
     - [settle, {seed: 406}]
+  a snapshot does not keep the promise for a group that was off before the keyring:
+    setup: {resources: ['*.*'], disabled: canary, escrow: true}
+    steps:
+    - [release, {delete_keyring: true}]
+    - [settle, {seed: 309}]
+    - [rotate, {trigger: 98}]
+    - [settle, {seed: 310}]
+    - [recover_from_a_snapshot, {ago: 9}]
+    - [switch_batch_group, {'on': false}]
+    - [wait_for, {phase: Idle, seed: 591}]
+    - [rotate, {trigger: 90}]
+    - [run_on, {seed: 830}]
+    - [settle, {seed: 526}]
+    - [recover_from_a_snapshot, {ago: 4}]
+    - [settle, {seed: 170}]
 undone:
   unready_pods_are_asked_in_any_phase:
     breaks: repaired
