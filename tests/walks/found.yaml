@@ -1501,6 +1501,15 @@ mended:
     - [settle, {seed: 526}]
     - [recover_from_a_snapshot, {ago: 4}]
     - [settle, {seed: 170}]
+  revokedKeys is withdrawn while a pod is on a config that cannot be seen:
+    setup: {kind: StaticPod, minor: 33, encrypted: true}
+    steps:
+    - [edit, {path: revokedKeys, value: [$active, $retired]}]
+    - [decrypt_and_release, {}]
+    - [settle, {seed: 272}]
+    - [run_agent, {number: 1, running: false}]
+    - [revert_host_file, {number: 1, ago: 1000}]
+    - [wait, {ticks: 16, haste: 2, seed: 209}]
 undone:
   unready_pods_are_asked_in_any_phase:
     breaks: repaired

@@ -50,7 +50,7 @@ def project(policy: EncryptionPolicy, outcome: Status, now: datetime) -> PolicyS
     created = active.created  # one that was adopted has never been rotated to
     rotated = ring.history and ring.swept_at and (created is None or created < ring.key_since)
     one_version = swept and outcome.ready and ring.key_ids and not (ring.etcd and ring.etcd.unswept)
-    revoked = () if outcome.is_out_of_hand else ring.revoked  # that config may have brought one back
+    revoked = () if unconfirmed(check) else ring.revoked  # a config or a restore may have brought one back
     etcd, held = ring.etcd, {key.material for key in (*revocation.held(ring), *outcome.returned)}
     forgotten = dict.fromkeys(each.ref for each in revoked if each.material not in held)
     return replace(
