@@ -77,7 +77,8 @@ class Status:
     @property
     def is_out_of_hand(self) -> bool:
         """Whether the pods may be on any config, as one could not be read, adopted or repaired."""
-        return bool(self.stall and unconfirmed(self.verification))
+        check = unconfirmed(self.verification)
+        return bool(check and (self.stall or check.reason == Reason.CONFIG_NOT_LOADED))
 
     @property
     def failing(self) -> bool:

@@ -14,6 +14,8 @@ from service.fleet.inventory import Found, Report
 from service.reconcilers.encryption.report import is_encrypted
 from tests.rotation.test_waits import WINDOW
 from tests.walks.scenario import GENERATED, PLAINTEXT, PROMOTE, by_hand, kms, start
+from tests.walks.steps import nodes
+from tests.walks.world.world import Setup
 
 __all__ = ["start"]
 
@@ -66,6 +68,15 @@ def test_the_metric_is_0_while_a_config_that_writes_plaintext_is_not_repaired(st
     assert metric(it)
     assert not metric(it.revert().tick(2))
     assert metric(it.edit(paused=False).finish())
+
+
+def test_the_metric_is_0_while_a_node_with_no_agent_writes_plaintext(start):
+    it = start(GENERATED, setup=Setup(kind="StaticPod", minor=33))
+    assert metric(it)
+    nodes.run_agent(it.world, it.plane, 0, running=False)
+    nodes.revert_host_file(it.world, it.plane, 0, ago=3)
+    it.tick(4).await_a_check()
+    assert (it.stored(), it.reasons, metric(it)) == ({"plaintext", "generated"}, [], False)
 
 
 def test_status_and_every_form_of_report_show_a_rotation_inside_the_kms(start):
